@@ -1,0 +1,1 @@
+"""Virtual hosts, exchanges and queues. No sockets, no files, and nothing here yields."""

@@ -1,0 +1,121 @@
+"""All that the model asks of a store. These classes keep nothing; `store` subclasses them.
+
+The rules:
+
+- Every call comes from the broker's hub, and none yields or waits for the disk (but `close`).
+- All that is recorded between two yields of the hub goes into one commit, which survives a crash
+  whole or not at all. That alone makes a dead-letter move and a transaction atomic.
+- Callbacks run on the broker's hub, never inside the call that registered them, and never yield.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from amqpg.broker.model.lane import Lane
+
+
+@dataclass(frozen=True, slots=True)
+class ExchangeSpec:
+    vhost: str
+    name: str
+    type: str
+    durable: bool = True
+    auto_delete: bool = False
+    internal: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class QueueSpec:
+    vhost: str
+    name: str
+    durable: bool = True
+    exclusive: bool = False
+    auto_delete: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def survives_restart(self) -> bool:
+        return self.durable and not self.exclusive
+
+
+@dataclass(frozen=True, slots=True)
+class BindingSpec:
+    vhost: str
+    source: str
+    destination: str
+    to_exchange: bool = False
+    routing_key: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    exchanges: list[ExchangeSpec] = field(default_factory=list)
+    queues: list[QueueSpec] = field(default_factory=list)
+    bindings: list[BindingSpec] = field(default_factory=list)
+
+
+class Backlog:
+    """One queue's lanes."""
+
+    def __init__(self) -> None:
+        #: By priority. A recovered backlog starts with the lanes that hold messages.
+        self.lanes: dict[int, Lane] = {}
+
+    def add_lane(self, priority: int) -> Lane:
+        lane = self.lanes[priority] = Lane()
+        return lane
+
+    def delete(self) -> None:
+        """The queue is gone, taken entries included. No call on it or its lanes follows."""
+
+
+class Store:
+    """The store of a broker without a data directory."""
+
+    def __init__(self) -> None:
+        #: Why persistent publishes to durable queues are to be nacked now; None while they are not.
+        self.refusal: str | None = None
+        #: Why nothing can be made durable any more; None while the store works.
+        self.failure: str | None = None
+
+    def topology(self) -> Topology:
+        """What recovery found. The model then opens each of these queues, and re-adds nothing."""
+        return Topology()
+
+    def open_queue(self, spec: QueueSpec, on_loaded: Callable[[], None]) -> Backlog:
+        """Return a recovered queue's backlog, or record a new queue. Transient ones come too."""
+        return Backlog()
+
+    def add_exchange(self, spec: ExchangeSpec) -> None:
+        """Record a durable exchange. The predeclared ones never come here."""
+
+    def remove_exchange(self, spec: ExchangeSpec) -> None:
+        """Forget a durable exchange. The model has removed its bindings, as it does a queue's."""
+
+    def add_binding(self, spec: BindingSpec) -> None:
+        """Record a binding both of whose ends survive a restart."""
+
+    def remove_binding(self, spec: BindingSpec) -> None:
+        """Forget a binding. `spec` is the one that was added or recovered."""
+
+    def has_unsynced(self) -> bool:
+        """Whether anything recorded so far is not known to be on the disk."""
+        return False
+
+    def when_synced(self, callback: Callable[[bool], None]) -> None:
+        """Call back with True once all recorded so far is on the disk, or False if it never will be.
+
+        Callbacks run in the order given. Call it only when `has_unsynced()`.
+        """
+        raise NotImplementedError
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
+    def close(self) -> None:
+        """Sync what is left and release the directory. It may yield."""
