@@ -1,0 +1,104 @@
+"""Frames: a kind, a channel and a payload."""
+
+from __future__ import annotations
+
+import struct
+
+from amqpg.errors import DecodeError
+
+PROTOCOL_HEADER = b"AMQP\x00\x00\x09\x01"
+
+METHOD = 1
+HEADER = 2
+BODY = 3
+HEARTBEAT = 8
+
+END = b"\xce"
+#: What a frame adds to its payload. Frame-max counts it.
+OVERHEAD = 8
+MIN_FRAME_MAX = 4096
+
+_pack_start = struct.Struct(">BHI").pack
+
+
+def encode_frame(kind: int, channel: int, payload: bytes) -> bytes:
+    return _pack_start(kind, channel, len(payload)) + payload + END
+
+
+HEARTBEAT_FRAME = encode_frame(HEARTBEAT, 0, b"")
+
+
+def encode_content(channel: int, header: bytes, body: bytes, frame_max: int) -> bytes:
+    """The header frame and the body frames that follow a publish, deliver, get-ok or return."""
+    parts: list[bytes | memoryview] = [_pack_start(HEADER, channel, len(header)), header, END]
+    view = memoryview(body)
+    step = frame_max - OVERHEAD
+    for at in range(0, len(body), step):
+        piece = view[at : at + step]
+        parts += (_pack_start(BODY, channel, len(piece)), piece, END)
+    return b"".join(parts)
+
+
+class FrameParser:
+    """Cuts a byte stream into frames, in time linear in its length however it is split.
+
+    After `feed`, call `advance` until it returns False. Each True puts a frame into `kind`,
+    `channel` and `payload`, which saves a tuple per frame.
+    """
+
+    __slots__ = ("_at", "_data", "_later", "channel", "frame_max", "kind", "missing", "payload")
+
+    def __init__(self, frame_max: int) -> None:
+        #: May change between two frames.
+        self.frame_max = frame_max
+        #: How many more bytes the next frame is known to need.
+        self.missing = 0
+        self.kind = 0
+        self.channel = 0
+        self.payload = b""
+        self._data = b""
+        self._at = 0
+        self._later: list[bytes] = []
+
+    def feed(self, data: bytes) -> None:
+        if len(data) < self.missing:
+            # Joining only once the frame is whole is what keeps a trickle linear.
+            self._later.append(data)
+            self.missing -= len(data)
+            return
+        if self._at < len(self._data):
+            data = b"".join([memoryview(self._data)[self._at :], *self._later, data])
+            self._later.clear()
+        self._data = data
+        self._at = self.missing = 0
+
+    def advance(self) -> bool:
+        data = self._data
+        at = self._at
+        left = len(data) - at
+        if left < 7:
+            if not left:  # an idle connection holds no buffer
+                self._data = self.payload = b""
+                self._at = 0
+            return False
+        if self.missing:
+            return False
+        kind = data[at]
+        size = data[at + 3]
+        size = ((size << 8 | data[at + 4]) << 8 | data[at + 5]) << 8 | data[at + 6]
+        if not (1 <= kind <= 3 or kind == 8):
+            raise DecodeError(f"unknown frame type {kind}")
+        # As RabbitMQ does, allow for peers that leave the overhead out of frame-max.
+        if size > self.frame_max:
+            raise DecodeError(f"a frame of {size + 8} bytes is over frame-max {self.frame_max}")
+        if left < size + 8:
+            self.missing = size + 8 - left
+            return False
+        end = at + 7 + size
+        if data[end] != 0xCE:
+            raise DecodeError(f"a frame ends in {data[end]:#04x}, not 0xce")
+        self.kind = kind
+        self.channel = data[at + 1] << 8 | data[at + 2]
+        self.payload = data[at + 7 : end]
+        self._at = end + 1
+        return True

@@ -1,0 +1,123 @@
+"""Every exception that amqpg raises.
+
+Error
+├── URLError                  the URL cannot be understood
+├── EncodeError               a value has no AMQP form; nothing was sent
+├── ProtocolError             the peer broke the protocol
+│   └── DecodeError           ... with bytes that are not AMQP
+├── Timeout                   a call's deadline passed
+├── Closed                    the program itself closed this connection or channel
+├── ConnectError              no connection could be made
+│   ├── AuthenticationError   the broker refused the login or the virtual host
+│   └── TLSError              a certificate or key is unusable, or the handshake failed
+├── ConnectionLost            the connection dropped, or the broker closed it
+├── ChannelError              the broker refused a request
+│   ├── AccessRefused         403
+│   ├── NotFound              404
+│   ├── ResourceLocked        405
+│   └── PreconditionFailed    406
+├── PublishError
+│   ├── Nacked                the broker refused the message
+│   ├── Unroutable            no queue took it
+│   ├── NotSent               it never left; safe to send again
+│   └── Unconfirmed           it may have arrived
+└── BrokerError               the embedded broker cannot start or go on
+"""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """The root of the tree."""
+
+
+class URLError(Error, ValueError):
+    """The URL cannot be understood."""
+
+
+class EncodeError(Error, ValueError):
+    """A value has no AMQP form. Nothing was sent."""
+
+
+class ProtocolError(Error):
+    """The peer broke the protocol."""
+
+
+class DecodeError(ProtocolError):
+    """The peer sent bytes that are not AMQP 0-9-1."""
+
+
+class Timeout(Error, TimeoutError):
+    """A call's deadline passed."""
+
+
+class Closed(Error):
+    """The program itself closed this connection or channel."""
+
+
+class ConnectError(Error):
+    """No connection could be made."""
+
+
+class AuthenticationError(ConnectError):
+    """The broker refused the login or the virtual host."""
+
+
+class TLSError(ConnectError):
+    """A certificate or key is unusable, or the TLS handshake failed."""
+
+
+class ConnectionLost(Error):
+    """The connection dropped, or the broker closed it."""
+
+
+class ChannelError(Error):
+    """The broker refused a request, and closed the wire channel that carried it."""
+
+    def __init__(self, reply_code: int, reply_text: str) -> None:
+        super().__init__(reply_code, reply_text)
+        self.reply_code = reply_code
+        self.reply_text = reply_text
+
+    def __str__(self) -> str:
+        return f"{self.reply_code} {self.reply_text}"
+
+
+class AccessRefused(ChannelError):
+    """403: the user may not do that."""
+
+
+class NotFound(ChannelError):
+    """404: no such queue or exchange."""
+
+
+class ResourceLocked(ChannelError):
+    """405: the queue is exclusive to another connection."""
+
+
+class PreconditionFailed(ChannelError):
+    """406: the request contradicts what exists, or an argument is invalid."""
+
+
+class PublishError(Error):
+    """A publish was not confirmed."""
+
+
+class Nacked(PublishError):
+    """The broker refused the message."""
+
+
+class Unroutable(PublishError):
+    """No queue took the message."""
+
+
+class NotSent(PublishError):
+    """The message never left this process. It is safe to send it again."""
+
+
+class Unconfirmed(PublishError):
+    """The message was sent and no answer came. It may have arrived."""
+
+
+class BrokerError(Error):
+    """The embedded broker cannot start or go on."""

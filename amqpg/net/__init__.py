@@ -1,0 +1,1 @@
+"""What both ends need to hold a socket."""

@@ -1,0 +1,224 @@
+"""One TCP connection: reading, the write buffer, heartbeats and TLS.
+
+A transport belongs to the hub that made it, and is used from that thread only. One greenlet
+reads. Anything may write, since `write` only appends: all that one turn of the hub wrote leaves in
+one `send`. Every failure is an `OSError` from `read`.
+"""
+
+from __future__ import annotations
+
+import _socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import gevent
+from gevent.hub import Waiter
+
+from amqpg.codec.frames import HEARTBEAT_FRAME
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from amqpg.net.tls import Cipher
+
+#: Small enough that one batch holds the hub briefly, and that malloc needs no mmap for it.
+READ_SIZE = 65536
+
+_READ, _WRITE = 1, 2
+# The heartbeat timer ticks twice a period, and two periods of silence mean a dead peer.
+_SILENT_TICKS = 4
+
+
+class Transport:
+    __slots__ = (
+        "_flushing",
+        "_heartbeats",
+        "_loop",
+        "_parts",
+        "_readable",
+        "_reader",
+        "_silent_ticks",
+        "_socket",
+        "_unsent",
+        "_writable",
+        "_written_at_tick",
+        "cipher",
+        "error",
+        "on_drain",
+        "pending",
+        "taken",
+        "written",
+    )
+
+    def __init__(self, connected: Any) -> None:
+        """Take over the descriptor of any kind of connected socket."""
+        # The C type, which patching leaves alone and which never waits.
+        self._socket = _socket.socket(fileno=connected.detach())
+        self._socket.setblocking(False)
+        with suppress(OSError):  # a peer that has gone already shows up in `read`
+            self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        self._loop: Any = gevent.get_hub().loop
+        self._readable = self._loop.io(self._socket.fileno(), _READ)
+        self._writable = self._loop.io(self._socket.fileno(), _WRITE)
+        self._heartbeats: Any = None
+        self._reader: Any = None
+        self._parts: list[bytes] = []
+        self._unsent: Any = None
+        self._flushing = False
+        self._silent_ticks = 0
+        self._written_at_tick = 0
+        self.cipher: Cipher | None = None
+        #: Why nothing more can be sent.
+        self.error: OSError | None = None
+        #: Bytes written and not yet with the kernel. Writers bound the buffer by watching this.
+        self.pending = 0
+        #: Called in the hub whenever `pending` falls to 0, by sending or by failing.
+        self.on_drain: Callable[[], None] | None = None
+        #: Bytes ever written; and how many of them, from the first on, may have left the process.
+        self.written = 0
+        self.taken = 0
+
+    # Reading
+
+    def read(self, size: int = READ_SIZE) -> bytes:
+        """Wait for bytes. It always yields, so that a busy peer cannot starve the others."""
+        if self.cipher is None:
+            return self._receive(size)
+        data = self.cipher.decrypt(b"")
+        while not data:
+            data = self.cipher.decrypt(self._receive(size))
+        return data
+
+    def _receive(self, size: int) -> bytes:
+        while True:
+            if self._readable is None:
+                raise self.error or ConnectionAbortedError()
+            self._reader = reader = Waiter()
+            self._readable.start(reader.switch, None)
+            try:
+                reader.get()
+            finally:
+                self._reader = None
+                if self._readable is not None:
+                    self._readable.stop()
+            if self._readable is None:
+                continue
+            try:
+                data = self._socket.recv(size)
+            except BlockingIOError:
+                continue
+            if not data:
+                raise ConnectionResetError("the peer closed the socket")
+            self._silent_ticks = 0
+            return data
+
+    # Writing
+
+    def write(self, data: bytes) -> None:
+        """Append to the buffer. Never waits or raises; after a failure the bytes are dropped."""
+        self.written += len(data)
+        if self.error is None:
+            self._parts.append(data)
+            self.pending += len(data)
+            if not self._flushing:
+                self._flushing = True
+                self._loop.run_callback(self.flush)
+
+    def flush(self) -> None:
+        """Send what the kernel takes now, and the rest when it can."""
+        if self.error is not None:
+            return
+        try:
+            while self._unsent is not None or self._take():
+                sent = self._socket.send(self._unsent)
+                self.pending -= sent
+                if sent < len(self._unsent):
+                    self._unsent = memoryview(self._unsent)[sent:]
+                    raise BlockingIOError
+                self._unsent = None
+        except BlockingIOError:
+            self._flushing = True
+            self._writable.start(self.flush)
+            return
+        except OSError as error:
+            # The reader goes on: the peer's reason for hanging up may be waiting for it.
+            self._stop_writing(error)
+        self._flushing = False
+        self._writable.stop()
+        if self.on_drain is not None:
+            self.on_drain()
+
+    def _take(self) -> bool:
+        if not self._parts:
+            return False
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self.taken = self.written
+        if self.cipher is not None:
+            self.cipher.encrypt(data)
+            data = self.cipher.output()
+            self.pending = len(data)
+        self._unsent = data
+        return True
+
+    def _stop_writing(self, error: OSError) -> None:
+        self.error = error
+        self._parts.clear()
+        self._unsent = None
+        self.pending = 0
+
+    # TLS and heartbeats
+
+    def start_tls(self, context: SSLContext, *, server_side: bool, server_name: str | None) -> None:
+        """Shake hands, before anything else is read or written. The caller sets the deadline."""
+        from amqpg.net.tls import Cipher  # noqa: PLC0415 - `import amqpg` must not load ssl
+
+        cipher = Cipher(context, server_side, server_name)
+        received = b""
+        while True:
+            try:
+                if cipher.shake_hands(received):
+                    break
+            finally:  # after a failure too, so that the peer gets the alert
+                self.write(cipher.output())
+                self.flush()
+            received = self._receive(READ_SIZE)
+        self._take()  # what is left of the handshake must not be encrypted again
+        self.cipher = cipher
+
+    def start_heartbeats(self, period: float) -> None:
+        """Keep the peer hearing from us, and fail `read` after two periods of its silence."""
+        if period and self.error is None:
+            self._heartbeats = self._loop.timer(period / 2, period / 2)
+            self._heartbeats.start(self._tick, period)
+
+    def _tick(self, period: float) -> None:
+        if self.written == self._written_at_tick and not self.pending:
+            self.write(HEARTBEAT_FRAME)
+        self._written_at_tick = self.written
+        # Counting ticks spent in `read` blames the peer neither for our pauses nor a stalled hub.
+        if self._reader is not None:
+            self._silent_ticks += 1
+            if self._silent_ticks > _SILENT_TICKS:
+                self.close(TimeoutError(f"missed heartbeats: nothing heard for {2 * period:g} s"))
+
+    # Closing
+
+    def close(self, error: OSError | None = None) -> None:
+        """Close now, sending nothing more, so it is safe in a forked child. `read` raises."""
+        if self._readable is None:
+            return
+        self._stop_writing(error or ConnectionAbortedError("the socket was closed"))
+        for watcher in (self._readable, self._writable, self._heartbeats):
+            if watcher is not None:
+                watcher.stop()
+                watcher.close()
+        self._readable = self._heartbeats = self.on_drain = None
+        self._socket.close()
+        if self._reader is not None:
+            self._loop.run_callback(self._wake_reader)
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None:
+            self._reader.switch(None)
