@@ -1,0 +1,97 @@
+"""Patches the test process, and gives tests a broker, unique names and a faulty network."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import contextlib
+import os
+import uuid
+
+import gevent
+import pytest
+
+from tests.support import waiting, workers
+from tests.support.proxy import Proxy
+from tests.support.rabbitmq import RabbitMQ
+
+# pytest-timeout raises in whichever greenlet is running. This carries it on to the test's.
+gevent.get_hub().SYSTEM_ERROR += (pytest.fail.Exception,)
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    workers.use_native_locks()
+
+
+@pytest.fixture(params=["memory", pytest.param("rabbitmq", marks=pytest.mark.interop)])
+def kind(request):
+    """Which broker `url` names: "memory", "disk" or "rabbitmq". Parametrize it to choose."""
+    return request.param
+
+
+@pytest.fixture
+def server(kind, request):
+    """The broker behind `url`: a new `Broker`, or this process's `RabbitMQ`.
+
+    Either has raise_alarm(), clear_alarm() and close_connections().
+    """
+    if kind == "rabbitmq":
+        yield request.getfixturevalue("rabbitmq")
+        return
+    from amqpg.broker import Broker
+
+    if kind == "disk":
+        broker = Broker(request.getfixturevalue("tmp_path") / "broker", port=0)
+    else:
+        broker = Broker.in_memory(port=0)
+    with broker:
+        yield broker
+
+
+@pytest.fixture
+def url(kind, request):
+    """The URL of a broker. RabbitMQ outlives the test, so take names from `name`."""
+    running = os.environ.get("AMQPG_TEST_RABBITMQ")
+    # A test that takes `server` may disturb it, so it never gets a broker that others share.
+    if kind == "rabbitmq" and running and "server" not in request.fixturenames:
+        return running
+    return request.getfixturevalue("server").url
+
+
+@pytest.fixture
+def alarm(server):
+    """`with alarm():` blocks publishers on the broker behind `url`."""
+
+    @contextlib.contextmanager
+    def alarm():
+        server.raise_alarm()
+        try:
+            yield
+        finally:
+            server.clear_alarm()
+
+    return alarm
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    """A RabbitMQ that only this process uses."""
+    with RabbitMQ() as node:
+        yield node
+
+
+@pytest.fixture
+def name():
+    """`name("jobs")` or `name()` is a queue or exchange name that nothing else has."""
+    return lambda label="test": f"{label}-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def proxy(url):
+    """A `Proxy` before `url`."""
+    with Proxy(url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def eventually():
+    return waiting.eventually

@@ -1,0 +1,1 @@
+"""Servers, a proxy and waits that the tests share."""
