@@ -1,0 +1,99 @@
+"""Builds amqpg. A module with a .pxd beside it is compiled, if this machine can compile."""
+
+import os
+import re
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError
+
+
+def read_version():
+    source = Path("amqpg/__init__.py").read_text(encoding="utf-8")
+    return re.search(r'^__version__ = "(.+)"$', source, re.MULTILINE)[1]
+
+
+def hot_modules():
+    if os.environ.get("AMQPG_PURE") == "1":
+        return []
+    sources = (pxd.with_suffix(".py") for pxd in sorted(Path("amqpg").rglob("*.pxd")))
+    return [
+        Extension(".".join(source.with_suffix("").parts), [source.as_posix()])
+        for source in sources
+        if source.exists()
+    ]
+
+
+class CompileAllOrNothing(build_ext):
+    """Compiled modules call each other in C, so one of them cannot run without the rest."""
+
+    def run(self):
+        # In an editable install, compiled modules would hide every later edit.
+        if self.editable_mode:
+            self.extensions = []
+            return
+        self.parallel = os.cpu_count()
+        self.translate()
+        try:
+            super().run()
+        except (BaseError, CCompilerError) as error:
+            self.warn(f"amqpg is installed as pure Python, since compiling failed: {error}")
+            for output in self.get_outputs():
+                Path(output).unlink(missing_ok=True)
+            self.extensions = []
+
+    def translate(self):
+        from Cython.Build import cythonize
+
+        # Annotations are for mypy. The C types come from the .pxd files alone.
+        directives = {"language_level": 3, "annotation_typing": False}
+        translated = cythonize(
+            self.extensions, build_dir=self.build_temp, compiler_directives=directives
+        )
+        sources = {extension.name: extension.sources for extension in translated}
+        for extension in self.extensions:
+            extension.sources = sources[extension.name]
+            if os.name == "posix":
+                extension.extra_compile_args = ["-O2", "-g0"]
+
+
+setup(
+    name="amqpg",
+    version=read_version(),
+    description="An AMQP 0-9-1 client, embeddable broker and transactional outbox for gevent",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    author="The amqpg authors",
+    license_expression="MIT",
+    python_requires=">=3.10",
+    classifiers=[
+        "Intended Audience :: Developers",
+        "Programming Language :: Python :: 3.10",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Topic :: System :: Networking",
+        "Typing :: Typed",
+    ],
+    packages=find_packages(include=["amqpg", "amqpg.*", "amqpg_outbox", "amqpg_outbox.*"]),
+    include_package_data=True,
+    install_requires=[
+        "click>=8.1",
+        "gevent>=24.2",
+        "opentelemetry-api>=1.30",
+        "prometheus_client>=0.20",
+        "psutil>=5.9",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "outbox": ["SQLAlchemy>=2.0"],
+        "postgresql": ["SQLAlchemy>=2.0", "psycopg[binary]>=3.2"],
+        "mysql": ["SQLAlchemy>=2.0", "PyMySQL>=1.1"],
+    },
+    entry_points={
+        "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],
+    },
+    ext_modules=hot_modules(),
+    cmdclass={"build_ext": CompileAllOrNothing},
+)
