@@ -1,0 +1,276 @@
+"""Which hub does the I/O, and every way to cross from one thread to another.
+
+In a monkey-patched process I/O runs on the main thread's hub. Otherwise it runs on one private
+native thread, so that heartbeats go on while the program sleeps or computes. The choice is made at
+first use, never at import, and again after a fork.
+
+gevent's events, queues and locks must stay inside one thread. Only what is here may be shared.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import gevent
+import gevent.hub
+from gevent import monkey
+from gevent._hub_local import get_hub_if_exists
+from gevent.hub import Hub, Waiter
+from greenlet import getcurrent
+
+if TYPE_CHECKING:
+    from _thread import LockType, RLock
+
+T = TypeVar("T")
+
+#: The native thread's identity, a plain lock and a re-entrant one: real even when patched. Never
+#: yield to the hub while holding either lock.
+thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
+native_lock: Callable[[], LockType] = monkey.get_original("_thread", "allocate_lock")
+native_rlock: Callable[[], RLock] = monkey.get_original("_thread", "RLock")
+_start_thread: Callable[..., int] = monkey.get_original("_thread", "start_new_thread")
+
+_LONGEST_WAIT = 1e9  # seconds; native locks refuse much more
+
+
+class Signal:
+    """A flag that is set once. Any thread or greenlet may set it, and any number may wait."""
+
+    # No lock: a waiter enlists and then looks at the flag, `set` raises the flag and then looks
+    # at the list, so one always sees the other.
+    __slots__ = ("_flag", "_waiters")
+
+    def __init__(self) -> None:
+        self._flag = False
+        self._waiters: list[Any] = []
+
+    def is_set(self) -> bool:
+        return self._flag
+
+    def set(self) -> None:
+        """Wake every waiter. It never blocks or yields, so a signal handler may call it."""
+        self._flag = True
+        while self._waiters:
+            try:
+                hub, waiter = self._waiters.pop(0)
+            except IndexError:  # another thread took the last one
+                return
+            if hub is None:
+                waiter.release()
+            elif hub.thread_ident == thread_id():
+                hub.loop.run_callback(waiter.switch, None)
+            else:
+                hub.loop.run_callback_threadsafe(waiter.switch, None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until it is set; False if `timeout` seconds pass first. Other greenlets run on."""
+        return self._wait(_LONGEST_WAIT if timeout is None else max(0, min(timeout, _LONGEST_WAIT)))
+
+    def park(self) -> None:
+        """Wait with no timer, which is cheaper and does not keep an otherwise idle hub alive."""
+        self._wait(-1)
+
+    def _wait(self, timeout: float) -> bool:
+        if self._flag:
+            return True
+        hub: Any = get_hub_if_exists()
+        timer = None
+        waiter: Any
+        if hub is None:  # no hub, so no greenlet to starve
+            waiter = native_lock()
+            waiter.acquire()
+        else:
+            waiter = Waiter(hub)
+            if timeout >= 0:
+                timer = hub.loop.timer(timeout)
+                # The loop's clock is stale if this greenlet has been computing.
+                timer.start(waiter.switch, None, update=True)
+        entry = (hub, waiter)
+        try:
+            self._waiters.append(entry)
+            if not self._flag:
+                if hub is None:
+                    waiter.acquire(True, timeout)
+                else:
+                    waiter.get()
+        finally:
+            if timer is not None:
+                timer.stop()
+                timer.close()
+            if not self._flag:
+                try:
+                    self._waiters.remove(entry)
+                except ValueError:  # `set` got there first
+                    pass
+        return self._flag
+
+
+class IOHub:
+    """A gevent hub, with a door for other threads. Make it on the hub's own thread."""
+
+    __slots__ = ("hub", "thread")
+
+    def __init__(self) -> None:
+        self.hub: Hub = gevent.get_hub()
+        self.thread = thread_id()
+
+    def is_current(self) -> bool:
+        """Whether the caller shares the hub's thread, and so may touch what lives there."""
+        return self.thread == thread_id()
+
+    def call_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """Have the hub call `function`, which must not block. Calls keep their order."""
+        self.hub.loop.run_callback_threadsafe(function, *args)
+
+    def spawn(self, function: Callable[..., object], *args: Any) -> None:
+        """Start a greenlet on the hub, from anywhere. A forked child kills its copy."""
+        if self.is_current():
+            _spawn(function, args)
+        else:
+            self.call_soon(_spawn, function, args)
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Run `function` in a greenlet of its own on the hub, and return or raise as it does.
+
+        If the caller is killed or timed out, the function still runs to its end.
+        """
+        results: list[T] = []
+        errors: list[BaseException] = []
+        finished = Signal()
+
+        def call() -> None:
+            try:
+                results.append(function(*args))
+            except BaseException as error:
+                errors.append(error)
+                if isinstance(error, KeyboardInterrupt):  # the main greenlet must hear of it
+                    raise
+            finally:
+                finished.set()
+
+        main_hub()
+        self.spawn(call)
+        finished.wait()
+        if errors:
+            raise errors.pop()
+        return results[0]
+
+
+class _Process:
+    """All that a forked child must not inherit."""
+
+    def __init__(self, main_thread: int) -> None:
+        self.main_thread = main_thread
+        self.main: IOHub | None = None
+        self.private: IOHub | None = None
+        self.starting = native_lock()
+        self.greenlets: set[gevent.Greenlet[..., Any]] = set()
+
+
+_process = _Process(gevent.hub.MAIN_THREAD_IDENT)  # type: ignore[attr-defined]
+_fork_hooks: list[Callable[[], object]] = []
+
+
+def io_hub(io_thread: bool = False) -> IOHub:
+    """The hub on which to open sockets now. `io_thread` insists on the private thread."""
+    main = main_hub()
+    if main is not None and not io_thread:
+        return main
+    with _process.starting:
+        if _process.private is None:
+            _process.private = _start_private_hub()
+        return _process.private
+
+
+def main_hub() -> IOHub | None:
+    """The main thread's hub, in a patched process whose main thread has used amqpg.
+
+    Until it has, nothing says that its hub runs; and a pool thread's hub stops between jobs.
+    """
+    process = _process
+    if (
+        process.main is None
+        and thread_id() == process.main_thread
+        and monkey.is_module_patched("socket")
+    ):
+        process.main = IOHub()
+    return process.main
+
+
+def _start_private_hub() -> IOHub:
+    made: list[IOHub | Exception] = []
+    ready = native_lock()
+    ready.acquire()
+
+    def serve() -> None:
+        try:
+            made.append(IOHub())
+        except Exception as error:  # out of descriptors, say
+            made.append(error)
+            return
+        finally:
+            ready.release()
+        while True:
+            Signal().wait()
+
+    start_native_thread(serve)
+    ready.acquire()
+    if isinstance(made[0], Exception):
+        raise made[0]
+    return made[0]
+
+
+def spawn_worker(function: Callable[[], object]) -> None:
+    """Run code that may block: in a greenlet when patched, else in a daemon thread."""
+    main = main_hub()
+    if main is None:
+        start_native_thread(function)
+    else:
+        main.spawn(function)
+
+
+def start_native_thread(function: Callable[[], object]) -> None:
+    """Start a real daemon thread, whether the process is patched already, later or never."""
+    _start_thread(function, ())
+
+
+def let_others_run() -> None:
+    """Give this thread's other greenlets a turn, if it has any."""
+    hub = get_hub_if_exists()
+    if hub is not None and hub is not getcurrent():
+        gevent.sleep(0)
+
+
+def seconds_until(deadline: float) -> float:
+    """What is left of a deadline on the monotonic clock."""
+    return max(0.0, deadline - time.monotonic())
+
+
+def _spawn(function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    greenlet = gevent.spawn(function, *args)
+    _process.greenlets.add(greenlet)
+    greenlet.rawlink(_process.greenlets.discard)
+
+
+def after_fork_in_child(function: Callable[[], object]) -> None:
+    """Call `function` in every forked child, once `io_hub` there has forgotten the parent's."""
+    _fork_hooks.append(function)
+
+
+def _start_afresh() -> None:
+    global _process
+    inherited, _process = _process, _Process(thread_id())
+    for function in _fork_hooks:
+        function()
+    # Threads do not survive a fork, but the forking thread's greenlets do.
+    hub = get_hub_if_exists()
+    for greenlet in list(inherited.greenlets):
+        if greenlet.parent is hub and greenlet is not getcurrent():
+            greenlet.kill(block=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
