@@ -11,6 +11,7 @@ class Message:
     """What was published, kept as the bytes received. Every queue that takes it shares it."""
 
     __slots__ = (
+        "__weakref__",  # queues that page the same message in find each other's copy by it
         "address",
         "arrived",
         "blind_keys",
@@ -18,7 +19,6 @@ class Message:
         "header",
         "persistent",
         "priority",
-        "stored",
         "ttl",
     )
 
@@ -45,8 +45,6 @@ class Message:
         self.arrived = arrived
         #: The BCC keys as an encoded field array. The header lacks them; dead-lettering needs them.
         self.blind_keys = b""
-        #: The store's own note on this message.
-        self.stored: Any = None
 
     @property
     def exchange(self) -> str:

@@ -82,6 +82,8 @@ class Store:
         self.refusal: str | None = None
         #: Why nothing can be made durable any more; None while the store works.
         self.failure: str | None = None
+        #: The disk is behind. A publisher then waits for one `when_synced` before it is read again.
+        self.congested = False
 
     def topology(self) -> Topology:
         """What recovery found. The model then opens each of these queues, and re-adds nothing."""
@@ -108,7 +110,7 @@ class Store:
         return False
 
     def when_synced(self, callback: Callable[[bool], None]) -> None:
-        """Call back with True once all recorded so far is on the disk, or False if it never will be.
+        """Call back with True once all recorded so far is on the disk, or False if that failed.
 
         Callbacks run in the order given. Call it only when `has_unsynced()`.
         """
@@ -119,3 +121,6 @@ class Store:
 
     def close(self) -> None:
         """Sync what is left and release the directory. It may yield."""
+
+    def abandon(self) -> None:
+        """In a forked child: close the descriptors, and never write or call back."""
