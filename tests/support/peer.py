@@ -57,8 +57,16 @@ class Message(NamedTuple):
         return self.method.delivery_tag
 
     @property
+    def text(self):
+        return self.body.decode()
+
+    @property
     def headers(self):
         return self.properties.headers or {}
+
+
+def texts(messages):
+    return [message.text for message in messages]
 
 
 def frame(kind, channel, payload, end=b"\xce"):
@@ -210,6 +218,9 @@ class PeerChannel:
 
     def call(self, method):
         self.send(method)
+        return self.reply()
+
+    def reply(self):
         while not self._replies:
             self._pump()
         return self._replies.popleft()
@@ -279,7 +290,7 @@ class PeerChannel:
 
     def bodies(self, queue):
         """Empty the queue, and return the bodies as text."""
-        return [message.body.decode() for message in self.drain(queue)]
+        return texts(self.drain(queue))
 
     def ack(self, tag, *, multiple=False):
         self.send(Basic.Ack(tag, multiple))
@@ -291,6 +302,7 @@ class PeerChannel:
         self.send(Basic.Reject(tag, requeue))
 
     def encode(self, exchange, key, body="", *, mandatory=False, **properties):
+        properties.setdefault("delivery_mode", 2)
         body = body.encode() if isinstance(body, str) else body
         step = self.peer.frame_max - 8
         parts = [

@@ -1,0 +1,31 @@
+"""Where amqpg means to differ from RabbitMQ. Each test shows both sides."""
+
+import pytest
+
+from tests.broker.behaviour.outcomes import closes_channel, closes_connection
+from tests.support.peer import texts
+
+
+def test_an_unknown_exchange_type_closes_only_the_channel(channel, name, kind):
+    closes = closes_connection(503) if kind == "rabbitmq" else closes_channel(406)
+    with closes as caught:
+        channel.declare_exchange(name(), "x-delayed-message")
+    assert "exchange type 'x-delayed-message'" in caught.value.text
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+def test_a_stream_is_refused(new_queue):
+    with closes_channel(406) as caught:
+        new_queue({"x-queue-type": "stream"})
+    assert "stream" in caught.value.text
+
+
+def test_py_amqp_can_change_the_prefetch_of_a_running_consumer(dial, channel, queue, kind):
+    channel.fill(queue, "abcde")
+    celery = dial().open(product="py-amqp").channel()
+    celery.qos(1)
+    celery.consume(queue)
+    celery.qos(3)
+    expected = ["a"] if kind == "rabbitmq" else ["a", "b", "c"]
+    assert texts(celery.take(len(expected))) == expected
+    assert celery.depth(queue) == 5 - len(expected)
