@@ -87,9 +87,9 @@ setup(
         "tqdm>=4.66",
     ],
     extras_require={
-        "outbox": ["SQLAlchemy>=2.0"],
-        "postgresql": ["SQLAlchemy>=2.0", "psycopg[binary]>=3.2"],
-        "mysql": ["SQLAlchemy>=2.0", "PyMySQL>=1.1"],
+        "outbox": ["SQLAlchemy>=2.0.43"],
+        "postgresql": ["SQLAlchemy>=2.0.43", "psycopg[binary]>=3.2"],
+        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL>=1.1"],
     },
     entry_points={
         "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],
