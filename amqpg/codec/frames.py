@@ -30,13 +30,20 @@ HEARTBEAT_FRAME = encode_frame(HEARTBEAT, 0, b"")
 
 def encode_content(channel: int, header: bytes, body: bytes, frame_max: int) -> bytes:
     """The header frame and the body frames that follow a publish, deliver, get-ok or return."""
+    return b"".join(content_parts(channel, header, body, frame_max))
+
+
+def content_parts(
+    channel: int, header: bytes, body: bytes, frame_max: int
+) -> list[bytes | memoryview]:
+    """`encode_content` in pieces, which spares a large body one copy."""
     parts: list[bytes | memoryview] = [_pack_start(HEADER, channel, len(header)), header, END]
     view = memoryview(body)
     step = frame_max - OVERHEAD
     for at in range(0, len(body), step):
         piece = view[at : at + step]
         parts += (_pack_start(BODY, channel, len(piece)), piece, END)
-    return b"".join(parts)
+    return parts
 
 
 class FrameParser:

@@ -140,6 +140,23 @@ class ChannelCloseOk(Method, name="channel.close-ok", ids=(20, 41)):
 
 
 @dataclass
+class AccessRequest(Method, name="access.request", ids=(30, 10)):
+    """From AMQP 0-8. Some clients still send it, and RabbitMQ grants it unread."""
+
+    realm: ShortStr = "/data"
+    exclusive: Bit = False
+    passive: Bit = False
+    active: Bit = False
+    write: Bit = False
+    read: Bit = False
+
+
+@dataclass
+class AccessRequestOk(Method, name="access.request-ok", ids=(30, 11)):
+    ticket: Short = 0
+
+
+@dataclass
 class ExchangeDeclare(Method, name="exchange.declare", ids=(40, 10)):
     reserved: Short = _reserved(0)
     exchange: ShortStr = ""

@@ -63,7 +63,7 @@ class Transport:
         self._writable = self._loop.io(self._socket.fileno(), _WRITE)
         self._heartbeats: Any = None
         self._reader: Any = None
-        self._parts: list[bytes] = []
+        self._parts: list[bytes | memoryview] = []
         self._unsent: Any = None
         self._flushing = False
         self._silent_ticks = 0
@@ -115,7 +115,7 @@ class Transport:
 
     # Writing
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         """Append to the buffer. Never waits or raises; after a failure the bytes are dropped."""
         self.written += len(data)
         if self.error is None:
@@ -172,7 +172,7 @@ class Transport:
 
     def start_tls(self, context: SSLContext, *, server_side: bool, server_name: str | None) -> None:
         """Shake hands, before anything else is read or written. The caller sets the deadline."""
-        from amqpg.net.tls import Cipher  # noqa: PLC0415 - `import amqpg` must not load ssl
+        from amqpg.net.tls import Cipher  # here, since `import amqpg` must not load ssl
 
         cipher = Cipher(context, server_side, server_name)
         received = b""

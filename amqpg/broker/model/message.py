@@ -58,7 +58,15 @@ class Message:
 class Entry:
     """One queue's copy of a message, from its arrival until it is settled."""
 
-    __slots__ = ("consumer", "delivered_at", "lane", "message", "position", "redelivered", "returns")
+    __slots__ = (
+        "consumer",
+        "delivered_at",
+        "lane",
+        "message",
+        "position",
+        "redelivered",
+        "returns",
+    )
 
     def __init__(self, message: Message, lane: Any, position: int) -> None:
         self.message = message

@@ -1,0 +1,97 @@
+"""Alarms, which pause publishers while memory or disk runs short."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from amqpg.broker.events import AlarmEvent, Emitter, Kind
+
+log = logging.getLogger("amqpg.broker")
+
+CHECK_INTERVAL = 0.2
+_MEMORY_SHARE = 0.6
+
+
+class Alarms:
+    def __init__(self, events: Emitter, on_change: Callable[[], None]) -> None:
+        self._events = events
+        self._on_change = on_change
+        #: What to tell publishers, by the name of each raised alarm.
+        self.raised: dict[str, str] = {}
+
+    @property
+    def reason(self) -> str:
+        return " & ".join(dict.fromkeys(self.raised.values()))
+
+    def set(self, name: str, reason: str | None) -> None:
+        """Raise an alarm, or with None clear it."""
+        if (reason is not None) == (name in self.raised):
+            return
+        if reason is None:
+            del self.raised[name]
+            log.warning("the %s alarm is cleared", name)
+        else:
+            self.raised[name] = reason
+            log.warning("the %s alarm is raised, so publishers are paused: %s", name, reason)
+        kind = Kind.ALARM_CLEARED if reason is None else Kind.ALARM_RAISED
+        self._events.emit(AlarmEvent, kind, name)
+        self._on_change()
+
+
+class Resources:
+    """Measures the process's memory and the data directory's disk, and sets their alarms."""
+
+    def __init__(
+        self, alarms: Alarms, memory_limit: int | None, directory: Path | None, disk_limit: int
+    ) -> None:
+        self._alarms = alarms
+        self._process = psutil.Process()
+        self._directory = directory
+        self.memory_limit = memory_limit or int(available_memory() * _MEMORY_SHARE)
+        self.disk_free_limit = disk_limit
+        self.memory = 0
+        self.disk_free: int | None = None
+
+    def check(self) -> None:
+        if "memory" in self._alarms.raised:
+            _return_freed_memory()
+        try:
+            self.memory = self._process.memory_info().rss
+            if self._directory is not None:
+                self.disk_free = shutil.disk_usage(self._directory).free
+        except OSError as error:  # out of descriptors, say; the last figures stand
+            log.debug("cannot measure memory and disk: %s", error)
+        self._alarms.set("memory", "low on memory" if self.memory > self.memory_limit else None)
+        short = self.disk_free is not None and self.disk_free < self.disk_free_limit
+        self._alarms.set("disk", "low on disk" if short else None)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit of a control group that this process is in."""
+    limits = [psutil.virtual_memory().total]
+    mount, membership = root / "sys/fs/cgroup", root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            top, name = mount, "memory.max"
+        elif "memory" in controllers.split(","):
+            top, name = mount / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for file in (top / folder / name for folder in (group, *group.parents)):
+            if file.exists() and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
+    return min(limits)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed memory resident, which would hold the alarm up after the queues drain."""
+    if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -1,0 +1,224 @@
+"""The handle that programs hold. Its methods may be called from any thread or greenlet."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gevent.lock import Semaphore
+
+from amqpg.broker.auth import Authenticator, Authorizer, Gate, User
+from amqpg.broker.events import Event, Kind
+from amqpg.broker.node import Node
+from amqpg.broker.notifier import Notifier, Subscription
+from amqpg.broker.settings import Settings
+from amqpg.broker.stats import snapshot
+from amqpg.broker.tls import BrokerTLS
+from amqpg.codec.properties import Properties, decode_header
+from amqpg.errors import BrokerError
+from amqpg.net.hub import IOHub, after_fork_in_child, io_hub
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class QueuedMessage:
+    """A ready message, as `Broker.peek` shows it."""
+
+    exchange: str
+    routing_key: str
+    body: bytes
+    properties: Properties
+    redelivered: bool
+
+
+class Broker:
+    """An AMQP 0-9-1 broker that keeps durable things in `data_dir`.
+
+    `settings` are the fields of `Settings`: host, port, and the limits.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str] | None,
+        *,
+        vhosts: Iterable[str] = ("/",),
+        users: Iterable[User] | None = None,
+        authenticator: Authenticator | None = None,
+        authorizer: Authorizer | None = None,
+        tls: BrokerTLS | None = None,
+        io_thread: bool = False,
+        on_recovery: Callable[[int, int], None] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.data_dir = None if data_dir is None else Path(data_dir).absolute()
+        self.settings = Settings(**settings)
+        if self.settings.port is None and tls is None:
+            raise BrokerError("port=None leaves nothing to listen on; give a port, or tls=")
+        #: The ports in use once started. A port picked for 0 is kept for later starts.
+        self.port = self.settings.port
+        self.tls_port = tls.port if tls else None
+        self._vhosts = [vhosts] if isinstance(vhosts, str) else list(vhosts)
+        self._gate = Gate(users, authenticator, authorizer, self.settings.handshake_timeout)
+        self._tls = tls
+        self._io_thread = io_thread
+        self._on_recovery = on_recovery
+        self._notifier = Notifier(self.settings.event_buffer)
+        self._io: IOHub | None = None
+        self._node: Node | None = None
+        self._starting_or_stopping = Semaphore()  # taken on the hub only
+
+    @classmethod
+    def in_memory(cls, **options: Any) -> Broker:
+        """A broker that writes no file, and forgets everything when it stops."""
+        return cls(None, **options)
+
+    def __repr__(self) -> str:
+        where = "in memory" if self.data_dir is None else f"in {self.data_dir}"
+        return f"<Broker {where}, {'at ' + self.url if self._node else 'stopped'}>"
+
+    # Addresses
+
+    @property
+    def url(self) -> str:
+        """Where clients connect. It holds no login, which to a client means guest."""
+        return self.tls_url if self.port is None else self._url("amqp", self.port)
+
+    @property
+    def tls_url(self) -> str:
+        if self.tls_port is None:
+            raise BrokerError("this broker has no TLS port; give it tls=BrokerTLS(...)")
+        return self._url("amqps", self.tls_port)
+
+    def _url(self, scheme: str, port: int) -> str:
+        if not port:
+            raise BrokerError("the broker picks its port when it starts; start it first")
+        host = self.settings.host
+        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/%2F"
+
+    # Starting and stopping
+
+    def start(self) -> None:
+        """Recover what was stored, then open the ports."""
+        if self._node is None:
+            self._io = io_hub(self._io_thread)
+        assert self._io is not None
+        self._io.run(self._start, self._io)
+
+    def _start(self, io: IOHub) -> None:
+        with self._starting_or_stopping:
+            if self._node is not None:
+                raise BrokerError("the broker is running already")
+            node = Node(io, self.settings, self._gate, self._notifier.emitter)
+            try:
+                node.recover(self.data_dir, self._vhosts, self._on_recovery)
+                if self.tls_port is not None:
+                    self.tls_port = node.listen(self.tls_port, self._tls)
+                if self.port is not None:
+                    self.port = node.listen(self.port)
+            except BaseException:
+                node.stop()
+                raise
+            self._node = node
+            _running.add(self)
+
+    def stop(self) -> None:
+        """Close every client with 320, sync the store and free the ports. Harmless when stopped."""
+        if self._io is not None and self in _running:
+            self._io.run(self._stop)
+
+    def _stop(self) -> None:
+        with self._starting_or_stopping:
+            node, self._node = self._node, None
+            if node is not None:
+                try:
+                    node.stop()
+                finally:
+                    _running.remove(self)
+                    self._notifier.finish(self.settings.close_timeout)
+
+    def restart(self) -> None:
+        """Stop, and start again on the same ports."""
+        self.stop()
+        self.start()
+
+    def __enter__(self) -> Broker:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _abandon(self) -> None:
+        node, self._node, self._io = self._node, None, None
+        self._starting_or_stopping = Semaphore()
+        if node is not None:
+            self._notifier.emitter.want(frozenset())
+            self._notifier = Notifier(self.settings.event_buffer)
+            node.abandon()
+
+    # Watching
+
+    def subscribe(
+        self, handler: Callable[[Event], object], kinds: Iterable[Kind | str] | None = None
+    ) -> Subscription:
+        """Call `handler` with every event, or with those of the given kinds, in order."""
+        return self._notifier.add(handler, kinds)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts and listings of everything in the broker, as data that JSON can hold."""
+        return self._on_hub(lambda node: snapshot(node, self._notifier))
+
+    def peek(self, queue: str, vhost: str = "/") -> list[QueuedMessage]:
+        """A queue's ready messages, front first, left as they are. It loads them all."""
+
+        def browse(node: Node) -> list[QueuedMessage]:
+            host = node.context.vhosts.get(vhost)
+            if host is None or queue not in host.queues:
+                raise BrokerError(f"no queue {queue!r} in vhost {vhost!r}")
+            messages = ((entry.message, entry.redelivered) for entry in host.queues[queue].browse())
+            return [
+                QueuedMessage(m.exchange, m.routing_key, m.body, decode_header(m.header)[1], again)
+                for m, again in messages
+            ]
+
+        return self._on_hub(browse)
+
+    # Making trouble, for tests and maintenance
+
+    def close_connections(self, reason: str = "closed by the broker's operator") -> None:
+        """Close every client with 320. They are free to connect again."""
+        self._on_hub(lambda node: node.close_connections(reason))
+
+    def raise_alarm(self, reason: str = "low on memory") -> None:
+        """Pause publishers until `clear_alarm`."""
+        self._on_hub(lambda node: node.alarms.set("manual", reason))
+
+    def clear_alarm(self) -> None:
+        self._on_hub(lambda node: node.alarms.set("manual", None))
+
+    def _on_hub(self, action: Callable[[Node], T]) -> T:
+        def act() -> T:
+            if self._node is None:
+                raise BrokerError("the broker is not running")
+            return action(self._node)
+
+        return self._io.run(act) if self._io and self._node else act()
+
+
+#: Those that run. Holding them keeps one alive, and within reach of a fork, if its owner does not.
+_running: set[Broker] = set()
+
+
+def _abandon_all() -> None:
+    """A forked child never serves its parent's clients, or touches its store."""
+    for broker in _running:
+        broker._abandon()
+    _running.clear()
+
+
+after_fork_in_child(_abandon_all)

@@ -1,0 +1,66 @@
+"""A listening socket, with a greenlet for each connection."""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from gevent import socket
+from gevent.server import StreamServer
+
+from amqpg.errors import BrokerError
+
+log = logging.getLogger("amqpg.broker")
+
+_BACKLOG = 4096
+_PAUSE = 0.1
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        # Resolved directly: gevent's resolver would leave a thread pool behind.
+        found = _socket.getaddrinfo(host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+        # For a name with both kinds of address, IPv4 is the one that every client tries.
+        family, _, _, _, address = min(found, key=lambda item: item[0] != socket.AF_INET)
+        listener = socket.socket(family)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen(_BACKLOG)
+        except OSError:
+            listener.close()
+            raise
+    except OSError as error:
+        why = error.strerror
+        if error.errno == errno.EADDRINUSE:
+            why = "the port is in use; stop what holds it, or choose another (0 picks a free one)"
+        raise BrokerError(f"cannot listen on {host}:{port}: {why}") from None
+    listener.setblocking(False)
+    return listener
+
+
+class Listener(StreamServer):
+    def __init__(self, host: str, port: int, serve: Callable[[Any, Any], None], spawn: Any) -> None:
+        super().__init__(listen(host, port), serve, spawn=spawn)
+        self._pause = self.loop.timer(_PAUSE)
+        self._failing = False
+
+    def do_read(self) -> Any:
+        try:
+            accepted = super().do_read()
+        except OSError as error:  # most often out of descriptors, which closing clients will mend
+            if not self._failing:
+                log.error("cannot accept connections for now: %s", error)
+            self._failing = True
+            self.stop_accepting()
+            self._pause.start(self.start_accepting)
+            return None
+        self._failing = False
+        return accepted
+
+    def close(self) -> None:
+        self._pause.stop()
+        super().close()

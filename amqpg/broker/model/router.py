@@ -1,0 +1,90 @@
+"""From an exchange and a routing key to the queues that take the message."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from amqpg.broker.model.exchange import Exchange
+from amqpg.broker.model.message import Message
+from amqpg.codec.properties import decode_header
+
+if TYPE_CHECKING:
+    from amqpg.broker.model.queue import Queue
+
+_MAX_ROUTES = 4096
+
+
+class Route:
+    """What routing found for one address. It holds until the topology changes."""
+
+    __slots__ = ("address", "exchange", "key", "queues", "version")
+
+    def __init__(self, address: bytes, exchange: Exchange, key: str, version: int) -> None:
+        self.address = address
+        self.exchange = exchange
+        self.key = key
+        self.version = version
+        #: None until it is known, and for ever if it depends on each message's headers.
+        self.queues: list[Queue] | None = None
+
+
+class Router:
+    __slots__ = ("_exchanges", "_queues", "_routes", "version")
+
+    def __init__(self, exchanges: dict[str, Exchange], queues: dict[str, Queue]) -> None:
+        self._exchanges = exchanges
+        self._queues = queues
+        self._routes: dict[bytes, Route] = {}
+        self.version = 0
+
+    def forget_routes(self) -> None:
+        """Call on every change of topology."""
+        self._routes.clear()
+        self.version += 1
+
+    def route(self, address: bytes) -> Route | None:
+        """The route for a message's `address`, or None if its exchange does not exist."""
+        route = self._routes.get(address)
+        if route is None:
+            middle = 1 + address[0]
+            exchange = self._exchanges.get(address[1:middle].decode("utf-8", "surrogateescape"))
+            if exchange is None:
+                return None
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            key = address[middle + 1 :].decode("utf-8", "surrogateescape")
+            route = self._routes[address] = Route(address, exchange, key, self.version)
+        return route
+
+    def find(self, route: Route, message: Message, more_keys: list[str]) -> list[Queue]:
+        """Each queue that the message reaches, once. `more_keys` are those of CC and BCC."""
+        if route.queues is not None and not more_keys:
+            return route.queues
+        keys = [route.key, *more_keys]
+        headers: dict[str, Any] | None = None
+        found: dict[Queue, None] = {}
+        exchanges = [route.exchange]
+        seen = {route.exchange}
+        for exchange in exchanges:  # grows as bindings lead to further exchanges
+            if exchange.spec.type == "headers" and headers is None:
+                headers = decode_header(message.header)[1].headers or {}
+            for destination in self._destinations(exchange, keys, headers or {}):
+                if not isinstance(destination, Exchange):
+                    found[destination] = None
+                elif destination not in seen:
+                    seen.add(destination)
+                    exchanges.append(destination)
+        queues = list(found)
+        if headers is None and not more_keys:
+            route.queues = queues
+        return queues
+
+    def _destinations(
+        self, exchange: Exchange, keys: list[str], headers: dict[str, Any]
+    ) -> list[Exchange | Queue]:
+        if not exchange.spec.name:
+            return [self._queues[key] for key in keys if key in self._queues]
+        matched = [b.destination for key in keys for b in exchange.matcher.match(key, headers)]
+        if not matched and exchange.alternate in self._exchanges:
+            matched.append(self._exchanges[exchange.alternate])
+        return matched

@@ -1,0 +1,43 @@
+"""What every part of one broker's model shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amqpg.broker.events import Emitter, Kind, MessageEvent
+from amqpg.broker.model.arguments import UNLIMITED
+from amqpg.broker.model.message import Message
+from amqpg.broker.model.storage import Store
+from amqpg.broker.model.timers import Timers
+from amqpg.codec.properties import decode_header
+
+
+class Services:
+    __slots__ = (
+        "acked",
+        "delivered",
+        "events",
+        "max_queue_length",
+        "published",
+        "store",
+        "timers",
+    )
+
+    def __init__(
+        self, store: Store, timers: Timers, events: Emitter, max_queue_length: int | None = None
+    ) -> None:
+        self.store = store
+        self.timers = timers
+        self.events = events
+        self.max_queue_length = UNLIMITED if max_queue_length is None else max_queue_length
+        #: Totals since the broker started, which deleting a queue does not lower.
+        self.published = 0
+        self.delivered = 0
+        self.acked = 0
+
+    def report(self, kind: Kind, vhost: str, message: Message, **fields: Any) -> None:
+        """Emit a message event, if anyone wants it."""
+        if kind in self.events.wanted:
+            size, properties = decode_header(message.header, exact=True)
+            identity = vhost, message.exchange, message.routing_key, properties.message_id
+            self.events.emit(MessageEvent, kind, *identity, size, **fields)

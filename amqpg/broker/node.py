@@ -1,0 +1,132 @@
+"""One run of a broker, from recovery to the last closed socket. All of it lives on one hub."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gevent.pool import Group
+
+from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources
+from amqpg.broker.auth import Gate
+from amqpg.broker.events import Emitter, Kind, StoreEvent
+from amqpg.broker.listener import Listener
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.services import Services
+from amqpg.broker.model.storage import Store
+from amqpg.broker.model.timers import Timers
+from amqpg.broker.model.vhost import VirtualHost
+from amqpg.broker.protocol.connection import Connection
+from amqpg.broker.protocol.context import Context
+from amqpg.broker.settings import Settings
+from amqpg.broker.store import open_store
+from amqpg.broker.tls import BrokerTLS
+from amqpg.codec.replies import Reply
+from amqpg.net.hub import IOHub
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+
+class Node:
+    def __init__(self, io: IOHub, settings: Settings, gate: Gate, events: Emitter) -> None:
+        self.io = io
+        self.started_at = time.time()
+        self._loop: Any = io.hub.loop
+        # Wall time at the start, so that downtime counts; then monotonic, so that no step does.
+        self._epoch = time.time() - time.monotonic()
+        self._model_timer: Any = None
+        self._resource_timer = self._loop.timer(CHECK_INTERVAL, CHECK_INTERVAL)
+        self._greenlets = Group()
+        self._listeners: list[Listener] = []
+        timers = Timers(self._clock, self._wake_at)
+        self.services = Services(Store(), timers, events, settings.max_queue_length)
+        self.alarms = Alarms(events, self._on_alarm)
+        self.context = Context(settings, gate, self.services, self.alarms)
+
+    def recover(
+        self,
+        directory: Path | None,
+        vhosts: Iterable[str],
+        on_progress: Callable[[int, int], None] | None,
+    ) -> None:
+        settings = self.context.settings
+        if directory is not None:
+            self.services.store = open_store(
+                directory,
+                io=self.io,
+                max_bytes=settings.max_store_bytes,
+                on_flush=partial(self.services.events.emit, StoreEvent, Kind.STORE_FLUSHED),
+                on_progress=on_progress,
+            )
+        found = self.services.store.topology()
+        stored = [spec.vhost for specs in (found.exchanges, found.queues) for spec in specs]
+        for name in dict.fromkeys([*vhosts, *stored, *(spec.vhost for spec in found.bindings)]):
+            self.context.vhosts[name] = VirtualHost(name, self.services)
+            self.context.vhosts[name].restore(found)
+        self.resources = Resources(
+            self.alarms, settings.memory_limit, directory, settings.disk_free_limit
+        )
+        self.resources.check()
+        self._resource_timer.start(self.resources.check)
+
+    def listen(self, port: int, tls: BrokerTLS | None = None) -> int:
+        """Open a port, and return its number."""
+        by_certificate = tls is not None and tls.login_by_certificate
+        serve = partial(self._serve, tls.context() if tls else None, by_certificate)
+        listener = Listener(self.context.settings.host, port, serve, self._greenlets.spawn)
+        self._listeners.append(listener)
+        listener.start()
+        return int(listener.socket.getsockname()[1])
+
+    def _serve(self, tls: SSLContext | None, by_certificate: bool, socket: Any, peer: Any) -> None:
+        if not self.context.stopping:
+            Connection(self.context, socket, peer).serve(tls, by_certificate)
+
+    def close_connections(self, reason: str) -> None:
+        refusal = Refusal(Reply.CONNECTION_FORCED, reason)
+        connections = list(self.context.connections.values())
+        for connection in connections:  # first, or one's messages would be delivered to the next
+            connection.link.closing = True
+        for connection in connections:
+            connection.close(refusal)
+
+    def stop(self) -> None:
+        self._halt()
+        self.close_connections("broker forced connection closure with reason 'shutdown'")
+        self._greenlets.join(self.context.settings.close_timeout)
+        self._greenlets.kill()
+        self.services.store.close()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of every descriptor, sending and writing nothing."""
+        self._halt()
+        for connection in list(self.context.connections.values()):
+            connection.link.abort("the process forked")
+        self.services.store.abandon()
+
+    def _halt(self) -> None:
+        self.context.stopping = True
+        for listener in self._listeners:
+            listener.close()
+        self._resource_timer.stop()
+        self._wake_at(0)
+
+    def _on_alarm(self) -> None:
+        for connection in self.context.connections.values():
+            connection.link.on_alarm()
+
+    def _clock(self) -> int:
+        return int((self._epoch + time.monotonic()) * 1000)
+
+    def _wake_at(self, deadline: int) -> None:
+        if self._model_timer is not None:
+            self._model_timer.stop()
+            self._model_timer.close()
+            self._model_timer = None
+        if not self.context.stopping:
+            self._model_timer = self._loop.timer(max(0, deadline - self._clock()) / 1000)
+            self._model_timer.start(self.services.timers.run_due, update=True)

@@ -1,0 +1,115 @@
+"""One channel: which frame may come next, who handles it, and what an error closes."""
+
+from __future__ import annotations
+
+import logging
+import struct
+
+from amqpg.broker.events import ChannelEvent, Kind
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.protocol.deliveries import Deliveries
+from amqpg.broker.protocol.link import Interrupted, Link
+from amqpg.broker.protocol.publisher import Publisher
+from amqpg.broker.protocol.requests import answer
+from amqpg.codec import methods
+from amqpg.codec.frames import BODY, HEADER, METHOD
+from amqpg.codec.method import Method, decode_method
+from amqpg.codec.replies import Reply
+
+log = logging.getLogger("amqpg.broker")
+
+_PUBLISH = methods.BasicPublish.ID
+_ACK = methods.BasicAck.ID
+_unpack_ack = struct.Struct(">4xQB").unpack
+_FRAME_NAMES = {METHOD: "method", HEADER: "content header", BODY: "content body"}
+
+
+class Channel:
+    def __init__(self, link: Link, number: int) -> None:
+        self.link = link
+        self.number = number
+        self.deliveries = Deliveries(link, number, self.close)
+        self.publisher = Publisher(link, number)
+        #: The queue declared last, for which an empty name stands.
+        self.last_queue = ""
+        self.closing = False
+        link.services.events.emit(ChannelEvent, Kind.CHANNEL_OPENED, link.id, number)
+
+    def on_frame(self, kind: int, payload: bytes) -> bool:
+        """Handle a frame. False means that the channel is closed, and its number free."""
+        if self.closing:
+            return self._on_frame_while_closing(kind, payload)
+        publisher = self.publisher
+        if kind != publisher.expects:
+            got = _FRAME_NAMES.get(kind, "heartbeat")
+            text = f"expected {_FRAME_NAMES[publisher.expects]} frame, got {got} frame instead"
+            raise Refusal(Reply.UNEXPECTED_FRAME, text)
+        try:
+            if kind == BODY:
+                publisher.on_body(payload)
+            elif kind == HEADER:
+                publisher.on_header(payload)
+            elif payload.startswith(_PUBLISH):
+                publisher.on_publish(payload)
+            elif len(payload) == 13 and payload.startswith(_ACK):
+                tag, bits = _unpack_ack(payload)
+                self.deliveries.ack(tag, bits & 1)
+            else:
+                return self._on_method(payload)
+        except Refusal as refusal:
+            refusal.method_id = payload[:4] if kind == METHOD else _PUBLISH
+            if refusal.closes_connection:
+                raise
+            self.close(refusal)
+        except Interrupted:
+            pass
+        return True
+
+    def _on_method(self, payload: bytes) -> bool:
+        method = decode_method(payload, self.link.context.settings.max_table_depth)
+        self.link.end_batch()
+        if isinstance(method, methods.ChannelClose):
+            self.release()
+            self.link.send(self.number, methods.ChannelCloseOk())
+            return False
+        reply = answer(self, method)
+        if reply is not None and not getattr(method, "no_wait", False):
+            self.send(reply)
+        return True
+
+    def _on_frame_while_closing(self, kind: int, payload: bytes) -> bool:
+        if kind == METHOD and payload.startswith(methods.ChannelClose.ID):
+            self.link.send(self.number, methods.ChannelCloseOk())
+        elif kind == METHOD and payload.startswith(methods.ChannelOpen.ID):
+            raise Refusal(Reply.CHANNEL_ERROR, "second 'channel.open' seen")
+        return kind != METHOD or payload != methods.ChannelCloseOk.ID
+
+    def send(self, method: Method) -> None:
+        if not self.closing:
+            self.link.send(self.number, method)
+
+    def permit(self, action: str, kind: str, name: str) -> None:
+        self.link.permit(action, kind, name)
+        self.check_still_open()
+
+    def check_still_open(self) -> None:
+        """Call after every wait: a consumer time-out may have closed the channel meanwhile."""
+        if self.closing:
+            raise Interrupted
+
+    def close(self, refusal: Refusal) -> None:
+        link = self.link
+        log.info("closing channel %d of connection %d: %r", self.number, link.id, str(refusal))
+        link.end_batch()
+        self.send(methods.ChannelClose(*refusal.close_arguments()))
+        self.release()
+
+    def release(self) -> None:
+        """Cancel the consumers, requeue what they hold, and drop what is uncommitted."""
+        if self.closing:
+            return
+        self.closing = True
+        self.publisher.release()
+        self.deliveries.release()
+        link = self.link
+        link.services.events.emit(ChannelEvent, Kind.CHANNEL_CLOSED, link.id, self.number)

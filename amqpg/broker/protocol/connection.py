@@ -1,0 +1,214 @@
+"""One client's greenlet: it reads frames, hands them to channels, and closes in good order."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from amqpg.broker.auth import Login
+from amqpg.broker.events import ConnectionEvent, Kind
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.protocol.channel import Channel
+from amqpg.broker.protocol.context import Context
+from amqpg.broker.protocol.handshake import Handshake, WrongProtocol
+from amqpg.broker.protocol.link import REPLY_BUFFER, Interrupted, Link
+from amqpg.codec import methods
+from amqpg.codec.frames import HEARTBEAT, METHOD, FrameParser
+from amqpg.codec.method import decode_method
+from amqpg.codec.replies import Reply
+from amqpg.errors import DecodeError
+from amqpg.net.transport import READ_SIZE, Transport
+
+log = logging.getLogger("amqpg.broker")
+
+#: How long a client whose bytes make no sense has to read our answer before the socket closes.
+_LINGER = 0.5
+
+
+class Connection:
+    def __init__(self, context: Context, socket: Any, address: Any) -> None:
+        self.link = Link(context, Transport(socket), address)
+        self.channels: dict[int, Channel] = {}
+        self._context = context
+        self._parser = FrameParser(context.settings.max_login_frame)
+        #: Why it is closing.
+        self._reason: str | None = None
+
+    def serve(self, tls: Any, by_certificate: bool) -> None:
+        link, context = self.link, self._context
+        context.connections[link.id] = self
+        link.services.events.emit(ConnectionEvent, Kind.CONNECTION_OPENED, link.id, link.peer)
+        link.abort_after(context.settings.handshake_timeout, "the handshake took too long")
+        try:
+            if tls is not None:
+                link.transport.start_tls(tls, server_side=True, server_name=None)
+            self._converse(by_certificate)
+        except OSError as error:
+            self._reason = self._reason or str(error)
+        finally:
+            link.abort("closed")
+            self._release()
+            del context.connections[link.id]
+            context.opened -= link.opened
+            log.debug("connection %d from %s closed: %r", link.id, link.peer, self._reason)
+            identity = link.id, link.peer, link.user, link.vhost and link.vhost.name, link.name
+            link.services.events.emit(
+                ConnectionEvent, Kind.CONNECTION_CLOSED, *identity, self._reason
+            )
+
+    def _converse(self, by_certificate: bool) -> None:
+        try:
+            Handshake(self.link, self._parser, by_certificate).run()
+            self.link.cancel_abort()
+            self._read_frames()
+        except _Goodbye:
+            self._answer_close()
+            return
+        except WrongProtocol as error:
+            self._reason = str(error)
+            self._linger()
+        except Interrupted:
+            pass
+        except Refusal as refusal:
+            if self._parser.kind == METHOD:
+                refusal.method_id = self._parser.payload[:4]
+            self.close(refusal)
+        except DecodeError as error:
+            self.close(Refusal(Reply.FRAME_ERROR, str(error)))
+        except OSError:
+            raise
+        except Exception:
+            log.exception("a bug in the broker closes connection %d", self.link.id)
+            self.close(Refusal(Reply.INTERNAL_ERROR, "see the broker's log"))
+        self._await_close_ok()
+
+    # Frames
+
+    def _read_frames(self) -> None:
+        """Handle every frame of a read, then answer them together. It ends by raising."""
+        link, parser = self.link, self._parser
+        link.now = link.services.timers.clock()
+        while True:
+            while not link.closing and parser.advance():
+                channel = self.channels.get(parser.channel)
+                if channel is None:
+                    self._on_frame(parser.kind, parser.channel, parser.payload)
+                elif not channel.on_frame(parser.kind, parser.payload):
+                    self.channels.pop(parser.channel, None)
+                if link.replies > REPLY_BUFFER:
+                    link.wait_for_reader()
+            if link.closing:
+                raise Interrupted
+            link.end_batch()
+            if link.has_published and link.services.store.congested:
+                link.wait_for_store()
+            link.has_published = False
+            parser.feed(link.transport.read(READ_SIZE + parser.missing))
+            link.now = link.services.timers.clock()
+
+    def _on_frame(self, kind: int, number: int, payload: bytes) -> None:
+        """A frame for no open channel."""
+        if kind == HEARTBEAT and not number:
+            if payload:
+                raise DecodeError("a heartbeat frame has a payload")
+            return
+        if kind != METHOD:
+            raise Refusal(Reply.UNEXPECTED_FRAME, f"type {kind} frame on unopened channel {number}")
+        method = decode_method(payload, self._context.settings.max_table_depth)
+        if number:
+            self._open_channel(number, method)
+        elif isinstance(method, methods.ConnectionClose):
+            raise _Goodbye
+        elif isinstance(method, methods.ConnectionUpdateSecret):
+            self._update_secret(method.new_secret)
+        elif not isinstance(method, (methods.ConnectionBlocked, methods.ConnectionUnblocked)):
+            text = f"unexpected method in connection state running: '{method.NAME}'"
+            raise Refusal(Reply.CHANNEL_ERROR, text)
+
+    def _open_channel(self, number: int, method: Any) -> None:
+        if number > self.link.channel_max:
+            text = f"channel number {number} is above the negotiated channel_max"
+            raise Refusal(Reply.NOT_ALLOWED, f"{text} ({self.link.channel_max})")
+        if not isinstance(method, methods.ChannelOpen):
+            raise Refusal(Reply.CHANNEL_ERROR, "expected 'channel.open'")
+        self.channels[number] = Channel(self.link, number)
+        self.link.send(number, methods.ChannelOpenOk())
+
+    def _update_secret(self, secret: bytes) -> None:
+        link = self.link
+        assert link.user is not None
+        login = Login(link.user, secret.decode("utf-8", "surrogateescape"), link.host)
+        if not self._context.gate.admits(login):
+            raise Refusal(Reply.NOT_ALLOWED, "New secret was refused")
+        if not link.closing:
+            link.send(0, methods.ConnectionUpdateSecretOk())
+
+    # Closing
+
+    def close(self, refusal: Refusal) -> None:
+        """Begin to close, from anywhere on the hub. The client has `close_timeout` to answer."""
+        link = self.link
+        if self._reason is not None:
+            return
+        self._reason = str(refusal)
+        if refusal.code is not Reply.CONNECTION_FORCED:
+            log.warning("closing connection %d from %s: %r", link.id, link.peer, self._reason)
+        elif not link.opened:
+            link.abort(self._reason)
+            return
+        link.end_batch()
+        self._release()
+        link.send(0, methods.ConnectionClose(*refusal.close_arguments()))
+        link.abort_after(self._context.settings.close_timeout, "the close got no answer")
+        link.wake()
+
+    def _await_close_ok(self) -> None:
+        parser = self._parser
+        try:
+            while True:
+                while parser.advance():
+                    if parser.kind == METHOD and not parser.channel:
+                        if parser.payload == methods.ConnectionCloseOk.ID:
+                            return
+                        if parser.payload.startswith(methods.ConnectionClose.ID):
+                            self._say_last(methods.ConnectionCloseOk())
+                            return
+                parser.feed(self.link.transport.read())
+        except DecodeError:
+            self._linger()
+
+    def _linger(self) -> None:
+        """Read on for a moment: closing over unread bytes resets, and may destroy our answer."""
+        self.link.abort_after(_LINGER, "malformed input")
+        while True:
+            self.link.transport.read()
+
+    def _answer_close(self) -> None:
+        link = self.link
+        try:
+            link.wait_for_store()  # a clean close leaves nothing of the client's work in doubt
+        except Interrupted:
+            pass
+        link.end_batch()
+        self._reason = self._reason or "closed by the client"
+        self._release()
+        link.abort_after(self._context.settings.close_timeout, "the close-ok was not read")
+        self._say_last(methods.ConnectionCloseOk())
+
+    def _say_last(self, method: Any) -> None:
+        self.link.send(0, method)
+        self.link.wait(lambda: not self.link.transport.pending)
+
+    def _release(self) -> None:
+        """Give back all that the client holds."""
+        self.link.closing = True
+        self.link.stalled.clear()
+        channels, self.channels = self.channels, {}
+        for channel in channels.values():
+            channel.release()
+        if self.link.opened and not self._context.stopping:
+            self.link.vhost.remove_exclusive_queues(self.link)
+
+
+class _Goodbye(Exception):
+    """The client has sent connection.close."""

@@ -1,0 +1,126 @@
+"""The basic methods that consumers send. Acks take a shorter way, in `channel`."""
+
+from __future__ import annotations
+
+import secrets
+from typing import TYPE_CHECKING
+
+from amqpg.broker.events import Kind
+from amqpg.broker.model.arguments import Arguments
+from amqpg.broker.model.queue import Queue
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.protocol.declaring import queue_name
+from amqpg.broker.protocol.deliveries import WireConsumer
+from amqpg.broker.protocol.direct_reply import DirectReply
+from amqpg.broker.protocol.envelope import DIRECT_REPLY
+from amqpg.codec import methods
+from amqpg.codec.method import Method
+from amqpg.codec.replies import Reply
+
+if TYPE_CHECKING:
+    from amqpg.broker.protocol.channel import Channel
+
+
+def set_prefetch(channel: Channel, request: methods.BasicQos) -> None:
+    if request.prefetch_size:
+        raise Refusal(Reply.NOT_IMPLEMENTED, f"prefetch_size!=0 ({request.prefetch_size})")
+    deliveries, count = channel.deliveries, request.prefetch_count
+    deliveries.shared_prefetch = count if request.global_ else 0
+    if not request.global_:
+        deliveries.prefetch = count
+        # Celery raises a running consumer's limit this way on any broker not named RabbitMQ.
+        if channel.link.product == "py-amqp":
+            for consumer in deliveries.consumers.values():
+                consumer.prefetch = 0 if consumer.no_ack else count
+    channel.send(methods.BasicQosOk())
+    deliveries.wake_all()
+
+
+def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
+    deliveries = channel.deliveries
+    tag = request.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
+    replies = deliveries.direct_reply
+    if tag in deliveries.consumers or (replies is not None and replies.tag == tag):
+        raise Refusal(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
+    if request.queue == DIRECT_REPLY:
+        if replies is not None:
+            raise Refusal(Reply.PRECONDITION_FAILED, "reply consumer already set")
+        if not request.no_ack:
+            raise Refusal(Reply.PRECONDITION_FAILED, "reply consumer cannot acknowledge")
+        DirectReply(channel.publisher, deliveries, tag)
+        return methods.BasicConsumeOk(tag)
+
+    queue = _readable_queue(channel, request.queue)
+    if queue.options.quorum and deliveries.shared_prefetch:
+        raise Refusal(Reply.NOT_IMPLEMENTED, f"{queue} does not support global qos")
+    consumer = WireConsumer(deliveries, queue, tag, request.no_ack, request.exclusive)
+    consumer.priority = Arguments(request.arguments, str(queue)).typed("x-priority", int) or 0
+    deliveries.add(consumer)
+    if not request.no_wait:
+        channel.send(methods.BasicConsumeOk(tag))
+    queue.advance()
+    return None
+
+
+def cancel(channel: Channel, request: methods.BasicCancel) -> Method:
+    deliveries, tag = channel.deliveries, request.consumer_tag
+    if tag in deliveries.consumers:
+        deliveries.cancel(deliveries.consumers[tag])
+    elif deliveries.direct_reply is not None and deliveries.direct_reply.tag == tag:
+        deliveries.direct_reply.cancel()
+    return methods.BasicCancelOk(tag)
+
+
+def ignore(channel: Channel, request: Method) -> None:
+    """Some clients answer the broker's own basic.cancel, which asks for no answer."""
+
+
+def get(channel: Channel, request: methods.BasicGet) -> Method | None:
+    queue = _readable_queue(channel, request.queue)
+    while queue.is_busy():
+        _wait_for_front(channel, queue)
+    entry = queue.get()
+    if entry is None:
+        return methods.BasicGetEmpty()
+    channel.deliveries.answer_get(queue, entry, request.no_ack)
+    queue.advance()
+    return None
+
+
+def _wait_for_front(channel: Channel, queue: Queue) -> None:
+    called: list[None] = []
+
+    def on_front() -> None:
+        called.append(None)
+        channel.link.wake()
+
+    queue.when_not_busy(on_front)
+    store = channel.link.services.store
+    channel.link.wait_while_open(lambda: called or store.failure)
+    channel.check_still_open()
+    if not called:
+        raise Refusal(Reply.INTERNAL_ERROR, f"cannot read {queue} from the disk: {store.failure}")
+
+
+def _readable_queue(channel: Channel, given: str) -> Queue:
+    name = queue_name(channel, given)
+    channel.permit("read", "queue", name)
+    queue: Queue = channel.link.vhost.queue(name, channel.link)
+    return queue
+
+
+def nack(channel: Channel, request: methods.BasicNack) -> None:
+    tag, multiple = request.delivery_tag, request.multiple
+    channel.deliveries.settle(tag, multiple, Kind.MESSAGE_NACKED, request.requeue)
+
+
+def reject(channel: Channel, request: methods.BasicReject) -> None:
+    channel.deliveries.settle(request.delivery_tag, False, Kind.MESSAGE_REJECTED, request.requeue)
+
+
+def recover(channel: Channel, request: methods.BasicRecover | methods.BasicRecoverAsync) -> None:
+    if not request.requeue:
+        raise Refusal(Reply.NOT_IMPLEMENTED, "requeue=false")
+    if isinstance(request, methods.BasicRecover):
+        channel.send(methods.BasicRecoverOk())
+    channel.deliveries.requeue_all()

@@ -1,0 +1,186 @@
+"""From the protocol header to an open virtual host."""
+
+from __future__ import annotations
+
+import logging
+import platform
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import amqpg
+from amqpg.broker.auth import Access, Login
+from amqpg.broker.events import ConnectionEvent, Kind
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.protocol.link import Interrupted, Link
+from amqpg.codec import frames, methods
+from amqpg.codec.frames import FrameParser
+from amqpg.codec.method import Method, decode_method
+from amqpg.codec.replies import Reply
+from amqpg.codec.tables import decode_table
+
+log = logging.getLogger("amqpg.broker")
+
+M = TypeVar("M", bound=Method)
+
+#: The second is how 0-9 clients greet, and the two versions differ in nothing that they use.
+_HEADERS = (frames.PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
+_CAPABILITIES = (
+    "authentication_failure_close",
+    "basic.nack",
+    "connection.blocked",
+    "consumer_cancel_notify",
+    "consumer_priorities",
+    "direct_reply_to",
+    "exchange_exchange_bindings",
+    "per_consumer_qos",
+    "publisher_confirms",
+)
+
+
+class WrongProtocol(Exception):
+    """The client does not speak AMQP 0-9-1, so a close would mean nothing to it."""
+
+
+class Handshake:
+    def __init__(self, link: Link, parser: FrameParser, by_certificate: bool) -> None:
+        self._link = link
+        self._parser = parser
+        self._context = link.context
+        self._settings = link.context.settings
+        cipher = link.transport.cipher
+        self._certificate = cipher.peer_certificate() if cipher else None
+        self._mechanisms = ["PLAIN", "AMQPLAIN"]
+        if by_certificate and self._certificate:
+            self._mechanisms.append("EXTERNAL")
+
+    def run(self) -> None:
+        self._read_header()
+        self._log_in()
+        self._tune()
+        self._open()
+
+    def _read_header(self) -> None:
+        data = b""
+        while len(data) < 8:
+            data += self._link.transport.read()
+            if not any(header.startswith(data[:8]) for header in _HEADERS):
+                self._link.reply(frames.PROTOCOL_HEADER)
+                raise WrongProtocol(f"not an AMQP 0-9-1 header: {data[:8]!r}")
+        self._parser.feed(data[8:])
+
+    def _expect(self, wanted: type[M]) -> M:
+        parser = self._parser
+        while True:
+            while not parser.advance():
+                parser.feed(self._link.transport.read())
+            self._check_still_open()
+            if parser.kind == frames.HEARTBEAT:
+                continue
+            if parser.kind != frames.METHOD or parser.channel:
+                raise Refusal(Reply.UNEXPECTED_FRAME, f"expected '{wanted.NAME}' on channel 0")
+            method = decode_method(parser.payload, self._settings.max_table_depth)
+            if isinstance(method, wanted):
+                return method
+            if isinstance(method, methods.ConnectionClose):
+                self._link.send(0, methods.ConnectionCloseOk())
+                self._link.transport.flush()
+                raise ConnectionAbortedError("the client gave up the handshake")
+            raise Refusal(Reply.COMMAND_INVALID, f"expected '{wanted.NAME}', got '{method.NAME}'")
+
+    def _check_still_open(self) -> None:
+        if self._link.closing:
+            raise Interrupted
+
+    def _log_in(self) -> None:
+        link = self._link
+        properties = {
+            "product": "amqpg",
+            "version": amqpg.__version__,
+            "platform": f"Python {platform.python_version()}",
+            "capabilities": dict.fromkeys(_CAPABILITIES, True),
+        }
+        offered = " ".join(self._mechanisms).encode()
+        link.send(0, methods.ConnectionStart(0, 9, properties, offered, b"en_US"))
+        answer = self._expect(methods.ConnectionStartOk)
+        if answer.mechanism not in self._mechanisms:
+            text = f"unknown authentication mechanism '{answer.mechanism}'"
+            raise Refusal(Reply.COMMAND_INVALID, text)
+        username, password = self._credentials(answer)
+        admitted = isinstance(username, str) and self._context.gate.admits(
+            Login(username, password, link.host, self._certificate)
+        )
+        self._check_still_open()
+        if not admitted:
+            log.warning("refused the login of %r from %s", username, link.peer)
+            raise Refusal(
+                Reply.ACCESS_REFUSED,
+                f"Login was refused using authentication mechanism {answer.mechanism}. "
+                "For details see the broker logfile.",
+                fatal=True,
+            )
+        link.user = username
+        about = answer.client_properties
+        link.name, link.product = _text(about, "connection_name"), _text(about, "product")
+        if isinstance(capabilities := about.get("capabilities"), dict):
+            link.capabilities = frozenset(name for name, on in capabilities.items() if on is True)
+
+    def _credentials(self, answer: methods.ConnectionStartOk) -> tuple[str | None, str | None]:
+        """The user's name, or None if the response is malformed; and the password."""
+        if answer.mechanism == "PLAIN":
+            parts = answer.response.decode("utf-8", "surrogateescape").split("\0")
+            return (parts[1], parts[2]) if len(parts) == 3 else (None, None)
+        if answer.mechanism == "AMQPLAIN":  # a field table without its size
+            table = decode_table(len(answer.response).to_bytes(4, "big") + answer.response)[0]
+            password = _text(table, "PASSWORD")
+            return (None, None) if password is None else (_text(table, "LOGIN"), password)
+        subject: Any = (self._certificate or {}).get("subject", ())
+        return _text(dict(pair for name in subject for pair in name), "commonName"), None
+
+    def _tune(self) -> None:
+        link, ours = self._link, self._settings
+        link.send(0, methods.ConnectionTune(ours.channel_max, ours.frame_max, ours.heartbeat))
+        theirs = self._expect(methods.ConnectionTuneOk)
+        _check_range("frame_max", theirs.frame_max, frames.MIN_FRAME_MAX, ours.frame_max)
+        _check_range("channel_max", theirs.channel_max, 1, ours.channel_max)
+        link.frame_max = self._parser.frame_max = theirs.frame_max
+        link.channel_max = theirs.channel_max
+        link.heartbeat = theirs.heartbeat
+        link.transport.start_heartbeats(theirs.heartbeat)
+
+    def _open(self) -> None:
+        link, context = self._link, self._context
+        name = self._expect(methods.ConnectionOpen).virtual_host
+        if name not in context.vhosts:
+            raise Refusal(Reply.NOT_ALLOWED, f"vhost {name} not found")
+        assert link.user is not None
+        allowed = context.gate.allows(Access(link.user, name, "connect", "vhost", name))
+        self._check_still_open()
+        if not allowed:
+            text = f"access to vhost '{name}' refused for user '{link.user}'"
+            raise Refusal(Reply.NOT_ALLOWED, text)
+        if context.opened >= self._settings.max_connections:
+            text = f"connection limit ({self._settings.max_connections}) is reached"
+            raise Refusal(Reply.NOT_ALLOWED, f"connection refused: {text}")
+        context.opened += 1
+        link.vhost = context.vhosts[name]
+        link.opened = True
+        link.send(0, methods.ConnectionOpenOk())
+        identity = link.id, link.peer, link.user, name, link.name
+        link.services.events.emit(ConnectionEvent, Kind.CONNECTION_AUTHENTICATED, *identity)
+
+
+def _text(table: Mapping[str, Any], key: str) -> str | None:
+    value = table.get(key)
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    return value if isinstance(value, str) else None
+
+
+def _check_range(name: str, value: int, least: int, most: int) -> None:
+    if 0 < value < least:
+        complaint = f"{value} is lower than the minimum allowed value ({least})"
+    elif not value or value > most:
+        complaint = f"{value or '0 (no limit)'} is higher than the maximum allowed value ({most})"
+    else:
+        return
+    raise Refusal(Reply.NOT_ALLOWED, f"negotiated {name} = {complaint}")

@@ -1,0 +1,216 @@
+"""One client as its channels see it: who it is, how to write to it, and how to wait for it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+from gevent.event import Event
+
+from amqpg.broker.auth import Access
+from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.protocol.context import Context
+from amqpg.codec import methods
+from amqpg.codec.method import Method
+from amqpg.codec.replies import Reply
+from amqpg.net.transport import Transport
+
+#: Deliveries stop while this many bytes wait for the client to read them.
+DELIVERY_BUFFER = 256 * 1024
+#: Reading stops while this many bytes of answers wait. It is far higher, since a blocking client
+#: may write a great deal before it reads anything.
+REPLY_BUFFER = 16 * 1024 * 1024
+
+_MAX_PERMITS = 1024
+#: How often a paused connection looks whether its socket has failed.
+_POLL = 1.0
+
+
+class Interrupted(Exception):
+    """The connection or the channel began to close while a request was waiting."""
+
+
+class Link:
+    def __init__(self, context: Context, transport: Transport, address: Any) -> None:
+        self.context = context
+        self.services = context.services
+        self.transport = transport
+        transport.on_drain = self._on_drain
+        self.id = next(context.ids)
+        self.host: str = address[0]
+        self.peer = (
+            f"[{self.host}]:{address[1]}" if ":" in self.host else f"{self.host}:{address[1]}"
+        )
+
+        # The handshake fills these in.
+        self.user: str | None = None
+        self.name: str | None = None
+        self.product: str | None = None
+        self.capabilities: frozenset[str] = frozenset()
+        self.frame_max = self.channel_max = self.heartbeat = 0
+        self.vhost: Any = None
+        self.opened = False
+
+        self.closing = False
+        #: Whether an alarm is on, and whether it has paused this connection.
+        self.alarmed = bool(context.alarms.raised)
+        self.blocked = False
+        #: The model's time when the frames now being handled were read.
+        self.now = 0
+        #: Whether those frames have held a publish.
+        self.has_published = False
+        #: The `Confirms` of the channels that have published since the last `end_batch`.
+        self.owed_confirms: list[Any] = []
+        #: Consumers that found the write buffer full, longest waiting first.
+        self.stalled: dict[Any, None] = {}
+        #: Bytes of answers since the write buffer was last empty.
+        self.replies = 0
+        #: Bytes that this connection's transactions hold.
+        self.uncommitted = 0
+
+        self._permits: set[Access] = set()
+        self._changed: Event | None = None
+        self._deadline: Any = None
+
+    # Writing
+
+    def send(self, channel: int, method: Method) -> None:
+        self.reply(method.frame(channel))
+
+    def reply(self, frames: bytes) -> None:
+        self.replies += len(frames)
+        self.transport.write(frames)
+
+    def end_batch(self) -> None:
+        """Answer all the publishes handled so far, with as few frames as can be."""
+        while self.owed_confirms:
+            self.owed_confirms.pop().end_batch()
+
+    def _on_drain(self) -> None:
+        self.replies = 0
+        # One at a time from the front, so that a busy queue cannot keep the others waiting.
+        while self.stalled and self.transport.pending < DELIVERY_BUFFER:
+            consumer = next(iter(self.stalled))
+            del self.stalled[consumer]
+            consumer.queue.wake(consumer)
+        self.wake()
+
+    # Waiting, in the connection's own greenlet. It reads nothing meanwhile.
+
+    def wait(self, done: Callable[[], object]) -> None:
+        """Wait until `done()`, which is asked again after each `wake`."""
+        self.end_batch()
+        self._changed = changed = Event()
+        try:
+            while not done():
+                if self.transport.error is not None:
+                    raise self.transport.error
+                changed.clear()
+                changed.wait(_POLL)
+        finally:
+            self._changed = None
+        self.now = self.services.timers.clock()
+
+    def wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+
+    def wait_while_open(self, done: Callable[[], object]) -> None:
+        self.wait(lambda: self.closing or done())
+        if self.closing:
+            raise Interrupted
+
+    def wait_for_sync(self) -> None:
+        """Return once all that the store has recorded is on the disk."""
+        store = self.services.store
+        if store.failure is not None or not self.wait_for_store():
+            why = store.failure or store.refusal
+            raise Refusal(Reply.INTERNAL_ERROR, f"cannot write to the disk: {why}")
+
+    def wait_for_store(self) -> bool:
+        """Wait for the store's next sync, and return whether it worked."""
+        if not self.services.store.has_unsynced():
+            return True
+        outcome: list[bool] = []
+
+        def on_synced(synced: bool) -> None:
+            outcome.append(synced)
+            self.wake()
+
+        self.end_batch()  # so that earlier confirms go out before the answer that waits here
+        self.services.store.when_synced(on_synced)
+        self.wait_while_open(lambda: outcome)
+        return outcome[0]
+
+    def wait_for_reader(self) -> None:
+        """Stop taking requests from a client that does not read the answers."""
+        pending, since = self.transport.pending, time.monotonic()
+
+        def caught_up() -> bool:
+            nonlocal pending, since
+            if self.transport.pending < pending:
+                pending, since = self.transport.pending, time.monotonic()
+            elif self.heartbeat and time.monotonic() - since > 2 * self.heartbeat:
+                raise TimeoutError("the client has read nothing for two heartbeats")
+            return self.replies <= REPLY_BUFFER
+
+        self.wait_while_open(caught_up)
+
+    def on_alarm(self) -> None:
+        self.alarmed = bool(self.context.alarms.raised)
+        self.wake()
+
+    def wait_out_alarm(self) -> None:
+        tell = "connection.blocked" in self.capabilities
+        if tell:
+            self.send(0, methods.ConnectionBlocked(self.context.alarms.reason))
+        self.blocked = True
+        try:
+            self.wait_while_open(lambda: not self.alarmed)
+        finally:
+            self.blocked = False
+        if tell:
+            self.send(0, methods.ConnectionUnblocked())
+
+    def permit(self, action: Any, kind: Any, name: str) -> None:
+        """Refuse what the user may not do. It may yield, so ask before looking into the model."""
+        if kind == "exchange" and not name:
+            name = "amq.default"
+        assert self.user is not None
+        access = Access(self.user, self.vhost.name, action, kind, name)
+        if access in self._permits:
+            return
+        self.end_batch()
+        allowed = self.context.gate.allows(access)
+        if self.closing:
+            raise Interrupted
+        if not allowed:
+            subject = describe(kind, name, self.vhost.name)
+            text = f"access to {subject} refused for user '{self.user}'"
+            raise Refusal(Reply.ACCESS_REFUSED, text)
+        if len(self._permits) >= _MAX_PERMITS:
+            self._permits.clear()
+        self._permits.add(access)
+        self.now = self.services.timers.clock()
+
+    # Cutting off
+
+    def abort_after(self, seconds: float, reason: str) -> None:
+        self.cancel_abort()
+        self._deadline = gevent.get_hub().loop.timer(seconds)
+        self._deadline.start(self.abort, reason, update=True)
+
+    def cancel_abort(self) -> None:
+        if self._deadline is not None:
+            self._deadline.stop()
+            self._deadline.close()
+            self._deadline = None
+
+    def abort(self, reason: str) -> None:
+        """Close the socket now. The connection's greenlet wakes, and cleans up."""
+        self.closing = True
+        self.cancel_abort()
+        self.transport.close(ConnectionAbortedError(reason))
+        self.wake()

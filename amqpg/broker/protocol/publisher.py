@@ -1,0 +1,213 @@
+"""A channel's publishing side: from method, header and body frames to messages in queues."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amqpg.broker.events import Kind
+from amqpg.broker.model.dead_letters import routing_keys
+from amqpg.broker.model.message import Message
+from amqpg.broker.model.queue import ACCEPTED, REFUSED, Queue
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.router import Route, Router
+from amqpg.broker.protocol.confirms import Confirms
+from amqpg.broker.protocol.envelope import DIRECT_REPLY, Envelope
+from amqpg.broker.protocol.link import Link
+from amqpg.codec import methods
+from amqpg.codec.frames import BODY, HEADER, METHOD, encode_content
+from amqpg.codec.properties import decode_header, encode_header
+from amqpg.codec.replies import Reply
+from amqpg.codec.tables import short_string_end
+from amqpg.errors import DecodeError
+
+_NO_KEYS: list[str] = []
+
+
+class Publisher:
+    def __init__(self, link: Link, number: int) -> None:
+        self._link = link
+        self._number = number
+        self._router: Router = link.vhost.router
+        self._max_size: int = link.context.settings.max_message_size
+        #: The kind of frame that must come next.
+        self.expects = METHOD
+        self.confirms: Confirms | None = None
+        self.transaction: Any = None
+        #: The routing key that reaches this channel's direct reply-to consumer.
+        self.reply_key: str | None = None
+
+        # The publish under way. Most repeat the one before, so it is parsed only if it differs.
+        self._method = b""
+        self._address = b""
+        self._mandatory = False
+        self._route: Route | None = None
+        self._envelope = Envelope(link.context.settings.max_table_depth)
+        self._parts: list[bytes] = []
+        self._missing = 0
+        #: The exchange that passed the checks last.
+        self._permitted: object = None
+
+    def release(self) -> None:
+        self._parts.clear()
+        if self.confirms is not None:
+            self.confirms.closed = True
+        if self.transaction is not None:
+            self.transaction.roll_back()
+
+    # Frames
+
+    def on_publish(self, payload: bytes) -> None:
+        if payload != self._method:
+            size = len(payload)
+            end = short_string_end(payload, short_string_end(payload, 6, size), size)
+            if end + 1 != size:
+                raise DecodeError("basic.publish does not end with its flags")
+            if payload[end] & 2:
+                raise Refusal(Reply.NOT_IMPLEMENTED, "immediate=true")
+            self._method = payload
+            self._address = payload[6:end]
+            self._mandatory = payload[end] & 1 == 1
+            self._route = None
+        if self._link.alarmed:
+            self._link.wait_out_alarm()
+        self._link.has_published = True
+        self.expects = HEADER
+
+    def on_header(self, payload: bytes) -> None:
+        self._envelope.read(payload)
+        size = self._envelope.body_size
+        if size > self._max_size:
+            text = f"message size {size} is larger than configured max size {self._max_size}"
+            raise Refusal(Reply.PRECONDITION_FAILED, text)
+        self._missing = size
+        if size:
+            self.expects = BODY
+        else:
+            self._publish(b"")
+
+    def on_body(self, payload: bytes) -> None:
+        self._missing -= len(payload)
+        if self._missing > 0:
+            if payload:
+                self._parts.append(payload)
+        elif self._missing < 0:
+            raise Refusal(Reply.UNEXPECTED_FRAME, "a body is longer than its content header says")
+        elif self._parts:
+            self._parts.append(payload)
+            body = b"".join(self._parts)
+            self._parts.clear()
+            self._publish(body)
+        else:
+            self._publish(payload)
+
+    # Messages
+
+    def _publish(self, body: bytes) -> None:
+        self.expects = METHOD
+        route = self._route
+        if route is None or route.version != self._router.version:
+            route = self._route = self._find_route()
+        facts = self._envelope
+        assert facts.header is not None
+        now = self._link.now
+        message = Message(
+            route.address, facts.header, body, facts.persistent, facts.priority, facts.ttl, now
+        )
+        if facts.user_id is not None:
+            self._check_user_id(facts.user_id)
+        more_keys = _NO_KEYS
+        if facts.may_have_copies or facts.wants_direct_reply:
+            more_keys = self._rewrite(message)
+        queues = self._router.find(route, message, more_keys)
+        if self.transaction is not None:
+            self.transaction.publish(message, queues, self._mandatory)
+            return
+        if message.persistent and self.store_refuses(queues):
+            self._report(Kind.MESSAGE_REFUSED, message, False, self._link.services.store.refusal)
+            outcome = REFUSED
+        else:
+            outcome = self.enqueue(message, queues, self._mandatory)
+        if self.confirms is not None:
+            self.confirms.add(outcome)
+
+    def _find_route(self) -> Route:
+        route = self._router.route(self._address)
+        if route is not None and route.exchange is self._permitted:
+            return route
+        name = self._address[1 : 1 + self._address[0]].decode("utf-8", "surrogateescape")
+        self._link.permit("write", "exchange", name)
+        exchange = self._link.vhost.exchange(name)
+        if exchange.spec.internal:
+            raise Refusal(Reply.ACCESS_REFUSED, f"cannot publish to internal {exchange}")
+        self._permitted = exchange
+        return self._find_route()
+
+    def _check_user_id(self, user_id: bytes) -> None:
+        claimed, user = user_id.decode("utf-8", "surrogateescape"), str(self._link.user)
+        if claimed != user and not self._link.context.gate.may_impersonate(user):
+            text = f"user_id property set to '{claimed}' but authenticated user was '{user}'"
+            raise Refusal(Reply.PRECONDITION_FAILED, text)
+
+    def _rewrite(self, message: Message) -> list[str]:
+        """Fill in a direct reply-to and take out BCC. Return the keys of CC and BCC."""
+        size, properties = decode_header(message.header, exact=True)
+        if properties.reply_to == DIRECT_REPLY:
+            if self.reply_key is None:
+                raise Refusal(Reply.PRECONDITION_FAILED, "fast reply consumer does not exist")
+            properties.reply_to = self.reply_key
+        headers = properties.headers or {}
+        keys = []
+        for name in ("CC", "BCC"):
+            if name in headers and not headers[name].data.startswith(b"A"):
+                text = f"invalid message: the {name} header must be an array of routing keys"
+                raise Refusal(Reply.PRECONDITION_FAILED, text)
+            keys += routing_keys(headers.get(name))
+        if "BCC" in headers:
+            message.blind_keys = headers.pop("BCC").data
+        if message.blind_keys or self._envelope.wants_direct_reply:
+            message.header = encode_header(size, properties)
+        return keys
+
+    def enqueue(self, message: Message, queues: list[Queue], mandatory: bool) -> int:
+        """Offer a message to its queues, and return what they made of it."""
+        services = self._link.services
+        services.published += 1
+        if not queues:
+            return self._handle_unrouted(message, mandatory)
+        if services.events.active:
+            self._report(Kind.MESSAGE_PUBLISHED, message, False, None)
+        outcome = ACCEPTED
+        for queue in queues:
+            outcome |= queue.offer(message)
+        return outcome
+
+    def store_refuses(self, queues: list[Queue]) -> bool:
+        """Whether a persistent message for these queues must be refused now."""
+        if self._link.services.store.refusal is not None:
+            for queue in queues:
+                if queue.survives_restart:
+                    return True
+        return False
+
+    def _handle_unrouted(self, message: Message, mandatory: bool) -> int:
+        link = self._link
+        exchange, key = message.exchange, message.routing_key
+        deliver_reply = None if exchange else link.vhost.reply_targets.get(key)
+        self._report(Kind.MESSAGE_PUBLISHED, message, deliver_reply is None, None)
+        outcome: int = ACCEPTED if deliver_reply is None else deliver_reply(message)
+        if mandatory:  # as in RabbitMQ, even a direct reply that was delivered
+            link.send(self._number, methods.BasicReturn(Reply.NO_ROUTE, "NO_ROUTE", exchange, key))
+            link.reply(encode_content(self._number, message.header, message.body, link.frame_max))
+        return outcome
+
+    def _report(self, kind: Kind, message: Message, unroutable: bool, reason: str | None) -> None:
+        link = self._link
+        link.services.report(
+            kind,
+            link.vhost.name,
+            message,
+            connection=link.id,
+            channel=self._number,
+            unroutable=unroutable,
+            reason=reason,
+        )

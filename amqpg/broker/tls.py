@@ -1,0 +1,46 @@
+"""The broker's TLS port."""
+
+from __future__ import annotations
+
+import os
+import ssl
+from dataclasses import KW_ONLY, dataclass, field
+
+from amqpg.errors import BrokerError, TLSError
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class BrokerTLS:
+    #: PEM files. The key may stand in the certificate's file.
+    certificate: _Path
+    key: _Path | None = None
+    _: KW_ONLY
+    key_password: str | None = field(default=None, repr=False)
+    port: int = 5671
+    #: With this, clients must show a certificate signed by one of the file's authorities.
+    client_ca: _Path | None = None
+    #: False lets in clients that show none. One that is shown is still checked.
+    require_client_certificate: bool = True
+    #: Offer SASL EXTERNAL, which logs a client in as its certificate's common name.
+    login_by_certificate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.login_by_certificate and self.client_ca is None:
+            raise BrokerError("login_by_certificate needs client_ca, to check certificates with")
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 and up
+        loading = f"the certificate {os.fspath(self.certificate)!r} with its key and key password"
+        try:
+            # An empty password keeps OpenSSL from asking for one on the terminal.
+            context.load_cert_chain(self.certificate, self.key, self.key_password or "")
+            if self.client_ca is not None:
+                loading = f"the client CA file {os.fspath(self.client_ca)!r}"
+                context.load_verify_locations(self.client_ca)
+                required = self.require_client_certificate
+                context.verify_mode = ssl.CERT_REQUIRED if required else ssl.CERT_OPTIONAL
+        except OSError as error:
+            raise TLSError(f"cannot load {loading}: {error}") from None
+        return context
