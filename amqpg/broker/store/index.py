@@ -1,0 +1,135 @@
+"""Where one lane's messages lie in the log, in 12 bytes each."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+#: Small enough that removing one message from the middle of a block is cheap.
+BLOCK_SIZE = 1024
+
+
+class Slots:
+    """Messages as three columns, by rising position.
+
+    Addresses rise from segment to segment, though not within one. That is enough to bisect them
+    for a segment's bounds.
+    """
+
+    __slots__ = ("positions", "addresses", "lengths")
+
+    def __init__(self) -> None:
+        #: A range as long as there is no gap, which saves 8 bytes a message.
+        self.positions: range | array[int] = range(0)
+        self.addresses = array("Q")
+        self.lengths = array("I")
+
+    def extend(
+        self, positions: Sequence[int], addresses: Sequence[int], lengths: Sequence[int]
+    ) -> None:
+        if not positions:
+            return
+        self.addresses.extend(addresses)
+        self.lengths.extend(lengths)
+        first = self.positions[0] if self.positions else positions[0]
+        if positions[-1] - first + 1 == len(self.lengths):
+            self.positions = range(first, positions[-1] + 1)
+        else:
+            self._spelt_out().extend(positions)
+
+    def copy_from(self, other: Slots, low: int, high: int) -> None:
+        self.extend(other.positions[low:high], other.addresses[low:high], other.lengths[low:high])
+
+    def delete(self, low: int, high: int) -> None:
+        if low == 0 and isinstance(self.positions, range):
+            self.positions = self.positions[high:]
+        else:
+            del self._spelt_out()[low:high]
+        del self.addresses[low:high]
+        del self.lengths[low:high]
+
+    def _spelt_out(self) -> array[int]:
+        if isinstance(self.positions, range):
+            self.positions = array("Q", self.positions)
+        return self.positions
+
+
+def _last_position(block: Slots) -> int:
+    return block.positions[-1]
+
+
+def _last_address(block: Slots) -> int:
+    return block.addresses[-1]
+
+
+class Index:
+    __slots__ = ("blocks",)
+
+    def __init__(self) -> None:
+        self.blocks: list[Slots] = []  # none is empty
+
+    def extend(
+        self, positions: Sequence[int], addresses: Sequence[int], lengths: Sequence[int]
+    ) -> None:
+        blocks = self.blocks
+        low = 0
+        while low < len(positions):
+            if not blocks or len(blocks[-1].lengths) == BLOCK_SIZE:
+                blocks.append(Slots())
+            high = low + BLOCK_SIZE - len(blocks[-1].lengths)
+            blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
+            low = high
+
+    def remove(self, start: int, stop: int) -> list[Slots]:
+        """Take out and return whatever lies at these positions."""
+        blocks = self.blocks
+        first = at = bisect_left(blocks, start, key=_last_position)
+        removed, kept = [], []
+        while at < len(blocks) and blocks[at].positions[0] < stop:
+            block = blocks[at]
+            at += 1
+            low, high = bisect_left(block.positions, start), bisect_left(block.positions, stop)
+            if high - low == len(block.lengths):
+                removed.append(block)
+                continue
+            kept.append(block)
+            if low < high:
+                removed.append(Slots())
+                removed[-1].copy_from(block, low, high)
+                block.delete(low, high)
+        blocks[first:at] = kept
+        return removed
+
+    def starting_at(self, position: int, count: int, size: int) -> Slots:
+        """Up to `count` messages within one block and `size` bytes, but at least one."""
+        block = self.blocks[bisect_left(self.blocks, position, key=_last_position)]
+        low = bisect_left(block.positions, position)
+        fitting = bisect_right(list(accumulate(block.lengths[low : low + count])), size)
+        found = Slots()
+        found.copy_from(block, low, low + max(1, fitting))
+        return found
+
+    def between(self, start: int, stop: int) -> Slots:
+        """The messages at these addresses, which are bounds of segments."""
+        found = Slots()
+        for block, low, high in self._stretches(start, stop):
+            found.copy_from(block, low, high)
+        return found
+
+    def relocate(self, start: int, stop: int, moved: dict[int, int]) -> None:
+        for block, low, high in self._stretches(start, stop):
+            block.addresses[low:high] = array(
+                "Q", [moved[old] for old in block.addresses[low:high]]
+            )
+
+    def _stretches(self, start: int, stop: int) -> list[tuple[Slots, int, int]]:
+        stretches = []
+        at = bisect_left(self.blocks, start, key=_last_address)
+        while at < len(self.blocks) and self.blocks[at].addresses[0] < stop:
+            block = self.blocks[at]
+            low, high = bisect_left(block.addresses, start), bisect_left(block.addresses, stop)
+            stretches.append((block, low, high))
+            at += 1
+        return stretches

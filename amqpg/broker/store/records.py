@@ -1,0 +1,210 @@
+"""What each kind of record says, to bytes and back."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+from zlib import crc32
+
+from amqpg.broker.model.message import Message
+from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
+from amqpg.broker.store.framing import CHECKSUM, record
+from amqpg.codec.tables import decode_table, encode_short_string, encode_table
+
+PLACEMENT = 2  # these messages joined this lane
+PROGRESS = 3  # these positions of this lane are gone
+EXCHANGE = 4
+QUEUE = 5
+BINDING = 6
+DELETION = 7  # of an exchange, a queue or a binding
+STOP = 8  # the broker stopped cleanly
+FILES = 9  # in the manifest only
+
+Spec = ExchangeSpec | QueueSpec | BindingSpec
+
+_ID = struct.Struct("<Q")
+
+# Messages
+
+# arrived, ttl, priority, persistent, and the sizes of address, header and blind keys
+_MESSAGE = struct.Struct("<qqBBHII")
+MESSAGE_HEADER_SIZE = CHECKSUM.size + _MESSAGE.size
+
+
+def stored_length(message: Message) -> int:
+    return (
+        MESSAGE_HEADER_SIZE
+        + len(message.address)
+        + len(message.header)
+        + len(message.blind_keys)
+        + len(message.body)
+    )
+
+
+def encode_message(message: Message, parts: list[bytes]) -> None:
+    address, header, blind_keys = message.address, message.header, message.blind_keys
+    fields = _MESSAGE.pack(
+        message.arrived,
+        message.ttl,
+        message.priority,
+        message.persistent,
+        len(address),
+        len(header),
+        len(blind_keys),
+    )
+    front = b"".join((fields, address, header, blind_keys))
+    parts.append(CHECKSUM.pack(crc32(message.body, crc32(front))))
+    parts.append(front)
+    parts.append(message.body)
+
+
+def is_sound(stored: memoryview) -> bool:
+    if len(stored) < MESSAGE_HEADER_SIZE:
+        return False
+    return bool(CHECKSUM.unpack_from(stored)[0] == crc32(stored[CHECKSUM.size :]))
+
+
+def decode_message(stored: memoryview) -> Message:
+    arrived, ttl, priority, persistent, address_size, header_size, keys_size = _MESSAGE.unpack_from(
+        stored, CHECKSUM.size
+    )
+    header_at = MESSAGE_HEADER_SIZE + address_size
+    keys_at = header_at + header_size
+    body_at = keys_at + keys_size
+    message = Message(
+        stored[MESSAGE_HEADER_SIZE:header_at].tobytes(),
+        stored[header_at:keys_at].tobytes(),
+        stored[body_at:].tobytes(),
+        persistent == 1,
+        priority,
+        ttl,
+        arrived,
+    )
+    if keys_size:
+        message.blind_keys = stored[keys_at:body_at].tobytes()
+    return message
+
+
+def describe_message(stored: memoryview) -> tuple[bool, int]:
+    """Whether it is persistent, and the size of its body."""
+    fields = _MESSAGE.unpack_from(stored, CHECKSUM.size)
+    return fields[3] == 1, len(stored) - MESSAGE_HEADER_SIZE - sum(fields[4:])
+
+
+# Lanes
+
+_PLACEMENT = struct.Struct("<QBI")  # queue, priority, messages
+_PROGRESS = struct.Struct("<QBQII")  # queue, priority, delivered_below, bounds, returns
+
+
+class Placement(NamedTuple):
+    """Columns, by rising position. The offsets are in the file that holds this record."""
+
+    queue: int
+    priority: int
+    positions: Sequence[int]
+    offsets: Sequence[int]
+    lengths: Sequence[int]
+    body_sizes: Sequence[int]
+
+
+def encode_placement(
+    queue: int,
+    priority: int,
+    positions: Sequence[int],
+    offsets: Sequence[int],
+    lengths: Sequence[int],
+    body_sizes: Sequence[int],
+) -> bytes:
+    count = len(positions)
+    columns = struct.pack(f"<{2 * count}Q{2 * count}I", *positions, *offsets, *lengths, *body_sizes)
+    return record(PLACEMENT, _PLACEMENT.pack(queue, priority, count) + columns)
+
+
+def decode_placement(body: bytes) -> Placement:
+    queue, priority, n = _PLACEMENT.unpack_from(body)
+    cells = struct.unpack_from(f"<{2 * n}Q{2 * n}I", body, _PLACEMENT.size)
+    return Placement(
+        queue, priority, cells[:n], cells[n : 2 * n], cells[2 * n : 3 * n], cells[3 * n :]
+    )
+
+
+class Progress(NamedTuple):
+    queue: int
+    priority: int
+    delivered_below: int
+    #: Start, stop, start, stop and so on, of the positions that are gone.
+    bounds: Sequence[int]
+    #: How often the message at a position was given back.
+    returns: dict[int, int]
+
+
+def encode_progress(
+    queue: int, priority: int, delivered_below: int, bounds: Sequence[int], returns: dict[int, int]
+) -> bytes:
+    fields = _PROGRESS.pack(queue, priority, delivered_below, len(bounds), len(returns))
+    cells = struct.pack(f"<{len(bounds) + 2 * len(returns)}Q", *bounds, *returns, *returns.values())
+    return record(PROGRESS, fields + cells)
+
+
+def decode_progress(body: bytes) -> Progress:
+    queue, priority, delivered_below, bounds, returns = _PROGRESS.unpack_from(body)
+    cells = struct.unpack_from(f"<{bounds + 2 * returns}Q", body, _PROGRESS.size)
+    counts = dict(zip(cells[bounds : bounds + returns], cells[bounds + returns :], strict=True))
+    return Progress(queue, priority, delivered_below, cells[:bounds], counts)
+
+
+# Definitions
+
+
+def encode_spec(spec: Spec) -> tuple[int, bytes]:
+    """The kind of its record, and all of the body but the id."""
+    if isinstance(spec, ExchangeSpec):
+        kind, flags = EXCHANGE, spec.auto_delete | spec.internal << 1
+        names = [spec.vhost, spec.name, spec.type]
+    elif isinstance(spec, QueueSpec):
+        kind, flags = QUEUE, int(spec.auto_delete)
+        names = [spec.vhost, spec.name]
+    else:
+        kind, flags = BINDING, int(spec.to_exchange)
+        names = [spec.vhost, spec.source, spec.destination, spec.routing_key]
+    texts = b"".join(encode_short_string(name, "a name") for name in names)
+    return kind, bytes([flags]) + texts + encode_table(spec.arguments, "arguments")
+
+
+def encode_definition(identity: int, spec: Spec) -> bytes:
+    kind, body = encode_spec(spec)
+    return record(kind, _ID.pack(identity) + body)
+
+
+def decode_definition(kind: int, body: bytes) -> tuple[int, Spec]:
+    flags = body[_ID.size]
+    first, second = bool(flags & 1), bool(flags & 2)
+    at = _ID.size + 1
+    names = []
+    for _ in range({EXCHANGE: 3, QUEUE: 2, BINDING: 4}[kind]):
+        end = at + 1 + body[at]
+        names.append(body[at + 1 : end].decode("utf-8", "surrogateescape"))
+        at = end
+    arguments = decode_table(body, at)[0]
+    spec: Spec
+    if kind == EXCHANGE:
+        spec = ExchangeSpec(names[0], names[1], names[2], True, first, second, arguments)
+    elif kind == QUEUE:
+        spec = QueueSpec(names[0], names[1], auto_delete=first, arguments=arguments)
+    else:
+        spec = BindingSpec(names[0], names[1], names[2], first, names[3], arguments)
+    return decode_id(body), spec
+
+
+def encode_deletion(identity: int) -> bytes:
+    return record(DELETION, _ID.pack(identity))
+
+
+def decode_id(body: bytes) -> int:
+    return int(_ID.unpack_from(body)[0])
+
+
+def encode_stop() -> bytes:
+    return record(STOP, b"")

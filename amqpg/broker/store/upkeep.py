@@ -1,0 +1,122 @@
+"""Reclaim space: checkpoints drop dead files, and compactions make sparse files dead."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from amqpg.broker.store.catalog import Catalog
+from amqpg.broker.store.compaction import Compaction
+from amqpg.broker.store.directory import Directory
+from amqpg.broker.store.segments import Segment, Segments
+from amqpg.broker.store.worker import Workers, is_shortage
+from amqpg.broker.store.writer import Writer
+
+_SPARE_FILES = 16
+_SECONDS_AFTER_SHORTAGE = 1.0
+
+
+class Upkeep:
+    def __init__(
+        self,
+        directory: Directory,
+        catalog: Catalog,
+        segments: Segments,
+        segment_size: int,
+        writer: Writer,
+        workers: Workers,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._directory = directory
+        self._catalog = catalog
+        self._segments = segments
+        self._segment_size = segment_size
+        self._writer = writer
+        self._workers = workers
+        self._on_change = on_change
+        #: Grows with the manifest, so that a large topology does not dominate what is written.
+        self._checkpoint_every = segment_size
+        self._checkpointing = False
+        self._compacting = False
+        self._compact_after = 0.0
+        self.checkpoints = 0
+        self.compactions = 0
+
+    def consider(self, pressed: bool) -> None:
+        """Start what is due. Call it right after a seal, when the catalog is what the log says.
+
+        `pressed` means that publishes are being refused for lack of room.
+        """
+        if self._checkpointing:  # until then, the last sealed segment may not be whole on disk
+            return
+        segments, head = self._segments, self._segments.head
+        droppable = segments.dead + (0 if head.live else head.size)
+        if max(head.size, droppable) >= self._checkpoint_every or (
+            pressed and droppable >= self._segment_size // 4
+        ):
+            self._checkpoint()
+        elif not self._compacting and (pressed or self._is_wasteful()):
+            self._compact()
+
+    def _is_wasteful(self) -> bool:
+        """Only the whole log counts: a segment that is merely half drained will soon be dead."""
+        segments, head = self._segments, self._segments.head
+        size = segments.size - segments.dead - head.size
+        return (
+            size > 2 * (segments.live - head.live) + self._segment_size
+            or len(segments.ordered) > 4 * size // self._segment_size + _SPARE_FILES
+        )
+
+    def _checkpoint(self) -> None:
+        dropped = self._segments.roll()
+        head = self._segments.head.name
+        payload = self._catalog.manifest(self._segments.ordered[:-1], head)
+        self._checkpoint_every = max(self._segment_size, 4 * len(payload))
+        self._checkpointing = True
+        self._workers.writing.submit(
+            partial(self._writer.checkpoint, head, payload), partial(self._checkpointed, dropped)
+        )
+
+    def _checkpointed(self, dropped: list[Segment], _: None) -> None:
+        self._checkpointing = False
+        self.checkpoints += 1
+        # On the reading thread, and so after every read that was aimed at these files.
+        for segment in dropped:
+            self._workers.reading.submit(partial(self._directory.remove, segment.name))
+        self._on_change()
+
+    def _compact(self) -> None:
+        if time.monotonic() < self._compact_after:
+            return
+        group = self._segments.sparsest(self._segment_size // 2)
+        if not group:
+            return
+        for segment in group:
+            segment.pinned = True
+        compaction = Compaction(group, self._catalog.ledgers)
+        self._compacting = True
+        self._workers.compacting.submit(
+            partial(self._copy, compaction), partial(self._compacted, compaction)
+        )
+
+    def _copy(self, compaction: Compaction) -> bool:
+        try:
+            compaction.copy(self._directory, self._directory)
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            self._directory.remove(compaction.output.name)  # commits need the room more
+            return False
+        return True
+
+    def _compacted(self, compaction: Compaction, copied: bool) -> None:
+        self._compacting = False
+        if copied:
+            compaction.relocate()
+            self._segments.replace(compaction.group, compaction.output)
+            self.compactions += 1
+        else:
+            self._segments.unpin(compaction.group)
+            self._compact_after = time.monotonic() + _SECONDS_AFTER_SHORTAGE
+        self._on_change()
