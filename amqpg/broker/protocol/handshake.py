@@ -7,7 +7,6 @@ import platform
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import amqpg
 from amqpg.broker.auth import Access, Login
 from amqpg.broker.events import ConnectionEvent, Kind
 from amqpg.broker.model.refusal import Refusal
@@ -17,6 +16,7 @@ from amqpg.codec.frames import FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import decode_table
+from amqpg.version import __version__
 
 log = logging.getLogger("amqpg.broker")
 
@@ -95,7 +95,7 @@ class Handshake:
         link = self._link
         properties = {
             "product": "amqpg",
-            "version": amqpg.__version__,
+            "version": __version__,
             "platform": f"Python {platform.python_version()}",
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
