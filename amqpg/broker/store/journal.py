@@ -153,13 +153,20 @@ class Journal:
     def _seal(self) -> None:
         if self.closing:
             return
-        commit = self._gather()
-        if self._store.failure:
-            return
-        if commit.messages or commit.records:
-            self._write(commit)
-        self._assess()
-        self.upkeep.consider(self._room < 0)
+        waiters = self._waiters
+        try:
+            commit = self._gather()
+            if self._store.failure:
+                return
+            if commit.messages or commit.records:
+                self._write(commit)
+            self._assess()
+            self.upkeep.consider(self._room < 0)
+        except BaseException as error:  # Ctrl-C, say. No commit may follow half of one.
+            if self._writing is None:
+                self._waiters = waiters
+            self._fail(error)
+            raise
         if self._writing is None:
             self._answer(commit.waiters, True)
 
@@ -248,7 +255,7 @@ class Journal:
         self._assess()
         self._disappoint_waiters()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         if self._store.failure:
             return
         known = isinstance(error, (OSError, StoreError))

@@ -55,7 +55,10 @@ class Segments:
         low = 0
         while low < len(addresses):
             segment = self.ordered[bisect_right(self.ordered, addresses[low], key=_start_of) - 1]
-            high = bisect_left(addresses, segment.start + segment.size, low)
+            if segment is self.head:  # whose size lacks the commit that is being sealed
+                high = len(addresses)
+            else:
+                high = bisect_left(addresses, segment.start + segment.size, low + 1)
             parts.append((segment, low, high))
             low = high
         return parts
