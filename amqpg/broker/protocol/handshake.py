@@ -105,6 +105,10 @@ class Handshake:
         if answer.mechanism not in self._mechanisms:
             text = f"unknown authentication mechanism '{answer.mechanism}'"
             raise Refusal(Reply.COMMAND_INVALID, text)
+        about = answer.client_properties
+        link.name, link.product = _text(about, "connection_name"), _text(about, "product")
+        if isinstance(capabilities := about.get("capabilities"), dict):
+            link.capabilities = frozenset(name for name, on in capabilities.items() if on is True)
         username, password = self._credentials(answer)
         admitted = isinstance(username, str) and self._context.gate.admits(
             Login(username, password, link.host, self._certificate)
@@ -112,6 +116,8 @@ class Handshake:
         self._check_still_open()
         if not admitted:
             log.warning("refused the login of %r from %s", username, link.peer)
+            if "authentication_failure_close" not in link.capabilities:
+                raise ConnectionAbortedError("the login was refused")  # as the protocol prescribes
             raise Refusal(
                 Reply.ACCESS_REFUSED,
                 f"Login was refused using authentication mechanism {answer.mechanism}. "
@@ -119,10 +125,6 @@ class Handshake:
                 fatal=True,
             )
         link.user = username
-        about = answer.client_properties
-        link.name, link.product = _text(about, "connection_name"), _text(about, "product")
-        if isinstance(capabilities := about.get("capabilities"), dict):
-            link.capabilities = frozenset(name for name, on in capabilities.items() if on is True)
 
     def _credentials(self, answer: methods.ConnectionStartOk) -> tuple[str | None, str | None]:
         """The user's name, or None if the response is malformed; and the password."""
