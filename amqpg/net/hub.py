@@ -238,10 +238,10 @@ def start_native_thread(function: Callable[[], object]) -> None:
 
 
 def let_others_run() -> None:
-    """Give this thread's other greenlets a turn, if it has any."""
+    """Give this thread's other greenlets and its sockets a turn, if it has any."""
     hub = get_hub_if_exists()
     if hub is not None and hub is not getcurrent():
-        gevent.sleep(0)
+        gevent.sleep(1e-9)  # sleep(0) polls the sockets only once in dozens of calls
 
 
 def seconds_until(deadline: float) -> float:

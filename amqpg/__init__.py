@@ -1,0 +1,81 @@
+"""An AMQP 0-9-1 client for gevent and for threads. The broker is in `amqpg.broker`.
+
+Importing this patches nothing, starts nothing and opens no socket.
+"""
+
+from amqpg.client.channel import Channel
+from amqpg.client.confirmation import Confirmation
+from amqpg.client.connection import Connection
+from amqpg.client.consumer import Consumer
+from amqpg.client.delivery import Delivery
+from amqpg.client.failures import OnError
+from amqpg.client.message import Returned
+from amqpg.client.settings import Backoff
+from amqpg.client.tls import TLS
+from amqpg.client.topology import Queue
+from amqpg.client.transaction import Transaction
+from amqpg.codec.properties import Properties
+from amqpg.errors import (
+    AccessRefused,
+    AuthenticationError,
+    ChannelError,
+    Closed,
+    ConnectError,
+    ConnectionLost,
+    DecodeError,
+    EncodeError,
+    Error,
+    Nacked,
+    NotFound,
+    NotSent,
+    PreconditionFailed,
+    ProtocolError,
+    PublishError,
+    ResourceLocked,
+    Timeout,
+    TLSError,
+    Unconfirmed,
+    Unroutable,
+    URLError,
+)
+from amqpg.net.hub import Signal, spawn_worker
+from amqpg.version import __version__
+
+__all__ = [
+    "TLS",
+    "AccessRefused",
+    "AuthenticationError",
+    "Backoff",
+    "Channel",
+    "ChannelError",
+    "Closed",
+    "Confirmation",
+    "ConnectError",
+    "Connection",
+    "ConnectionLost",
+    "Consumer",
+    "DecodeError",
+    "Delivery",
+    "EncodeError",
+    "Error",
+    "Nacked",
+    "NotFound",
+    "NotSent",
+    "OnError",
+    "PreconditionFailed",
+    "Properties",
+    "ProtocolError",
+    "PublishError",
+    "Queue",
+    "ResourceLocked",
+    "Returned",
+    "Signal",
+    "TLSError",
+    "Timeout",
+    "Transaction",
+    "URLError",
+    "Unconfirmed",
+    "Unroutable",
+    "__version__",
+    "spawn_worker",
+]

@@ -1,0 +1,387 @@
+"""The Channel: a stable handle that any number of greenlets and threads may share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from amqpg.client import declarations
+from amqpg.client.confirmation import Confirmation
+from amqpg.client.consumer import MOST_PREFETCH, Ack, Consumer
+from amqpg.client.copies import copy_properties
+from amqpg.client.delivery import Delivery
+from amqpg.client.failures import OnErrorChoice
+from amqpg.client.fetching import stream
+from amqpg.client.lifetime import close_and_wait, process
+from amqpg.client.message import Returned
+from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments, encode_body
+from amqpg.client.settings import check_count, check_seconds
+from amqpg.client.topology import Queue, freeze, name_of
+from amqpg.client.transaction import Transaction
+from amqpg.client.waiting import FOREVER
+from amqpg.client.wiring import Wiring
+from amqpg.codec import methods
+from amqpg.errors import Closed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from amqpg.client.connection import Connection
+
+_Table = Mapping[str, Any] | None
+_STREAM_PREFETCH = 40
+
+
+class Channel:
+    """Made by `Connection.channel`. A `timeout=` is in seconds; by default, the Connection's."""
+
+    __slots__ = ("connection", "_confirm", "_on_return", "_prefetch", "_wiring", "__weakref__")
+
+    def __init__(
+        self, connection: Connection, confirm: bool, on_return: Callable[[Returned], object] | None
+    ) -> None:
+        self.connection = connection
+        self._confirm = confirm
+        self._on_return = on_return
+        self._prefetch: int | None = None
+        self._wiring: Wiring | None = None
+
+    # Publishing
+
+    def publish(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: Body = b"",
+        *,
+        json: Any = NO_JSON,
+        persistent: bool = True,
+        mandatory: bool = True,
+        timeout: float | None = None,
+        **properties: Unpack[PropertyArguments],
+    ) -> None:
+        """Return once the broker has confirmed, or raise a `PublishError` or `NotFound`."""
+        data = encode_body(body, json, persistent, properties)
+        publisher = self._wired().publisher
+        publisher.publish(exchange, routing_key, data, properties, mandatory, timeout, True)
+
+    def publish_nowait(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: Body = b"",
+        *,
+        json: Any = NO_JSON,
+        persistent: bool = True,
+        mandatory: bool = True,
+        timeout: float | None = None,
+        **properties: Unpack[PropertyArguments],
+    ) -> Confirmation:
+        """Buffer the message. This waits only for room, and raises `NotSent` if none comes."""
+        data = encode_body(body, json, persistent, properties)
+        publisher = self._wired().publisher
+        return publisher.publish(exchange, routing_key, data, properties, mandatory, timeout, False)
+
+    def publish_copy(
+        self,
+        delivery: Delivery,
+        exchange: str,
+        routing_key: str,
+        *,
+        headers: _Table = None,
+        drop_headers: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> None:
+        """Publish a persistent copy, always confirmed and mandatory. It settles nothing.
+
+        `expiration`, `user_id`, CC and the death headers move to `x-original-` headers. Then
+        `drop_headers` are removed, and `headers` added.
+        """
+        properties = copy_properties(delivery, headers, drop_headers)
+        publisher = self._wired().copy_publisher
+        publisher.publish(exchange, routing_key, delivery.body, properties, True, timeout, True)
+
+    def publish_copy_nowait(
+        self,
+        delivery: Delivery,
+        exchange: str,
+        routing_key: str,
+        *,
+        headers: _Table = None,
+        drop_headers: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> Confirmation:
+        properties = copy_properties(delivery, headers, drop_headers)
+        publisher = self._wired().copy_publisher
+        return publisher.publish(
+            exchange, routing_key, delivery.body, properties, True, timeout, False
+        )
+
+    def wait_for_confirms(self, timeout: float | None = None) -> None:
+        """Wait for every publish so far, and raise a failure that nobody has looked at."""
+        wiring = self._wired()
+        deadline = monotonic() + wiring.sockets.settings.seconds(timeout)
+        wiring.sockets.run("waiting for confirms", timeout, wiring.flush)
+        wiring.outcomes.callbacks.catch_up(deadline)
+        if error := wiring.outcomes.take_unseen():
+            raise error
+
+    def transaction(self, timeout: float | None = None) -> Transaction:
+        """`with channel.transaction() as tx:` publishes all or nothing."""
+        return Transaction(self._wired(), timeout)
+
+    def call(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: Body = b"",
+        *,
+        json: Any = NO_JSON,
+        persistent: bool = False,
+        timeout: float | None = None,
+        **properties: Unpack[PropertyArguments],
+    ) -> Delivery:
+        """Publish a request, which expires with `timeout`, and return its reply."""
+        data = encode_body(body, json, persistent, properties)
+        return self._wired().caller.call(exchange, routing_key, data, properties, timeout)
+
+    # Consuming
+
+    def consume(
+        self,
+        queue: Queue | str,
+        handler: Callable[[Delivery], object],
+        *,
+        concurrency: int = 10,
+        prefetch: int | None = None,
+        ack: Ack = "auto",
+        key: Callable[[Delivery], Hashable] | None = None,
+        on_error: OnErrorChoice = None,
+        exclusive: bool = False,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> Consumer:
+        """Subscribe, and return while workers call `handler` on each delivery.
+
+        Deliveries for which `key` gives the same value, other than None, run in order.
+        """
+        methods.BasicConsume(queue=name_of(queue)).encode()
+        consumer = Consumer(
+            self._wired(),
+            queue,
+            handler,
+            concurrency=concurrency,
+            prefetch=self._prefetch if prefetch is None else prefetch,
+            ack=ack,
+            key=key,
+            on_error=on_error,
+            exclusive=exclusive,
+            arguments=freeze(arguments),
+        )
+        consumer._subscription.start(timeout)
+        return consumer
+
+    def deliveries(
+        self,
+        queue: Queue | str,
+        *,
+        idle_timeout: float | None = None,
+        prefetch: int | None = None,
+        exclusive: bool = False,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> Generator[Delivery, None, None]:
+        """Iterate over deliveries, which the caller settles, until none comes for `idle_timeout`.
+
+        Leaving the loop early cancels the subscription, and requeues all that is not settled.
+        """
+        methods.BasicConsume(queue=name_of(queue)).encode()
+        if prefetch is None:
+            prefetch = self._prefetch or _STREAM_PREFETCH
+        options = {
+            "prefetch": check_count(prefetch, "prefetch", MOST_PREFETCH),
+            "exclusive": exclusive,
+            "arguments": freeze(arguments),
+        }
+        idle = FOREVER if idle_timeout is None else check_seconds(idle_timeout, "idle_timeout")
+        return stream(self._wired(), queue, idle, timeout, options)
+
+    def get(self, queue: Queue | str, *, timeout: float | None = None) -> Delivery | None:
+        """Fetch one delivery, which the caller settles; None if the queue is empty."""
+        return self._wired().getter.get(queue, timeout)
+
+    def qos(self, prefetch: int) -> None:
+        """Set the `prefetch` of this channel's later consumers that do not give their own."""
+        self._prefetch = check_count(prefetch, "prefetch", MOST_PREFETCH)
+
+    # Topology, which the Connection restores after a drop
+
+    def declare_exchange(
+        self,
+        name: str,
+        type: str = "direct",
+        *,
+        durable: bool = True,
+        auto_delete: bool = False,
+        internal: bool = False,
+        arguments: _Table = None,
+        passive: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """With `passive`, only check that it exists."""
+        method = methods.ExchangeDeclare(
+            exchange=name,
+            type=type,
+            passive=passive,
+            durable=durable,
+            auto_delete=auto_delete,
+            internal=internal,
+            arguments=freeze(arguments),
+        )
+        declarations.declare_exchange(self._wired(), method, timeout)
+
+    def declare_queue(
+        self,
+        name: Queue | str = "",
+        *,
+        durable: bool | None = None,
+        exclusive: bool | None = None,
+        auto_delete: bool = False,
+        arguments: _Table = None,
+        passive: bool = False,
+        timeout: float | None = None,
+    ) -> Queue:
+        """Without a name it is server-named and exclusive. Unless exclusive, it is durable.
+
+        With `passive`, only check that it exists, and read its counts.
+        """
+        is_exclusive = name == "" if exclusive is None else exclusive
+        is_durable = not is_exclusive if durable is None else durable
+        table = freeze(arguments)
+
+        def build() -> methods.QueueDeclare:
+            queue = "" if name == "" and not passive else name_of(name)
+            return methods.QueueDeclare(
+                queue=queue,
+                passive=passive,
+                durable=is_durable,
+                exclusive=is_exclusive,
+                auto_delete=auto_delete,
+                arguments=table,
+            )
+
+        return declarations.declare_queue(self._wired(), build, timeout)
+
+    def delete_exchange(
+        self, name: str, *, if_unused: bool = False, timeout: float | None = None
+    ) -> None:
+        declarations.delete_exchange(self._wired(), name, if_unused, timeout)
+
+    def delete_queue(
+        self,
+        queue: Queue | str,
+        *,
+        if_unused: bool = False,
+        if_empty: bool = False,
+        timeout: float | None = None,
+    ) -> int:
+        """Return how many messages went with it."""
+        return declarations.delete_queue(self._wired(), queue, if_unused, if_empty, timeout)
+
+    def purge_queue(self, queue: Queue | str, *, timeout: float | None = None) -> int:
+        """Drop the messages that no consumer holds, and return how many."""
+        return declarations.purge_queue(self._wired(), queue, timeout)
+
+    def bind_queue(
+        self,
+        queue: Queue | str,
+        exchange: str,
+        routing_key: str = "",
+        *,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> None:
+        binding = queue, exchange, routing_key, freeze(arguments)
+        declarations.change_binding(self._wired(), methods.QueueBind, *binding, timeout)
+
+    def unbind_queue(
+        self,
+        queue: Queue | str,
+        exchange: str,
+        routing_key: str = "",
+        *,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> None:
+        binding = queue, exchange, routing_key, freeze(arguments)
+        declarations.change_binding(self._wired(), methods.QueueUnbind, *binding, timeout)
+
+    def bind_exchange(
+        self,
+        destination: str,
+        source: str,
+        routing_key: str = "",
+        *,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> None:
+        binding = destination, source, routing_key, freeze(arguments)
+        declarations.change_binding(self._wired(), methods.ExchangeBind, *binding, timeout)
+
+    def unbind_exchange(
+        self,
+        destination: str,
+        source: str,
+        routing_key: str = "",
+        *,
+        arguments: _Table = None,
+        timeout: float | None = None,
+    ) -> None:
+        binding = destination, source, routing_key, freeze(arguments)
+        declarations.change_binding(self._wired(), methods.ExchangeUnbind, *binding, timeout)
+
+    # Closing
+
+    @property
+    def is_closed(self) -> bool:
+        wiring = self._wiring
+        is_current = wiring is not None and not wiring.lifetime.is_discarded
+        return self.connection.is_closed or (
+            wiring is not None and is_current and wiring.is_closing
+        )
+
+    def close(self, timeout: float | None = None) -> None:
+        """Cancel the consumers, wait for running handlers and pending confirms, and close.
+
+        Raises a publish failure that nobody has looked at. Called from a handler, it returns at
+        once, and the close follows when the handler has returned.
+        """
+        try:
+            wiring = self._wired()
+        except Closed:
+            return
+        deadline = monotonic() + wiring.sockets.settings.seconds(timeout)
+        wiring.is_closing = True
+        if error := close_and_wait(
+            wiring.sockets, lambda: wiring.close(deadline), wiring.closed, [wiring], deadline
+        ):
+            raise error
+
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _wired(self) -> Wiring:
+        wiring = self._wiring
+        if wiring is None or wiring.lifetime.is_discarded:
+            with process.lock:
+                wiring = self._wiring
+                if wiring is None or wiring.lifetime.is_discarded:
+                    lifetime = self.connection._live()
+                    wiring = Wiring(self, lifetime, self._confirm, self._on_return)
+                    lifetime.wirings.add(wiring)
+                    self._wiring = wiring
+        return wiring

@@ -1,0 +1,156 @@
+"""Deliveries, and the wire on which they must be settled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from amqpg.client import telemetry
+from amqpg.client.message import Message
+from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments
+from amqpg.client.wire import Listener, Wire
+from amqpg.codec import methods
+from amqpg.codec.content import frame_ack, read_long_long
+from amqpg.errors import EncodeError, Error
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+    from typing_extensions import Unpack
+
+    from amqpg.client.wiring import Wiring
+
+ACK, REQUEUE, REJECT = 0, 1, 2
+
+
+class Delivery(Message):
+    """A message from a queue. It may be settled once, at any time, from any thread or greenlet.
+
+    `ack`, `nack` and `reject` never wait. They return False, and send nothing, if the delivery was
+    settled before or its wire channel has closed, in which case the broker delivers it again.
+    """
+
+    __slots__ = ("tag", "redelivered", "queue", "_intake")
+
+    def __init__(
+        self, intake: Intake, queue: str, method: bytes, tag_at: int, header: bytes, body: bytes
+    ) -> None:
+        Message.__init__(self, method, tag_at + 9, header, body)
+        self.tag = read_long_long(method, tag_at)
+        self.redelivered = method[tag_at + 8] & 1 == 1
+        #: The name of the queue that it came from.
+        self.queue = queue
+        self._intake = intake
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether it can still be settled."""
+        return self.tag in self._intake.unsettled
+
+    def ack(self) -> bool:
+        return self._intake.settle(self.tag, ACK)
+
+    def nack(self, requeue: bool = True) -> bool:
+        """Put it back in the queue; or without `requeue`, dead-letter or drop it."""
+        return self._intake.settle(self.tag, REQUEUE if requeue else REJECT)
+
+    def reject(self, requeue: bool = False) -> bool:
+        """`nack`, with the other default."""
+        return self.nack(requeue)
+
+    def reply(
+        self,
+        body: Body = b"",
+        *,
+        json: Any = NO_JSON,
+        persistent: bool = True,
+        timeout: float | None = None,
+        **properties: Unpack[PropertyArguments],
+    ) -> None:
+        """Publish to `reply_to`, with the request's `correlation_id`. It does not settle."""
+        if not self.reply_to:
+            raise EncodeError("the message has no reply_to, so there is nowhere to reply")
+        properties.setdefault("correlation_id", self.correlation_id)
+        # Never mandatory: RabbitMQ delivers a mandatory direct reply and also returns it.
+        self._intake.wiring.channel.publish(
+            "",
+            self.reply_to,
+            body,
+            json=json,
+            persistent=persistent,
+            mandatory=False,
+            timeout=timeout,
+            **properties,
+        )
+
+    def traced(self) -> AbstractContextManager[Span]:
+        """Process a delivery from `get` or `deliveries` in its producer's trace."""
+        return telemetry.traced(self._intake.wiring.sockets.peer, self.queue, self)
+
+
+class Intake(Listener):
+    """A wire on which deliveries arrive, and the record of those not yet settled."""
+
+    __slots__ = ("wiring", "wire", "unsettled", "_io", "_unwritten", "_is_retiring")
+
+    def __init__(self, wiring: Wiring, wire: Wire) -> None:
+        self.wiring = wiring
+        self.wire = wire
+        #: Whoever pops a tag, on any thread, has the sole right to settle it.
+        self.unsettled: dict[int, bool] = {}
+        self._io = wiring.sockets.io
+        # Deliveries whose settlement has not reached the wire, claimed or not.
+        self._unwritten = 0
+        self._is_retiring = False
+
+    def listen(self) -> None:
+        self.wire.listener = self
+        self.wiring.intakes.add(self)
+
+    def owe(self, delivery: Delivery) -> None:
+        self.unsettled[delivery.tag] = True
+        self._unwritten += 1
+
+    def settle(self, tag: int, how: int) -> bool:
+        """From any thread."""
+        if not self.unsettled.pop(tag, False):
+            return False
+        self.send(tag, how)
+        return True
+
+    def send(self, tag: int, how: int) -> None:
+        """Settle a tag that the caller has popped from `unsettled`. From any thread."""
+        if self._io.is_current():
+            self._write(tag, how)
+        elif self.wire.error is None:
+            self._io.call_soon(self._write, tag, how)
+
+    def _write(self, tag: int, how: int) -> None:
+        wire = self.wire
+        if wire.error is not None:
+            return
+        if how == ACK:
+            frame = frame_ack(wire.number, tag)
+        else:
+            frame = methods.BasicReject(tag, how == REQUEUE).frame(wire.number)
+        wire.session.transport.write(frame)
+        self._unwritten -= 1
+        if self._is_retiring and not self._unwritten:
+            wire.close()
+
+    @property
+    def is_holding(self) -> bool:
+        return self._unwritten > 0
+
+    def retire(self) -> None:
+        """No more will arrive. Close the wire once all that did is settled."""
+        self._is_retiring = True
+        if not self._unwritten:
+            self.wire.close()
+
+    def on_close(self, error: Error) -> None:
+        self.unsettled.clear()
+        self.wiring.intakes.discard(self)
+
+
+Sink = Callable[[Delivery], None]

@@ -1,0 +1,127 @@
+"""A message from the broker. Nothing in it is decoded until someone asks."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from typing import Any
+
+from amqpg.codec.content import read_headers, read_short_string
+from amqpg.codec.properties import Properties, decode_header
+
+
+class Message:
+    __slots__ = ("body", "_method", "_route_at", "_header", "_headers", "_properties")
+
+    def __init__(self, method: bytes, route_at: int, header: bytes, body: bytes) -> None:
+        """`route_at` is where the exchange and the routing key stand in the method's payload."""
+        self.body = body
+        self._method = method
+        self._route_at = route_at
+        self._header = header
+        self._headers: dict[str, Any] | None = None
+        self._properties: Properties | None = None
+
+    @property
+    def text(self) -> str:
+        """The body as UTF-8."""
+        return self.body.decode()
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    @property
+    def exchange(self) -> str:
+        return read_short_string(self._method, self._route_at)
+
+    @property
+    def routing_key(self) -> str:
+        return read_short_string(self._method, self._route_at + 1 + self._method[self._route_at])
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        """Empty if the message has none."""
+        if self._headers is None:
+            self._headers = read_headers(self._header)
+        return self._headers
+
+    @property
+    def properties(self) -> Properties:
+        if self._properties is None:
+            self._properties = decode_header(self._header)[1]
+        return self._properties
+
+    def exact_properties(self) -> Properties:
+        """A fresh copy of the properties, whose header values keep their wire form."""
+        return decode_header(self._header, exact=True)[1]
+
+    @property
+    def persistent(self) -> bool:
+        return self.properties.delivery_mode == 2
+
+    @property
+    def content_type(self) -> str | None:
+        return self.properties.content_type
+
+    @property
+    def content_encoding(self) -> str | None:
+        return self.properties.content_encoding
+
+    @property
+    def delivery_mode(self) -> int | None:
+        return self.properties.delivery_mode
+
+    @property
+    def priority(self) -> int | None:
+        return self.properties.priority
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self.properties.correlation_id
+
+    @property
+    def reply_to(self) -> str | None:
+        return self.properties.reply_to
+
+    @property
+    def expiration(self) -> str | None:
+        return self.properties.expiration
+
+    @property
+    def message_id(self) -> str | None:
+        return self.properties.message_id
+
+    @property
+    def timestamp(self) -> datetime | int | None:
+        return self.properties.timestamp
+
+    @property
+    def type(self) -> str | None:
+        return self.properties.type
+
+    @property
+    def user_id(self) -> str | None:
+        return self.properties.user_id
+
+    @property
+    def app_id(self) -> str | None:
+        return self.properties.app_id
+
+    @property
+    def cluster_id(self) -> str | None:
+        return self.properties.cluster_id
+
+    def __repr__(self) -> str:
+        route = f"exchange {self.exchange!r}, routing key {self.routing_key!r}"
+        return f"<{self.__class__.__name__}: {route}, {len(self.body)} bytes>"
+
+
+class Returned(Message):
+    """A mandatory message that no queue took."""
+
+    __slots__ = ("reply_code", "reply_text")
+
+    def __init__(self, method: bytes, header: bytes, body: bytes) -> None:
+        Message.__init__(self, method, 7 + method[6], header, body)
+        self.reply_code = int.from_bytes(method[4:6], "big")
+        self.reply_text = read_short_string(method, 6)

@@ -1,0 +1,98 @@
+"""Calls over direct reply-to.
+
+A direct reply comes back on the wire that published the request, so calls have a publisher of
+their own that also consumes. Its reply address dies with that wire, and so do its calls.
+"""
+
+from __future__ import annotations
+
+import uuid
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from amqpg.client.delivery import Delivery, Intake
+from amqpg.client.publisher import Publisher
+from amqpg.client.waiting import Changes
+from amqpg.client.wire import Wire
+from amqpg.codec import methods
+from amqpg.errors import Error, Timeout, Unconfirmed
+
+if TYPE_CHECKING:
+    from amqpg.client.wiring import Wiring
+
+_REPLY_TO = "amq.rabbitmq.reply-to"
+_LONGEST_EXPIRATION = 86400 * 365
+
+
+class _Call:
+    __slots__ = ("reply", "changes")
+
+    def __init__(self) -> None:
+        self.reply: Delivery | None = None
+        self.changes = Changes()
+
+
+class Caller(Publisher):
+    __slots__ = ("_wiring", "_calls", "_intake")
+
+    def __init__(self, wiring: Wiring) -> None:
+        Publisher.__init__(self, wiring.sockets, wiring.outcomes, True)
+        self._wiring = wiring
+        self._calls: dict[str | None, _Call] = {}
+        self._intake: Intake
+
+    def call(
+        self, exchange: str, routing_key: str, body: bytes, properties: Any, timeout: float | None
+    ) -> Delivery:
+        """From any thread."""
+        for name in ("reply_to", "correlation_id", "expiration"):
+            if properties.get(name) is not None:
+                raise ValueError(f"call sets {name} itself; to choose it, publish the request")
+        seconds = self.sockets.settings.seconds(timeout)
+        deadline = monotonic() + seconds
+        call, identity = _Call(), uuid.uuid4().hex
+        expiration = min(seconds, _LONGEST_EXPIRATION)
+        properties.update(reply_to=_REPLY_TO, correlation_id=identity, expiration=expiration)
+        try:
+            self._calls[identity] = call
+            wire = self.publish(exchange, routing_key, body, properties, True, seconds, True).wire
+            assert wire is not None
+            call.changes.wait(lambda: call.reply or wire.error, deadline)
+        except Unconfirmed:
+            if call.reply is None:  # a reply is as good as a confirm
+                raise
+            return call.reply
+        finally:
+            self._calls.pop(identity, None)
+        if call.reply is not None:
+            return call.reply
+        request = f"the call to exchange {exchange!r} with routing key {routing_key!r}"
+        if wire.error is None:
+            raise Timeout(f"{request} got no reply within {seconds:g} s")
+        raise Unconfirmed(
+            f"{request} was sent, but no reply can come: {wire.error}"
+        ) from wire.error
+
+    def set_up(self, wire: Wire) -> None:
+        Publisher.set_up(self, wire)
+        wire.request(methods.BasicConsume(queue=_REPLY_TO, no_ack=True))
+        self._intake = Intake(self._wiring, wire)
+
+    def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
+        reply = Delivery(self._intake, _REPLY_TO, method, 5 + method[4], header, body)
+        call = self._calls.pop(reply.correlation_id, None)
+        if call is not None:
+            call.reply = reply
+            call.changes.notify()
+
+    def on_close(self, error: Error) -> None:
+        Publisher.on_close(self, error)
+        self._wake_all()
+
+    def disown(self, error: Error) -> None:
+        Publisher.disown(self, error)
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for call in self._calls.copy().values():
+            call.changes.notify()

@@ -1,0 +1,132 @@
+"""Publishes that take effect together or not at all, on a wire of their own."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from amqpg.client.confirmation import Outcomes
+from amqpg.client.message import Returned
+from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments, encode_body
+from amqpg.client.publisher import Publisher
+from amqpg.client.sockets import Sockets
+from amqpg.client.waiting import Expired
+from amqpg.client.wire import Wire
+from amqpg.codec import methods
+from amqpg.errors import Closed, Error, NotSent, Timeout, Unconfirmed, Unroutable
+from amqpg.net.hub import seconds_until
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from amqpg.client.wiring import Wiring
+
+
+class Transaction:
+    """Made by `Channel.transaction`. Leaving its `with` block commits; an exception rolls back.
+
+    The commit raises `NotSent` if nothing took effect, `Unconfirmed` if either all or nothing did,
+    and `Unroutable` if it committed, but no queue took some mandatory message.
+    """
+
+    def __init__(self, wiring: Wiring, timeout: float | None) -> None:
+        self._wiring = wiring
+        self._timeout = wiring.sockets.settings.seconds(timeout)
+        self._publisher: _OneWire | None = None
+
+    def __enter__(self) -> Transaction:
+        if self._publisher is not None:
+            raise RuntimeError("this transaction is in progress; ask the channel for another")
+        self._publisher = _OneWire(self._wiring.sockets)
+        self._wiring.transactions.add(self._publisher)
+        return self
+
+    def publish(
+        self,
+        exchange: str,
+        routing_key: str,
+        body: Body = b"",
+        *,
+        json: Any = NO_JSON,
+        persistent: bool = True,
+        mandatory: bool = True,
+        **properties: Unpack[PropertyArguments],
+    ) -> None:
+        publisher = self._publisher
+        if publisher is None:
+            raise Closed("a transaction publishes only inside its `with` block")
+        self._wiring.check_open()
+        data = encode_body(body, json, persistent, properties)
+        try:
+            publisher.publish(
+                exchange, routing_key, data, properties, mandatory, self._timeout, True
+            )
+        except Closed:
+            publisher.check_intact()
+            raise
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        publisher, self._publisher = self._publisher, None
+        assert publisher is not None
+        sockets = self._wiring.sockets
+        try:
+            if kind is None:
+                self._wiring.run("the commit", self._timeout, publisher.commit)
+        except Timeout as timeout:
+            raise Unconfirmed(f"the transaction may or may not have committed: {timeout}") from None
+        finally:
+            self._wiring.transactions.discard(publisher)
+            if not self._wiring.is_disowned:
+                sockets.io.call_soon(publisher.close)  # closing the wire rolls back
+
+
+class _OneWire(Publisher):
+    """A publisher that does not outlive its wire, since half a transaction must not."""
+
+    __slots__ = ("_cut_by", "_returned", "_first_returned")
+
+    def __init__(self, sockets: Sockets) -> None:
+        Publisher.__init__(self, sockets, Outcomes(), False)
+        self._cut_by: Error | None = None
+        self._returned = 0
+        self._first_returned: Returned | None = None
+
+    def set_up(self, wire: Wire) -> None:
+        wire.request(methods.TxSelect())
+
+    def on_return(self, method: bytes, header: bytes, body: bytes) -> None:
+        self._returned += 1
+        self._first_returned = self._first_returned or Returned(method, header, body)
+
+    def on_close(self, error: Error) -> None:
+        self._cut_by = error
+        self.wire = None
+        self.fail_queued(str(error), error)
+        self.stop_taking(str(error))
+        self.fail_queued(str(error), error)  # what another thread added meanwhile
+
+    def check_intact(self) -> None:
+        self._cut_by = self._cut_by or self.outcomes.take_unseen()
+        if self._cut_by is not None:
+            raise NotSent(f"the transaction did not commit: {self._cut_by}") from self._cut_by
+
+    def commit(self, deadline: float) -> None:
+        if not self.flush(deadline) or not seconds_until(deadline):
+            raise Expired
+        self.check_intact()
+        if self.wire is None:  # nothing was published
+            return
+        try:
+            self.wire.request(methods.TxCommit())
+        except Error as error:
+            raise Unconfirmed(f"the transaction may or may not have committed: {error}") from error
+        if self._returned:
+            raise Unroutable(
+                f"the transaction committed, but no queue took {self._returned} of its messages, "
+                f"first {self._first_returned!r}"
+            )

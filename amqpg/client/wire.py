@@ -1,0 +1,231 @@
+"""A wire channel: one channel number on one session. It closes once."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from gevent.event import AsyncResult
+from gevent.lock import Semaphore
+
+from amqpg.client.waiting import Expired
+from amqpg.codec import methods
+from amqpg.codec.content import read_long_long
+from amqpg.codec.frames import BODY, HEADER, METHOD
+from amqpg.codec.method import Method, decode_method
+from amqpg.errors import (
+    AccessRefused,
+    ChannelError,
+    Closed,
+    Error,
+    NotFound,
+    PreconditionFailed,
+    ProtocolError,
+    ResourceLocked,
+)
+from amqpg.net.hub import Signal, seconds_until
+
+if TYPE_CHECKING:
+    from amqpg.client.session import Session
+
+_DELIVER = methods.BasicDeliver.ID
+_GET_OK = methods.BasicGetOk.ID
+_RETURN = methods.BasicReturn.ID
+_ACK = methods.BasicAck.ID
+_NACK = methods.BasicNack.ID
+_REFUSALS = {403: AccessRefused, 404: NotFound, 405: ResourceLocked, 406: PreconditionFailed}
+
+
+def refusal(reply_code: int, reply_text: str) -> ChannelError:
+    return _REFUSALS.get(reply_code, ChannelError)(reply_code, reply_text)
+
+
+class Listener:
+    """Hears what the broker sends unasked. It is called by the reader, so it must not block."""
+
+    __slots__ = ()
+
+    def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
+        raise ProtocolError("the broker sent a delivery to a channel with no consumer")
+
+    def on_return(self, method: bytes, header: bytes, body: bytes) -> None:
+        raise ProtocolError("the broker returned a message to a channel that published none")
+
+    def on_confirm(self, tag: int, multiple: bool, acked: bool) -> None:
+        raise ProtocolError("the broker sent a confirm to a channel that published nothing")
+
+    def on_cancel(self) -> None:
+        """The broker cancelled the consumer."""
+
+    def on_close(self, error: Error) -> None:
+        """The wire can no longer be used, whoever closed it."""
+
+
+class Wire:
+    __slots__ = (
+        "session",
+        "number",
+        "listener",
+        "error",
+        "released",
+        "_requests",
+        "_method",
+        "_header",
+        "_parts",
+        "_missing",
+    )
+
+    def __init__(self, session: Session, number: int) -> None:
+        self.session = session
+        self.number = number
+        self.listener = Listener()
+        #: Why it closed; None while it is open.
+        self.error: Error | None = None
+        #: Set once the broker has let go of all that the wire held, or the session has ended.
+        self.released = Signal()
+        self._requests: deque[tuple[bytes, AsyncResult[Any]]] = deque()
+        # The message being assembled.
+        self._method = b""
+        self._header = b""
+        self._parts: list[bytes] = []
+        self._missing = 0
+
+    def request(self, method: Method) -> Any:
+        """Send a method and wait for its reply, or for the wire's end.
+
+        A get-ok comes back as its three payloads: method, header and body.
+        """
+        return self.send(method).get()
+
+    def send(self, method: Method) -> AsyncResult[Any]:
+        reply: AsyncResult[Any] = AsyncResult()
+        if self.error is not None:
+            reply.set_exception(self.error)
+        else:
+            self.session.transport.write(method.frame(self.number))
+            self._requests.append((method.ID, reply))
+            self.session.expect(1)
+        return reply
+
+    def close(self) -> None:
+        """Start to close. The broker requeues what was delivered here and not settled."""
+        if self.error is None:
+            self.session.transport.write(methods.ChannelClose(200, "OK").frame(self.number))
+            self.session.expect(1)
+            self.end(Closed("the channel was closed"))
+
+    def end(self, error: Error, cause: methods.ConnectionClose | None = None) -> None:
+        """Fail all that waits here. `cause` may blame the request in progress."""
+        if self.error is not None:
+            return
+        self.error = error
+        self._parts = []
+        self.session.expect(-len(self._requests))
+        if cause is not None and self._requests and self._requests[0][0] == _method_id(cause):
+            self._requests.popleft()[1].set_exception(refusal(cause.reply_code, cause.reply_text))
+        while self._requests:
+            self._requests.popleft()[1].set_exception(error)
+        self.listener.on_close(error)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if self.error is not None:
+            self._receive_while_closing(kind, payload)
+        elif kind == METHOD and not self._method:
+            identity = payload[:4]
+            if identity in (_DELIVER, _GET_OK, _RETURN):
+                self._method = payload
+            elif identity in (_ACK, _NACK):
+                tag = read_long_long(payload, 4)
+                self.listener.on_confirm(tag, bool(payload[12] & 1), identity == _ACK)
+            else:
+                self._receive_method(decode_method(payload))
+        elif kind == HEADER and self._method and not self._header:
+            self._header = payload
+            self._missing = read_long_long(payload, 4)
+            if not self._missing:
+                self._complete(b"")
+        elif kind == BODY and self._header and len(payload) <= self._missing:
+            self._missing -= len(payload)
+            if self._missing:
+                self._parts.append(payload)
+                return
+            if self._parts:
+                payload = b"".join([*self._parts, payload])
+                self._parts = []
+            self._complete(payload)
+        else:
+            raise ProtocolError(f"the broker sent a frame of type {kind} out of order")
+
+    def _complete(self, body: bytes) -> None:
+        method, header = self._method, self._header
+        self._method = self._header = b""
+        if method.startswith(_DELIVER):
+            self.listener.on_deliver(method, header, body)
+        elif method.startswith(_RETURN):
+            self.listener.on_return(method, header, body)
+        else:
+            self._answer((method, header, body))
+
+    def _receive_method(self, method: Method) -> None:
+        write = self.session.transport.write
+        if isinstance(method, methods.ChannelClose):
+            write(methods.ChannelCloseOk().frame(self.number))
+            self.session.release(self)
+            self.end(refusal(method.reply_code, method.reply_text))
+        elif isinstance(method, methods.BasicCancel):
+            self.listener.on_cancel()
+        elif isinstance(method, methods.ChannelFlow):
+            write(methods.ChannelFlowOk(method.active).frame(self.number))
+        else:
+            self._answer(method)
+
+    def _answer(self, reply: object) -> None:
+        if not self._requests:
+            raise ProtocolError("the broker answered a request that was not made")
+        self.session.expect(-1)
+        self._requests.popleft()[1].set(reply)
+
+    def _receive_while_closing(self, kind: int, payload: bytes) -> None:
+        if kind == METHOD and payload.startswith(methods.ChannelClose.ID):  # the closes crossed
+            self.session.transport.write(methods.ChannelCloseOk().frame(self.number))
+        elif kind == METHOD and payload.startswith(methods.ChannelCloseOk.ID):
+            self.session.expect(-1)
+            self.session.release(self)
+
+
+def _method_id(close: methods.ConnectionClose) -> bytes:
+    return (close.class_id << 16 | close.method_id).to_bytes(4, "big")
+
+
+class Line:
+    """Requests that the broker may refuse, one at a time, on a wire that reopens after each no.
+
+    A refusal makes the broker discard what was sent behind it, so nothing ever is.
+    """
+
+    def __init__(self) -> None:
+        self._turn = Semaphore()
+        self._wire: Wire | None = None
+        self._closed = False
+
+    def request(self, session: Session, method: Method, deadline: float) -> Any:
+        """Raise `Expired` if it cannot be sent in time. Once sent, wait for the reply."""
+        if not self._turn.acquire(timeout=min(seconds_until(deadline), 1e9)):
+            raise Expired
+        try:
+            wire = self._wire
+            if not self._closed and (wire is None or wire.error or wire.session is not session):
+                wire = self._wire = session.open_wire()
+            if self._closed or wire is None:
+                self.close()
+                raise Closed("the channel was closed")
+            if not seconds_until(deadline):
+                raise Expired
+            return wire.request(method)
+        finally:
+            self._turn.release()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._wire is not None:
+            self._wire.close()

@@ -1,0 +1,181 @@
+"""All that one Channel holds in this process: its wire channels, and the work on them.
+
+Publishes, declarations, gets and each consumer have separate wires, each opened on first need.
+A refusal closes a wire, which loses its pending confirms and redelivers all that it held.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from amqpg.client.confirmation import Outcomes
+from amqpg.client.delivery import Intake
+from amqpg.client.fetching import Getter
+from amqpg.client.message import Returned
+from amqpg.client.publisher import Publisher
+from amqpg.client.rpc import Caller
+from amqpg.client.subscription import Subscription
+from amqpg.client.waiting import Expired
+from amqpg.client.wire import Line, Wire
+from amqpg.codec.method import Method
+from amqpg.errors import Closed, Error
+from amqpg.net.hub import Signal, main_hub, seconds_until
+
+if TYPE_CHECKING:
+    from amqpg.client.channel import Channel
+    from amqpg.client.lifetime import Lifetime
+
+T = TypeVar("T")
+
+
+class Wiring:
+    def __init__(
+        self,
+        channel: Channel,
+        lifetime: Lifetime,
+        confirm: bool,
+        on_return: Callable[[Returned], object] | None,
+    ) -> None:
+        self.channel = channel
+        self.lifetime = lifetime
+        self.sockets = sockets = lifetime.sockets
+        self.outcomes = Outcomes()
+        republish = sockets.settings.republish_unconfirmed
+        self.publisher = Publisher(sockets, self.outcomes, confirm, republish, on_return)
+        #: Always confirms. Parking uses it, so that a refusal there harms no other publish.
+        self.side_publisher = Publisher(sockets, self.outcomes, True, republish)
+        self.copy_publisher = self.publisher if confirm else self.side_publisher
+        self.caller = Caller(self)
+        self.transactions: set[Publisher] = set()
+        self.line = Line()
+        self.getter = Getter(self)
+        self.intakes: set[Intake] = set()
+        self.subscriptions: set[Subscription] = set()
+        #: From the start of a close: handlers are finishing, and may still use the channel.
+        self.is_closing = False
+        self.is_shut = False
+        self.is_disowned = False
+        self.closed = Signal()
+        self._holds: set[Signal] = set()
+
+    # From any thread
+
+    def run(
+        self,
+        what: str,
+        timeout: float | None,
+        work: Callable[[float], T],
+        undo: Callable[[T], object] | None = None,
+    ) -> T:
+        def work_in_turn(deadline: float) -> T:
+            for hold in list(self._holds):
+                if not hold.wait(seconds_until(deadline)):
+                    raise Expired
+            self.check_open()
+            return work(deadline)
+
+        self.check_open()
+        main_hub()  # a process that was patched since its first use gets greenlets as workers
+        return self.sockets.run(what, timeout, work_in_turn, undo)
+
+    def request(self, method: Method) -> Any:
+        """Send a request that recovery need not know of."""
+
+        def work(deadline: float) -> Any:
+            return self.sockets.persist(
+                lambda session: self.line.request(session, method, deadline), deadline
+            )
+
+        return self.run(method.NAME, None, work)
+
+    def check_open(self, new_wire: Wire | None = None) -> None:
+        if self.is_shut:
+            if new_wire is not None:
+                new_wire.close()
+            raise Closed("the channel was closed")
+
+    def is_in_handler(self) -> bool:
+        return any(each.buffer.is_inside() for each in self.subscriptions.copy())
+
+    # On the I/O hub
+
+    def enrol(self, subscription: Subscription) -> None:
+        if self.is_closing or self.lifetime.is_closing:
+            raise Closed("the channel was closed")
+        if self.lifetime.is_stop_requested:
+            subscription.stop()
+        if not subscription.is_stopping:
+            self.subscriptions.add(subscription)
+
+    def hold_requests(self) -> Callable[[], None]:
+        """Make later requests wait until the result is called, so that they see a cancel done."""
+        hold = Signal()
+        self._holds.add(hold)
+
+        def let_go() -> None:
+            self._holds.discard(hold)
+            hold.set()
+
+        return let_go
+
+    def flush(self, deadline: float) -> None:
+        if not (self.publisher.flush(deadline) and self.side_publisher.flush(deadline)):
+            raise Expired
+
+    def stop_consumers(self) -> None:
+        for subscription in list(self.subscriptions):
+            subscription.stop()
+
+    def await_consumers(self, deadline: float) -> bool:
+        return all(each.finished.wait(seconds_until(deadline)) for each in list(self.subscriptions))
+
+    def close(self, deadline: float) -> None:
+        """Two closes may run side by side: each step does no harm twice."""
+        self.stop_consumers()
+        self.await_consumers(deadline)
+        self.stop_publishers()
+        for wire in self.shut(deadline):
+            wire.released.wait(seconds_until(deadline))
+        self.lifetime.wirings.discard(self)
+        self.closed.set()
+
+    def stop_publishers(self) -> None:
+        for publisher in (self.publisher, self.side_publisher):
+            publisher.stop_taking()
+
+    def shut(self, deadline: float) -> list[Wire]:
+        """Wait for the last confirms, then start to close every wire. Returns those to wait for."""
+        self.publisher.flush(deadline)
+        self.side_publisher.flush(deadline)
+        self.is_shut = True
+        if self.subscriptions:
+            message = "closing with handlers still running; the broker redelivers their messages"
+            self.sockets.events.log(logging.INFO, message)
+        wires = [intake.wire for intake in self.intakes]
+        for wire in wires:
+            wire.close()
+        for publisher in self._publishers():
+            if publisher.wire is not None:
+                wires.append(publisher.wire)
+            publisher.close()
+        self.line.close()
+        self.outcomes.callbacks.release()
+        return wires
+
+    def disown(self, error: Error) -> None:
+        """In a forked child: drop the parent's work."""
+        self.is_closing = self.is_shut = self.is_disowned = True
+        self.outcomes.disown()
+        for intake in self.intakes:
+            intake.unsettled.clear()
+        for subscription in self.subscriptions:
+            subscription.disown()
+        for publisher in self._publishers():
+            publisher.outcomes.disown()
+            publisher.disown(error)
+        self.closed.set()
+
+    def _publishers(self) -> list[Publisher]:
+        return [self.publisher, self.side_publisher, self.caller, *self.transactions.copy()]

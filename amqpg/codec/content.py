@@ -1,0 +1,137 @@
+"""The client's hand-tuned paths for publish, deliver and ack. Each equals the general codec."""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+from typing import Any
+
+from amqpg.codec.fields import OCTET
+from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, encode_content
+from amqpg.codec.methods import BasicAck, BasicPublish
+from amqpg.codec.properties import BASIC_CLASS, HEADER_START
+from amqpg.codec.tables import decode_table, encode_short_string, encode_table, encode_timestamp
+from amqpg.errors import DecodeError
+
+_pack_header_start = HEADER_START.pack
+_pack_start = struct.Struct(">BHI").pack
+_pack_next = struct.Struct(">cBHI").pack  # the end of one frame and the start of the next
+_pack_ack = struct.Struct(">BHI4sQ?c").pack
+_unpack_long_long = struct.Struct(">Q").unpack_from
+_PUBLISH = BasicPublish.ID + b"\x00\x00"
+_ACK = BasicAck.ID
+_PROPERTIES_AT = HEADER_START.size
+
+
+@lru_cache(maxsize=4096)
+def encode_route(exchange: str, routing_key: str, mandatory: bool) -> bytes:
+    """The payload of a basic.publish frame."""
+    names = encode_short_string(exchange, "exchange") + encode_short_string(
+        routing_key, "routing_key"
+    )
+    return _PUBLISH + names + (b"\x01" if mandatory else b"\x00")
+
+
+def encode_properties(
+    body_size: int,
+    /,
+    content_type: Any = None,
+    content_encoding: Any = None,
+    headers: Any = None,
+    delivery_mode: Any = None,
+    priority: Any = None,
+    correlation_id: Any = None,
+    reply_to: Any = None,
+    expiration: Any = None,
+    message_id: Any = None,
+    timestamp: Any = None,
+    type: Any = None,
+    user_id: Any = None,
+    app_id: Any = None,
+    cluster_id: Any = None,
+) -> bytes:
+    """The payload of a content header frame. Unrolled, it builds no `Properties` to walk."""
+    flags = 0
+    data = b""
+    if content_type is not None:
+        flags |= 0x8000
+        data += encode_short_string(content_type, "content_type")
+    if content_encoding is not None:
+        flags |= 0x4000
+        data += encode_short_string(content_encoding, "content_encoding")
+    if headers is not None:
+        flags |= 0x2000
+        data += encode_table(headers, "headers")
+    if delivery_mode is not None:
+        flags |= 0x1000
+        data += b"\x02" if delivery_mode == 2 else OCTET.encode(delivery_mode, "delivery_mode")
+    if priority is not None:
+        flags |= 0x0800
+        data += OCTET.encode(priority, "priority")
+    if correlation_id is not None:
+        flags |= 0x0400
+        data += encode_short_string(correlation_id, "correlation_id")
+    if reply_to is not None:
+        flags |= 0x0200
+        data += encode_short_string(reply_to, "reply_to")
+    if expiration is not None:
+        flags |= 0x0100
+        data += encode_short_string(expiration, "expiration")
+    if message_id is not None:
+        flags |= 0x0080
+        data += encode_short_string(message_id, "message_id")
+    if timestamp is not None:
+        flags |= 0x0040
+        data += encode_timestamp(timestamp, "timestamp")
+    if type is not None:
+        flags |= 0x0020
+        data += encode_short_string(type, "type")
+    if user_id is not None:
+        flags |= 0x0010
+        data += encode_short_string(user_id, "user_id")
+    if app_id is not None:
+        flags |= 0x0008
+        data += encode_short_string(app_id, "app_id")
+    if cluster_id is not None:
+        flags |= 0x0004
+        data += encode_short_string(cluster_id, "cluster_id")
+    return _pack_header_start(BASIC_CLASS, 0, body_size, flags) + data
+
+
+def frame_publish(channel: int, route: bytes, header: bytes, body: bytes, frame_max: int) -> bytes:
+    """Every frame of one publish."""
+    start = _pack_start(METHOD, channel, len(route))
+    if not 0 < len(body) <= frame_max - OVERHEAD:
+        return b"".join((start, route, END, encode_content(channel, header, body, frame_max)))
+    to_header = _pack_next(END, HEADER, channel, len(header))
+    to_body = _pack_next(END, BODY, channel, len(body))
+    return b"".join((start, route, to_header, header, to_body, body, END))
+
+
+def frame_ack(channel: int, tag: int) -> bytes:
+    return _pack_ack(METHOD, channel, 13, _ACK, tag, False, END)
+
+
+def read_long_long(data: bytes, at: int) -> int:
+    """A delivery tag or a body size."""
+    if at + 8 > len(data):
+        raise DecodeError("a number is cut short")
+    number: int = _unpack_long_long(data, at)[0]
+    return number
+
+
+def read_short_string(data: bytes, at: int) -> str:
+    return data[at + 1 : at + 1 + data[at]].decode("utf-8", "surrogateescape")
+
+
+def read_headers(header: bytes) -> dict[str, Any]:
+    """The headers in a content header, without decoding the other properties."""
+    flags = header[_PROPERTIES_AT - 2]
+    if not flags & 0x20:
+        return {}
+    at = _PROPERTIES_AT
+    if flags & 0x80:
+        at += 1 + header[at]
+    if flags & 0x40:
+        at += 1 + header[at]
+    return decode_table(header, at)[0]
