@@ -17,6 +17,8 @@ from amqpg.errors import TLSError
 if TYPE_CHECKING:
     from ssl import SSLContext
 
+_ADD_CERTIFICATE = "add TLS(certificate=...), or certfile in the URL"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TLS:
@@ -26,13 +28,12 @@ class TLS:
     reconnect picks up a renewed certificate.
     """
 
-    cafile: str | os.PathLike[str] | None = None
+    ca: str | os.PathLike[str] | None = None
     """A PEM file of the CAs to trust, in place of the system's."""
-    certfile: str | os.PathLike[str] | None = None
-    """A PEM file with the client's certificate chain, and its key unless `keyfile` has it."""
-    keyfile: str | os.PathLike[str] | None = None
-    password: str | bytes | None = field(default=None, repr=False)
-    """The password of the key."""
+    certificate: str | os.PathLike[str] | None = None
+    """A PEM file of the client's certificate chain. It may hold the key too."""
+    key: str | os.PathLike[str] | None = None
+    key_password: str | bytes | None = field(default=None, repr=False)
     server_name: str | Literal[False] | None = None
     """The name to ask for and check, in place of the dialled host. False does neither."""
     verify: bool = True
@@ -43,8 +44,8 @@ class TLS:
     def __post_init__(self) -> None:
         # An unset environment variable must not be what turns a check off.
         if not isinstance(self.verify, bool):
-            raise TLSError("TLS verify is True or False; to trust a private CA, pass cafile=")
-        for name in ("cafile", "certfile", "keyfile", "server_name"):
+            raise TLSError("TLS verify is True or False; to trust a private CA, pass ca=")
+        for name in ("ca", "certificate", "key", "server_name"):
             if getattr(self, name) == "":
                 raise TLSError(f"TLS {name} is empty; give it a value or leave it out")
         if self.server_name is not False and not isinstance(self.server_name, str | None):
@@ -56,7 +57,7 @@ class TLS:
         # Not isinstance: patching rebinds ssl.SSLContext to a subclass, which older contexts fail.
         if not hasattr(context, "wrap_bio"):
             raise TLSError(f"tls= takes amqpg.TLS or ssl.SSLContext, not {type(context).__name__}")
-        if self.cafile or self.certfile or self.keyfile or self.password or not self.verify:
+        if self.ca or self.certificate or self.key or self.key_password or not self.verify:
             raise TLSError(
                 "your own SSLContext is never modified, so CA, certificate, key and verify "
                 "settings cannot go with it, in TLS() or in the URL; set them on the context"
@@ -72,10 +73,10 @@ def check_tls(address: Address, tls: TLS | SSLContext | None) -> TLS | None:
             raise TLSError(f"tls= was given, but the URL of {address} is plain; use amqps://")
         return None
     options = replace(tls if isinstance(tls, TLS) else TLS(context=tls), **address.tls)
-    if options.certfile is None and (options.keyfile or options.password):
-        raise TLSError("a TLS key or key password needs its certificate; add certfile")
-    if address.mechanisms == ("EXTERNAL",) and not (options.certfile or options.context):
-        raise TLSError("auth_mechanism=external logs in with a client certificate; add certfile")
+    if options.certificate is None and (options.key or options.key_password):
+        raise TLSError(f"a TLS key or key password needs its certificate; {_ADD_CERTIFICATE}")
+    if address.mechanisms == ("EXTERNAL",) and not (options.certificate or options.context):
+        raise TLSError(f"auth_mechanism=external needs a client certificate; {_ADD_CERTIFICATE}")
     return options
 
 
@@ -97,31 +98,33 @@ def _make_context(options: TLS) -> SSLContext:
     import ssl
 
     try:
-        context = ssl.create_default_context(cafile=options.cafile and os.fspath(options.cafile))
+        context = ssl.create_default_context(cafile=options.ca and os.fspath(options.ca))
     except OSError as error:
         raise TLSError(
-            f"cannot load the CA file {str(options.cafile)!r}, which must be PEM: {error}"
+            f"cannot load the CA file {str(options.ca)!r}, which must be PEM: {error}"
         ) from error
     context.check_hostname = options.verify and options.server_name is not False
     if not options.verify:
         context.verify_mode = ssl.CERT_NONE
-    if options.certfile is not None:
-        _load_certificate(context, options.certfile, options)
+    if options.certificate is not None:
+        _load_certificate(context, options.certificate, options)
     return context
 
 
-def _load_certificate(context: SSLContext, certfile: str | os.PathLike[str], options: TLS) -> None:
-    key = repr(str(options.keyfile or certfile))
+def _load_certificate(
+    context: SSLContext, certificate: str | os.PathLike[str], options: TLS
+) -> None:
+    key = repr(str(options.key or certificate))
 
     def refuse_to_prompt() -> NoReturn:  # Left to itself, OpenSSL asks on the terminal.
         raise TLSError(f"the key in {key} is encrypted; give its password")
 
     try:
-        context.load_cert_chain(certfile, options.keyfile, options.password or refuse_to_prompt)
+        context.load_cert_chain(certificate, options.key, options.key_password or refuse_to_prompt)
     except TLSError:
         raise
     except OSError as error:
         raise TLSError(
-            f"cannot load the client certificate {str(certfile)!r} with the key in {key}: {error}. "
-            "Both must be PEM and belong together, and the key's password must be right"
+            f"cannot load the client certificate {str(certificate)!r} with the key in {key}: "
+            f"{error}. Both must be PEM and belong together, and the key's password must be right"
         ) from error

@@ -187,10 +187,10 @@ _PARAMETERS: dict[str, tuple[str, _Reader]] = {
     "frame_max": ("frame_max", _integer(4096, 2**32 - 1, or_zero=True)),
 }
 _TLS_PARAMETERS: dict[str, tuple[str | None, _Reader]] = {
-    "cacertfile": ("cafile", _text),
-    "certfile": ("certfile", _text),
-    "keyfile": ("keyfile", _text),
-    "password": ("password", _text),
+    "cacertfile": ("ca", _text),
+    "certfile": ("certificate", _text),
+    "keyfile": ("key", _text),
+    "password": ("key_password", _text),
     "verify": ("verify", _one_of(verify_peer=True, verify_none=False)),
     "server_name_indication": ("server_name", _server_name),
     "depth": (None, _depth),

@@ -68,10 +68,10 @@ def test_tls_parameters_are_read_and_password_is_the_keys():
     )
     assert at.password == "login"
     assert at.tls == {
-        "cafile": "/etc/c++/ca.pem",
-        "certfile": "c.pem",
-        "keyfile": "k.pem",
-        "password": "a&b=",
+        "ca": "/etc/c++/ca.pem",
+        "certificate": "c.pem",
+        "key": "k.pem",
+        "key_password": "a&b=",
         "verify": True,
         "server_name": "other",
     }
