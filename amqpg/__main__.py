@@ -1,0 +1,4 @@
+from amqpg.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="amqpg")

@@ -1,0 +1,112 @@
+"""`amqpg serve`"""
+
+from __future__ import annotations
+
+import json
+import resource
+import signal
+import time
+from typing import Any
+
+import click
+
+from amqpg.broker import Broker
+from amqpg.cli import broker_options
+from amqpg.cli.broker_options import option
+from amqpg.cli.terminal import log_to_stderr, printable, progress
+from amqpg.net.hub import Signal
+
+_SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and logins under way
+
+
+@click.command()
+@broker_options.content_options
+@option("--in-memory", is_flag=True, help="Write no file, and forget everything on stopping.")
+@broker_options.settings_options
+@broker_options.tls_options
+@broker_options.hook_options
+@option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="warning",
+    help="What to log to standard error.",
+)
+@option("--json", "as_json", is_flag=True, help="Write the ready line as JSON.")
+def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
+    """Run a broker until SIGTERM or Ctrl-C.
+
+    It writes one line to standard output once clients can connect. Unless told otherwise it is
+    durable in ./amqpg-data, listens on this machine only, and admits guest with password guest.
+
+    \b
+    Examples:
+      amqpg serve --in-memory --port 0
+      amqpg serve --data-dir /var/lib/amqpg --status-port 15672
+      amqpg serve --host 0.0.0.0 --user app --password-file /run/secrets/amqp
+
+    A SIZE is written like 4096, 500MB or 2GiB.
+    """
+    if in_memory and broker_options.was_given("data_dir"):
+        raise click.UsageError("--in-memory keeps no --data-dir; give one of the two")
+    log_to_stderr(log_level)
+    flags["users"] = broker_options.take_users(flags)
+    flags["tls"] = broker_options.take_tls(flags)
+    flags["vhosts"] = ["/", *flags["vhosts"]]
+    data_dir = flags.pop("data_dir")
+    flags.pop("definitions")
+    recovery = _RecoveryProgress()
+    broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
+    _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
+
+    stop = Signal()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with broker:
+        recovery.close()
+        click.echo(_ready_json(broker) if as_json else _ready_line(broker))
+        stop.wait()
+
+
+def _ready_line(broker: Broker) -> str:
+    line = f"amqpg ready on {broker.url}"
+    if broker.port is not None and broker.tls_port is not None:
+        line += f" and {broker.tls_url}"
+    line += " (in memory)" if broker.data_dir is None else f" (data in {broker.data_dir})"
+    return printable(line)
+
+
+def _ready_json(broker: Broker) -> str:
+    return json.dumps(
+        {
+            "url": broker.url,
+            "port": broker.port,
+            "tls_url": broker.tls_url if broker.tls_port else None,
+            "data_dir": broker.data_dir and str(broker.data_dir),
+        }
+    )
+
+
+def _raise_descriptor_limit(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _RecoveryProgress:
+    """A bar for a long recovery. A short one does not pay for importing it."""
+
+    def __init__(self) -> None:
+        self._show_at = time.monotonic() + 1.0
+        self._bar: Any = None
+
+    def update(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        elif time.monotonic() >= self._show_at:
+            self._bar = progress("recovering", total, initial=done, unit="B", unit_scale=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
