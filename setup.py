@@ -10,7 +10,7 @@ from setuptools.errors import BaseError, CCompilerError
 
 
 def read_version():
-    source = Path("amqpg/__init__.py").read_text(encoding="utf-8")
+    source = Path("amqpg/version.py").read_text(encoding="utf-8")
     return re.search(r'^__version__ = "(.+)"$', source, re.MULTILINE)[1]
 
 
