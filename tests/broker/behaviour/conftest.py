@@ -5,7 +5,7 @@ import pytest
 from tests.support.peer import Peer
 
 
-@pytest.fixture(params=["memory", pytest.param("rabbitmq", marks=pytest.mark.interop)])
+@pytest.fixture(params=["memory", "disk", pytest.param("rabbitmq", marks=pytest.mark.interop)])
 def kind(request):
     return request.param
 

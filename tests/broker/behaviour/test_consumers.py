@@ -181,7 +181,9 @@ def test_a_single_active_consumer_gets_all_until_it_leaves(channel, new_queue):
     assert takers(channel.take(5)) == "xxxyy"
 
 
-@pytest.mark.parametrize("kind", ["memory"])  # this cancel crashes the queue on RabbitMQ 3.10
+@pytest.mark.parametrize(
+    "kind", ["memory", "disk"]
+)  # this cancel crashes the queue on RabbitMQ 3.10
 def test_a_full_active_consumer_keeps_its_backlog_for_the_next(channel, new_queue):
     queue = new_queue(SINGLE_ACTIVE)
     channel.qos(2)

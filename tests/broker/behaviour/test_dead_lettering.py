@@ -57,7 +57,7 @@ def test_a_dead_letter_tells_its_story(
     assert type(death["count"]) is type(letter.headers["mine"]) is LongLong
 
 
-@pytest.mark.parametrize("kind", ["memory"])  # RabbitMQ has these headers from 3.13
+@pytest.mark.parametrize("kind", ["memory", "disk"])  # RabbitMQ has these headers from 3.13
 def test_the_last_death_is_named(channel, new_queue, dead, to_dead, arrivals):
     second = new_queue(to_dead | {"x-message-ttl": 0})
     first = new_queue(towards(second) | {"x-max-length": 0})
@@ -132,7 +132,7 @@ def test_a_full_queue_does_not_feed_itself(channel, name):
     assert channel.bodies(queue) == ["c"]
 
 
-@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize("kind", ["memory", "disk"])
 @pytest.mark.parametrize("cause", [{"x-max-length": 0}, {"x-message-ttl": 0}], ids=str)
 def test_a_long_chain_needs_no_deep_stack(channel, new_queue, dead, arrivals, cause):
     queue = dead
@@ -200,7 +200,7 @@ def test_without_its_exchange_a_dead_letter_is_dropped(peer, channel, new_queue,
     assert queue_exists(peer, queue)
 
 
-@pytest.mark.parametrize("kind", ["memory"])  # some of these crash RabbitMQ's queue
+@pytest.mark.parametrize("kind", ["memory", "disk"])  # some of these crash RabbitMQ's queue
 @pytest.mark.parametrize(
     "forged",
     ["text", None, {}, [1], [{}], [[]], [{"queue": [], "reason": {}, "count": "many"}]],
@@ -213,7 +213,7 @@ def test_a_malformed_x_death_does_no_harm(channel, new_queue, dead, to_dead, arr
     assert (newest["queue"], newest["count"]) == (queue, 1)
 
 
-@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize("kind", ["memory", "disk"])
 @pytest.mark.parametrize("count", ["many", None, 1.5, 2**63 - 1])
 def test_a_malformed_death_count_does_no_harm(channel, new_queue, dead, to_dead, arrivals, count):
     queue = new_queue(to_dead)

@@ -13,7 +13,7 @@ def test_an_unknown_exchange_type_closes_only_the_channel(channel, name, kind):
     assert "exchange type 'x-delayed-message'" in caught.value.text
 
 
-@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize("kind", ["memory", "disk"])
 def test_a_stream_is_refused(new_queue):
     with closes_channel(406) as caught:
         new_queue({"x-queue-type": "stream"})

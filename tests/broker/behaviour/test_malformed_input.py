@@ -83,7 +83,7 @@ def test_the_close_names_the_fault(peer, channel, stranger, case):
     stranger.sync()
 
 
-@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize("kind", ["memory", "disk"])
 @pytest.mark.parametrize("case", ANSWERED_BY_AMQPG)
 def test_the_close_names_the_fault_where_rabbitmq_does_not(peer, channel, stranger, case):
     codes, data = ANSWERED_BY_AMQPG[case]

@@ -64,7 +64,7 @@ def test_topic_patterns(channel, queue, new_exchange, pattern, matches):
     assert routed(channel, exchange, queue, KEYS) == matches
 
 
-@pytest.mark.parametrize("kind", ["memory"])  # RabbitMQ would backtrack for years
+@pytest.mark.parametrize("kind", ["memory", "disk"])  # RabbitMQ would backtrack for years
 @pytest.mark.parametrize("word", ["#", "#.a", "#.*"])
 def test_many_hashes_do_not_blow_up(channel, queue, new_exchange, word):
     exchange = new_exchange("topic")
