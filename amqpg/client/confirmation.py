@@ -7,12 +7,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from amqpg.client.workers import Notifier
-from amqpg.errors import Error, PublishError, Timeout
+from amqpg.codec.content import read_short_string
+from amqpg.errors import Error, NotSent, PublishError, Timeout, Unconfirmed
 from amqpg.net.hub import Signal, native_rlock
 
 if TYPE_CHECKING:
     from amqpg.client.wire import Wire
 
+#: About what a message's objects weigh, so that the buffer bounds empty messages too.
+_WEIGHT = 512
 _MOST_KEPT = 1000
 
 
@@ -87,19 +90,65 @@ class Confirmation:
 class Publish(Confirmation):
     """A confirmation as its publisher sees it, with the message."""
 
-    __slots__ = ("exchange", "route", "header", "body", "size", "deadline", "wire", "is_wanted")
+    __slots__ = (
+        "is_awaited",
+        "exchange",
+        "route",
+        "header",
+        "body",
+        "size",
+        "deadline",
+        "is_wanted",
+        "wire",
+    )
 
-    exchange: str
-    route: bytes
-    header: bytes
-    body: bytes
-    #: What it counts for in the buffer.
-    size: int
-    deadline: float
-    #: The wire that it was last written to. Until there is one, it has certainly not arrived.
-    wire: Wire | None
-    #: If given, asked just before the message is written.
-    is_wanted: Callable[[], bool] | None
+    def __init__(
+        self,
+        outcomes: Outcomes,
+        is_awaited: bool,
+        exchange: str,
+        route: bytes,
+        header: bytes,
+        body: bytes,
+        deadline: float,
+        is_wanted: Callable[[], bool] | None,
+    ) -> None:
+        Confirmation.__init__(self, outcomes, is_awaited)
+        self.is_awaited = is_awaited
+        self.exchange = exchange
+        self.route = route
+        self.header = header
+        self.body = body
+        self.size = len(header) + len(body) + _WEIGHT
+        self.deadline = deadline
+        #: If given, asked just before the message is written.
+        self.is_wanted = is_wanted
+        #: The wire that it was last written to. Until there is one, it has certainly not arrived.
+        self.wire: Wire | None = None
+
+    def describe(self) -> str:
+        key = read_short_string(self.route, 7 + self.route[6])
+        return f"the message for exchange {self.exchange!r} with routing key {key!r}"
+
+    def failure(self, reason: str, cause: Error | None) -> PublishError:
+        error = (
+            NotSent(f"{self.describe()} was not sent: {reason}")
+            if self.wire is None
+            else Unconfirmed(
+                f"{self.describe()} got no confirm, and may or may not have arrived: {reason}"
+            )
+        )
+        error.__cause__ = cause
+        return error
+
+    def fail(self, reason: str, cause: Error | None = None) -> None:
+        if not self.done:
+            self.end(self.failure(reason, cause))
+
+    def empty(self) -> int:
+        """Let go of the bytes, which a kept confirmation would pin; return the room they took."""
+        self.header = self.body = b""
+        return self.size
 
     def end(self, error: Error | None) -> None:
         """On the I/O hub. Only the first outcome counts."""

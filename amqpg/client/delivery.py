@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -151,6 +150,3 @@ class Intake(Listener):
     def on_close(self, error: Error) -> None:
         self.unsettled.clear()
         self.wiring.intakes.discard(self)
-
-
-Sink = Callable[[Delivery], None]

@@ -1,13 +1,19 @@
-"""Which addresses to dial, and in what order."""
+"""Which addresses to dial, in what order, and the TCP connection to one of them."""
 
 from __future__ import annotations
 
+import _socket
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import gevent.socket
 
 from amqpg.client.settings import Settings, read_urls
 from amqpg.client.url import Address
 from amqpg.errors import ConnectError, Error
-from amqpg.net.hub import Signal, spawn_worker
+from amqpg.net.hub import Signal, spawn_worker, start_native_thread
+
+T = TypeVar("T")
 
 
 def addresses_to_try(settings: Settings, last: Address | None) -> list[Address]:
@@ -21,24 +27,64 @@ def addresses_to_try(settings: Settings, last: Address | None) -> list[Address]:
 
 def _ask(function: Callable[[], str | Sequence[str]], settings: Settings) -> list[Address]:
     """The function is user code, and may block on a secret store, so a worker calls it."""
-    answers: list[list[Address] | Error] = []
-    answered = Signal()
+    try:
+        urls = _call_elsewhere(spawn_worker, function, settings.connect_timeout)
+    except Error:
+        raise
+    except Exception as error:  # its text may quote a secret, so only the traceback carries it
+        name = type(error).__name__
+        raise ConnectError(f"the function that gives the URL failed with {name}") from error
+    return read_urls(urls, settings.tls)
 
-    def ask() -> None:
+
+def dial(address: Address) -> gevent.socket.socket:
+    """Connect to the first of the host's addresses that answers. The caller sets the deadline."""
+
+    def look_up() -> list[Any]:
+        return list(_socket.getaddrinfo(address.host, address.port, 0, _socket.SOCK_STREAM))
+
+    # Not gevent's resolver: its thread pool may be full of callers who wait for this connection,
+    # and it cannot be started once the interpreter has begun to exit.
+    *others, last = _call_elsewhere(start_native_thread, look_up, None)
+    for family, *_, endpoint in others:
         try:
-            answers.append(read_urls(function(), settings.tls))
-        except Error as error:
-            answers.append(error)
-        except Exception as error:
-            # Its text may quote a secret, so only the traceback carries it.
-            failure = ConnectError(f"the function that gives the URL raised {type(error).__name__}")
-            failure.__cause__ = error
-            answers.append(failure)
-        answered.set()
+            return _connect(family, endpoint)
+        except OSError:
+            continue
+    return _connect(last[0], last[-1])
 
-    spawn_worker(ask)
-    if not answered.wait(settings.connect_timeout):
-        raise ConnectError(f"the function that gives the URL took {settings.connect_timeout:g} s")
-    if isinstance(answers[0], Error):
-        raise answers[0]
-    return answers[0]
+
+def _connect(family: int, endpoint: Any) -> gevent.socket.socket:
+    socket = gevent.socket.socket(family)
+    try:
+        socket.settimeout(None)
+        socket.connect(endpoint)
+    except BaseException:
+        socket.close()
+        raise
+    return socket
+
+
+def _call_elsewhere(
+    start: Callable[[Callable[[], None]], None], function: Callable[[], T], timeout: float | None
+) -> T:
+    results: list[T] = []
+    errors: list[Exception] = []
+    finished = Signal()
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except Exception as error:
+            errors.append(error)
+        finished.set()
+
+    try:
+        start(call)
+    except RuntimeError:  # Python 3.12 starts no thread during the flush at exit
+        call()
+    if not finished.wait(timeout):
+        raise TimeoutError
+    if errors:
+        raise errors[0]
+    return results[0]

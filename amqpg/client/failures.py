@@ -13,7 +13,7 @@ from amqpg.client.copies import copy_properties
 from amqpg.client.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.subscription import Subscription
 from amqpg.codec import methods
-from amqpg.errors import EncodeError, Error, NotFound, Unroutable
+from amqpg.errors import ChannelError, EncodeError, Error, Unroutable
 
 if TYPE_CHECKING:
     from amqpg.client.wiring import Wiring
@@ -108,7 +108,7 @@ class ErrorPolicy:
             if target and target != node.name:
                 self._wiring.request(methods.QueueDeclare(queue=target, passive=True))
                 return True
-        except NotFound:
+        except ChannelError:
             pass
         return False
 

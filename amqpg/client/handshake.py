@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import gevent
-import gevent.socket
 
+from amqpg.client.dialling import dial
 from amqpg.client.settings import Settings
 from amqpg.client.tls import prepare_tls
 from amqpg.client.url import Address
@@ -55,9 +55,7 @@ class Handshake:
         seconds = address.connect_timeout or self._settings.connect_timeout
         try:
             with gevent.Timeout(seconds, TimeoutError(f"no answer within {seconds:g} s")):
-                self.transport = Transport(
-                    gevent.socket.create_connection((address.host, address.port))
-                )
+                self.transport = Transport(dial(address))
                 try:
                     on_socket(self.transport)
                     if tls is not None:
@@ -70,7 +68,7 @@ class Handshake:
             raise ConnectError(
                 f"{address} does not speak AMQP 0-9-1 ({error}); check the port and the scheme"
             ) from error
-        except (OSError, UnicodeError) as error:
+        except (OSError, ValueError) as error:
             if _is_tls_refusal(error):
                 raise TLSError(f"TLS with {address} failed: {error}") from error
             raise ConnectError(f"cannot connect to {address}: {error}") from error

@@ -41,13 +41,13 @@ class Preparation:
         self._line.close()
 
     def _run(self) -> None:
-        publisher = self._publisher
+        messages = self._publisher.queue.messages
         try:
-            if publisher.queue and not publisher.queue[0].done:
-                self._prepare(publisher.queue[0])
+            if messages and not messages[0].done:
+                self._prepare(messages[0])
         finally:
             self._is_running = False
-        publisher.pump()
+        self._publisher.pump()
 
     def _prepare(self, head: Publish) -> None:
         publisher, sockets = self._publisher, self._sockets
@@ -76,7 +76,7 @@ class Preparation:
             wire.listener, self._publisher.wire = self._publisher, wire
 
     def _look_for_exchange(self, session: Session, head: Publish) -> None:
-        last = self._publisher.sequence
+        last = self._publisher.queue.sequence
         try:
             look = methods.ExchangeDeclare(exchange=head.exchange, passive=True)
             self._line.request(session, look, head.deadline)
@@ -91,13 +91,13 @@ class Preparation:
 
     def _refuse(self, exchange: str, last: int, error: NotFound) -> None:
         """One answer does for the run of messages that were waiting for it when it was asked."""
-        publisher = self._publisher
-        while publisher.queue:
-            message = publisher.queue[0]
+        messages = self._publisher.queue.messages
+        while messages:
+            message = messages[0]
             if message.exchange != exchange or message.sequence > last:
                 return
             if message.wire is None:
                 message.end(NotFound(error.reply_code, error.reply_text))
             else:
-                publisher.fail(message, str(error), error)
-            publisher.pump()
+                message.fail(str(error), error)
+            self._publisher.queue.free(messages.popleft().empty())

@@ -1,4 +1,4 @@
-"""One stream of publishes: a bounded buffer, a wire channel, and the confirms.
+"""One stream of publishes: a bounded queue, a wire channel, and the confirms.
 
 A caller on any thread appends a whole encoded message to the queue, in one step, and may then wait.
 All the rest happens on the I/O hub, which alone decides outcomes, deadlines included:
@@ -10,71 +10,49 @@ All the rest happens on the I/O hub, which alone decides outcomes, deadlines inc
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from amqpg.client.confirmation import Outcomes, Publish
+from amqpg.client.confirms import Confirms
 from amqpg.client.message import Returned
 from amqpg.client.outgoing import encode_header
 from amqpg.client.preparation import Preparation
-from amqpg.client.returns import Returns
+from amqpg.client.sendqueue import SendQueue
 from amqpg.client.sockets import Sockets
 from amqpg.client.telemetry import instruments
-from amqpg.client.waiting import FOREVER, Changes
+from amqpg.client.waiting import FOREVER
 from amqpg.client.wire import Listener, Wire
 from amqpg.codec import methods
-from amqpg.codec.content import encode_route, frame_publish, read_short_string
+from amqpg.codec.content import encode_route, frame_publish
 from amqpg.codec.frames import OVERHEAD
-from amqpg.errors import (
-    ChannelError,
-    Closed,
-    ConnectionLost,
-    EncodeError,
-    Error,
-    Nacked,
-    NotSent,
-    Unconfirmed,
-    Unroutable,
-)
-from amqpg.net.hub import let_others_run, native_rlock, seconds_until
+from amqpg.errors import ChannelError, ConnectionLost, EncodeError, Error, Unconfirmed
+from amqpg.net.hub import let_others_run, seconds_until
 
-#: About what a message's objects weigh, so that the buffer bounds empty messages too.
-_WEIGHT = 512
 #: Beyond this much unsent on the socket, messages stay queued, where they are safely `NotSent`.
 _HIGH_WATER = 2**18
 _MOST_WAITING_CALLBACKS = 50_000
 #: How much longer than its deadline another thread waits for the I/O hub, which may be stalled.
-_GRACE = 0.5
+_GRACE = 2.0
 
 
 class Publisher(Listener):
     __slots__ = (
         "sockets",
         "outcomes",
-        "wire",
         "queue",
-        "sequence",
+        "wire",
         "_confirm",
         "_republish",
         "_on_return",
         "_preparation",
-        "_lock",
-        "_room",
-        "_buffered",
-        "_max_buffer",
+        "_confirms",
         "_is_pump_due",
-        "_is_flowing",
-        "_unconfirmed",
-        "_next_tag",
-        "_oldest_tag",
-        "_returns",
-        "_first_deadline",
+        "_is_held",
+        "_is_finishing",
         "_timer",
         "_timer_deadline",
-        "_is_finishing",
-        "_closed",
     )
 
     def __init__(
@@ -87,34 +65,25 @@ class Publisher(Listener):
     ) -> None:
         self.sockets = sockets
         self.outcomes = outcomes
+        self.queue = SendQueue(sockets.settings.max_buffer)
         self.wire: Wire | None = None
-        self.queue: deque[Publish] = deque()
-        self.sequence = 0
         self._confirm = confirm
         self._republish = republish
         self._on_return = on_return
         self._preparation = Preparation(self)
-        # Callers change `sequence`, `_buffered`, `_first_deadline` and the queue's tail under this.
-        self._lock = native_rlock()
-        self._room = Changes()
-        self._buffered = 0
-        self._max_buffer = sockets.settings.max_buffer
+        self._confirms = Confirms()
         self._is_pump_due = False
-        self._is_flowing = False
-        self._unconfirmed: dict[int, Publish] = {}
-        self._next_tag = self._oldest_tag = 1
-        self._returns = Returns()
-        self._first_deadline = self._timer_deadline = FOREVER
-        self._timer: Any = None
+        self._is_held = False
         self._is_finishing = False
-        self._closed: str | None = None
+        self._timer: Any = None
+        self._timer_deadline = FOREVER
 
     # For callers, on any thread
 
     def publish(
         self,
         exchange: str,
-        routing_key: str,
+        key: str,
         body: bytes,
         properties: Any,
         mandatory: bool,
@@ -122,37 +91,41 @@ class Publisher(Listener):
         wait: bool,
         is_wanted: Callable[[], bool] | None = None,
     ) -> Publish:
+        route = encode_route(exchange, key, mandatory)
         telemetry = instruments()
         if telemetry is None:
-            message = self._compose(exchange, routing_key, body, properties, mandatory, wait)
-            self._submit(message, timeout, is_wanted)
-            if message._seen:
-                self._await(message)
-            return message
+            message = self._submit(exchange, route, body, properties, timeout, wait, is_wanted)
+            return self._await(message) if message.is_awaited else message
         ids = properties.get("message_id"), properties.get("correlation_id")
-        with telemetry.publish(self.sockets.peer, exchange, routing_key, len(body), *ids) as span:
+        with telemetry.publish(self.sockets.peer, exchange, key, len(body), *ids) as span:
             properties["headers"] = span.inject(properties.get("headers"))
-            message = self._compose(exchange, routing_key, body, properties, mandatory, wait)
-            self._submit(message, timeout, is_wanted)
+            message = self._submit(exchange, route, body, properties, timeout, wait, is_wanted)
             span.sent(message.sequence)
-            if message._seen:
-                self._await(message)
-            return message
+            return self._await(message) if message.is_awaited else message
 
-    def _compose(
-        self, exchange: str, key: str, body: bytes, properties: Any, mandatory: bool, wait: bool
+    def _submit(
+        self,
+        exchange: str,
+        route: bytes,
+        body: bytes,
+        properties: Any,
+        timeout: float | None,
+        wait: bool,
+        is_wanted: Callable[[], bool] | None,
     ) -> Publish:
-        route = encode_route(exchange, key, mandatory)
         header = encode_header(len(body), properties)
         if wait and not self._confirm:
             wait = not self._goes_straight_out(exchange, len(header))
-        message = Publish(self.outcomes, wait)
-        message.exchange = exchange
-        message.route = route
-        message.header = header
-        message.body = body
-        message.size = len(header) + len(body) + _WEIGHT
-        message.wire = None
+        deadline = monotonic() + self.sockets.settings.seconds(timeout)
+        message = Publish(self.outcomes, wait, exchange, route, header, body, deadline, is_wanted)
+        if self.queue.sequence & 255 == 255:
+            self._keep_pace(message)
+        if not self.queue.add(message):
+            sockets = self.sockets
+            raise message.failure(f"the buffer stayed full: {sockets.trouble()}", sockets.cause())
+        if not self._is_pump_due:
+            self._is_pump_due = True
+            self.sockets.io.call_soon(self.pump)
         return message
 
     def _goes_straight_out(self, exchange: str, header_size: int) -> bool:
@@ -160,119 +133,95 @@ class Publisher(Listener):
         wire = self.wire
         return (
             wire is not None
-            and self._is_flowing
+            and not self._is_held
+            and wire.session.blocked is None
             and exchange in wire.session.exchanges
             and header_size + OVERHEAD <= wire.session.frame_max
         )
 
-    def _submit(
-        self, message: Publish, timeout: float | None, is_wanted: Callable[[], bool] | None
-    ) -> None:
-        message.deadline = deadline = monotonic() + self.sockets.settings.seconds(timeout)
-        message.is_wanted = is_wanted
-        if self.sequence & 255 == 255 and not message._seen:  # a loop of these must not hog the hub
+    def _keep_pace(self, message: Publish) -> None:
+        """A loop of publishes must neither hog the hub nor outrun its callbacks without bound."""
+        if not message.is_awaited:
             let_others_run()
-            if len(self.outcomes.callbacks.backlog) > _MOST_WAITING_CALLBACKS:
-                self.outcomes.callbacks.catch_up(deadline)
-        while not self._admit(message):
-            if not self._room.wait(self._has_room, deadline):
-                raise self._not_sent(message, f"the buffer stayed full: {self.sockets.trouble()}")
-        if not self._is_pump_due:
-            self._is_pump_due = True
-            self.sockets.io.call_soon(self.pump)
+        if len(self.outcomes.callbacks.backlog) > _MOST_WAITING_CALLBACKS:
+            self.outcomes.callbacks.catch_up(message.deadline)
 
-    def _admit(self, message: Publish) -> bool:
-        with self._lock:
-            if self._closed is not None:
-                raise Closed(self._closed)
-            if self._buffered >= self._max_buffer:
-                return False
-            self._buffered += message.size
-            self.sequence = message.sequence = self.sequence + 1
-            if message.deadline < self._first_deadline:
-                self._first_deadline = message.deadline
-            self.queue.append(message)
-        return True
-
-    def _has_room(self) -> bool:
-        return self._buffered < self._max_buffer or self._closed is not None
-
-    def _await(self, message: Publish) -> None:
+    def _await(self, message: Publish) -> Publish:
         io = self.sockets.io
         try:
             if io.is_current():
                 message.park()
             elif not message.settles_within(seconds_until(message.deadline) + _GRACE):
-                raise Unconfirmed(f"{_describe(message)} has no outcome: the I/O hub is stalled")
+                raise Unconfirmed(f"{message.describe()} has no outcome: the I/O hub is stalled")
         except BaseException:
             if io.is_current():
-                self.fail(message, "its caller stopped waiting")
+                message.fail("its caller stopped waiting")
             else:
-                io.call_soon(self.fail, message, "its caller stopped waiting")
+                io.call_soon(message.fail, "its caller stopped waiting")
             raise
-        if message._error is not None:
-            raise message._error
+        if message.error is not None:
+            raise message.error
+        return message
 
     # Writing
 
     def pump(self) -> None:
         """Write what is queued, as far as the wire, the broker and the socket allow."""
         self._is_pump_due = False
-        queue = self.queue
+        try:
+            self._is_held = not self._write_queued()
+        except KeyboardInterrupt:  # it may have come between a write and the count of it
+            if self.wire is not None:
+                self.wire.session.drop("a write was interrupted")
+            raise
+        if self.queue.first_deadline < self._timer_deadline:
+            self._set_timer(self.queue.first_deadline)
+
+    def _write_queued(self) -> bool:
+        """Return whether the queue was emptied. If not, something will pump again."""
+        messages = self.queue.messages
         freed = 0
-        is_held = False
-        while queue and not is_held:
-            message = queue[0]
-            wire = self.wire
+        while messages:
+            message = messages[0]
             if not message.done:
-                if wire is None or message.exchange not in wire.session.exchanges:
-                    self._preparation.start()
-                    is_held = True
-                elif wire.session.blocked is not None:
-                    is_held = True
-                elif wire.session.transport.pending > _HIGH_WATER:
-                    wire.session.when_drained(self.pump)
-                    is_held = True
-                elif self._write(wire, message):
-                    queue.popleft()
-                    continue
-            if not is_held:
-                freed += _empty(queue.popleft())
-        self._is_flowing = not is_held
-        self._free(freed)
-        if self._first_deadline < self._timer_deadline:
-            self._set_timer(self._first_deadline)
+                wire = self._clear_way(message)
+                if wire is None:
+                    break
+                self._write(wire, message)
+            messages.popleft()
+            if message.done:
+                freed += message.empty()
+        self.queue.free(freed)
+        return not messages
 
-    def _write(self, wire: Wire, message: Publish) -> bool:
-        """Return whether the message now waits for a confirm. If not, it is done."""
-        session = wire.session
-        if len(message.header) + OVERHEAD > session.frame_max:
-            most = session.frame_max - OVERHEAD
-            reason = f"headers and properties take {len(message.header)} bytes; {most} fit a frame"
-            message.end(EncodeError(reason))
-            return False
-        if message.is_wanted is not None and not message.is_wanted():
-            self.fail(message, "it is no longer wanted")
-            return False
-        session.transport.write(
-            frame_publish(
-                wire.number, message.route, message.header, message.body, session.frame_max
+    def _clear_way(self, message: Publish) -> Wire | None:
+        wire = self.wire
+        if wire is None or message.exchange not in wire.session.exchanges:
+            self._preparation.start()
+        elif wire.session.transport.pending > _HIGH_WATER:
+            wire.session.when_drained(self.pump)
+        elif wire.session.blocked is None:
+            return wire
+        return None
+
+    def _write(self, wire: Wire, message: Publish) -> None:
+        frame_max = wire.session.frame_max
+        if len(message.header) + OVERHEAD > frame_max:
+            size, most = len(message.header), frame_max - OVERHEAD
+            message.end(
+                EncodeError(f"headers and properties take {size} bytes; {most} fit a frame")
             )
-        )
-        message.wire = wire
-        if not self._confirm:
-            message.end(None)
-            return False
-        self._unconfirmed[self._next_tag] = message
-        self._next_tag += 1
-        return True
-
-    def _free(self, size: int) -> None:
-        if size:
-            with self._lock:
-                self._buffered -= size
-            if self._buffered < self._max_buffer:
-                self._room.notify()
+        elif message.is_wanted is not None and not message.is_wanted():
+            message.fail("it is no longer wanted")
+        else:
+            message.wire = wire
+            wire.session.transport.write(
+                frame_publish(wire.number, message.route, message.header, message.body, frame_max)
+            )
+            if self._confirm:
+                self._confirms.add(message)
+            else:
+                message.end(None)
 
     def set_up(self, wire: Wire) -> None:
         """Make a new wire ready for this publisher. May block."""
@@ -282,57 +231,27 @@ class Publisher(Listener):
     # What the broker says
 
     def on_confirm(self, tag: int, multiple: bool, acked: bool) -> None:
-        freed = 0
-        if multiple:
-            last = min(tag or self._next_tag, self._next_tag - 1)
-            while self._oldest_tag <= last:
-                freed += self._settle(self._oldest_tag, acked)
-                self._oldest_tag += 1
-        else:
-            freed = self._settle(tag, acked)
-            if not self._unconfirmed:
-                self._oldest_tag = self._next_tag
-        self._free(freed)
-
-    def _settle(self, tag: int, acked: bool) -> int:
-        message = self._unconfirmed.pop(tag, None)
-        if message is None:
-            return 0
-        returns = self._returns
-        if not acked:
-            message.end(Nacked(f"the broker refused {_describe(message)}; a queue may be full"))
-        elif returns.waiting and returns.claim(message.route, message.header, message.body):
-            mend = "bind a queue for it, or pass mandatory=False"
-            message.end(Unroutable(f"no queue took {_describe(message)}; {mend}"))
-        else:
-            message.end(None)
-        return _empty(message)
+        self.queue.free(self._confirms.settle(tag, multiple, acked))
 
     def on_return(self, method: bytes, header: bytes, body: bytes) -> None:
         returned = Returned(method, header, body)
         if self._confirm:
-            self._returns.add(returned.exchange, returned.routing_key, header, body)
+            self._confirms.add_return(returned.exchange, returned.routing_key, header, body)
         elif self._on_return is None:
             self.sockets.events.log(logging.WARNING, "no queue took a message: %r", returned)
         self.outcomes.callbacks.call(self._on_return, returned)
 
     def on_close(self, error: Error) -> None:
-        wire, self.wire = self.wire, None
-        written = list(self._unconfirmed.values())
-        self._unconfirmed.clear()
-        self._next_tag = self._oldest_tag = 1
-        self._returns.waiting.clear()
+        written = list(self._confirms.messages.values())
+        wire, self.wire, self._confirms = self.wire, None, Confirms()
         if isinstance(error, ChannelError) and wire is not None:
             wire.session.exchanges.intersection_update([""])  # one of them may be what has gone
             self.sockets.events.log(logging.WARNING, "a publish was refused: %r", str(error))
         # Sending again what made the broker close the wire would only close the next one.
-        if self._republish and isinstance(error, ConnectionLost):
-            with self._lock:
-                self.queue.extendleft(reversed(written))
-        else:
+        if not (self._republish and isinstance(error, ConnectionLost)):
             for message in written:
-                self.fail(message, str(error), error)
-            self._free(sum(map(_empty, written)))
+                message.fail(str(error), error)
+        self.queue.put_back(written)
         self.review()
 
     def review(self) -> None:
@@ -342,29 +261,10 @@ class Publisher(Listener):
             self.fail_queued(f"the channel was closed: {sockets.trouble()}", sockets.cause())
         self.pump()
 
-    # Failing
-
-    def fail(self, message: Publish, reason: str, cause: Error | None = None) -> None:
-        if message.done:
-            return
-        if message.wire is None:
-            message.end(self._not_sent(message, reason, cause))
-        else:
-            error = Unconfirmed(f"{_describe(message)} may or may not have arrived: {reason}")
-            error.__cause__ = cause
-            message.end(error)
-
-    def fail_queued(self, reason: str, cause: Error | None = None) -> None:
-        for message in self.queue.copy():
-            self.fail(message, reason, cause)
-
-    def _not_sent(self, message: Publish, reason: str, cause: Error | None = None) -> NotSent:
-        error = NotSent(f"{_describe(message)} was not sent: {reason}")
-        error.__cause__ = cause
-        return error
+    # Deadlines
 
     def expire(self, message: Publish) -> None:
-        self.fail(message, f"its time ran out: {self.sockets.trouble()}", self.sockets.cause())
+        message.fail(f"its time ran out: {self.sockets.trouble()}", self.sockets.cause())
 
     def _set_timer(self, deadline: float) -> None:
         if self._timer is not None:
@@ -378,49 +278,43 @@ class Publisher(Listener):
     def _sweep(self) -> None:
         """One timer serves every deadline: it is set for the first, and then looks at all."""
         now, first = monotonic(), FOREVER
-        with self._lock:
-            self._first_deadline = FOREVER
-        for message in self.pending():
+        self.queue.forget_deadlines()
+        for message in self._pending():
             if message.deadline <= now:
                 self.expire(message)
             else:
                 first = min(first, message.deadline)
+        self.queue.drop_finished()
         # Resting a multiple of the time just spent keeps the cost of looking at all in bounds.
-        first = max(first, now + 10 * (monotonic() - now))
-        with self._lock:
-            queued = self.queue.copy()
-            self.queue.clear()
-            self.queue.extend([message for message in queued if not message.done])
-            self._first_deadline = min(self._first_deadline, first)
-        self._free(sum([_empty(message) for message in queued if message.done]))
-        self._set_timer(self._first_deadline)
+        self.queue.note_deadline(max(first, now + 5 * (monotonic() - now)))
+        self._set_timer(self.queue.first_deadline)
 
     # Closing
 
-    def pending(self) -> list[Publish]:
-        messages = [*self._unconfirmed.values(), *self.queue.copy()]
+    def _pending(self) -> list[Publish]:
+        messages = [*self._confirms.messages.values(), *self.queue.messages.copy()]
         return [message for message in messages if not message.done]
+
+    def fail_queued(self, reason: str, cause: Error | None = None) -> None:
+        for message in self.queue.messages.copy():
+            message.fail(reason, cause)
 
     def flush(self, deadline: float) -> bool:
         """Wait until all that was published so far has its outcome."""
         self.pump()
-        return all(each.settles_within(seconds_until(deadline)) for each in self.pending())
+        return all(each.settles_within(seconds_until(deadline)) for each in self._pending())
 
-    def stop_taking(self, reason: str = "the channel was closed") -> None:
+    def stop_taking(self) -> None:
         """The start of a close: refuse new publishes, and wait out no outage for the old ones."""
-        with self._lock:
-            self._closed = self._closed or reason
+        self.queue.close("the channel was closed")
         self._is_finishing = True
-        self._room.notify()
         self.review()
 
     def close(self) -> None:
         self.stop_taking()
-        for message in self.pending():
-            self.fail(message, f"the channel was closed: {self.sockets.trouble()}")
-        self.pump()
-        self._first_deadline = FOREVER
-        self._set_timer(FOREVER)
+        for message in self._pending():
+            message.fail(f"the channel was closed: {self.sockets.trouble()}", self.sockets.cause())
+        self._sweep()
         self.sockets.observers.discard(self.review)
         self._preparation.close()
         if self.wire is not None:
@@ -428,22 +322,7 @@ class Publisher(Listener):
 
     def disown(self, error: Error) -> None:
         """In a forked child: the outcomes are the parent's to learn."""
-        self._lock = native_rlock()
-        self._closed = str(error)
-        self._room.notify()
-        for message in self.pending():
-            message.end(Unconfirmed(f"{_describe(message)} is left to the parent process"))
-        self.queue.clear()
-        self._first_deadline = FOREVER
-        self._set_timer(FOREVER)
-
-
-def _empty(message: Publish) -> int:
-    """Let go of a finished message's bytes, which its confirmation would keep; return its size."""
-    message.header = message.body = b""
-    return message.size
-
-
-def _describe(message: Publish) -> str:
-    key = read_short_string(message.route, 7 + message.route[6])
-    return f"the message for exchange {message.exchange!r} with routing key {key!r}"
+        for message in self._pending():
+            message.end(Unconfirmed(f"{message.describe()} is left to the parent process"))
+        self.queue.disown(str(error))
+        self._sweep()

@@ -15,7 +15,7 @@ from amqpg.client.publisher import Publisher
 from amqpg.client.waiting import Changes
 from amqpg.client.wire import Wire
 from amqpg.codec import methods
-from amqpg.errors import Error, Timeout, Unconfirmed
+from amqpg.errors import Closed, ConnectionLost, Error, Timeout, Unconfirmed
 
 if TYPE_CHECKING:
     from amqpg.client.wiring import Wiring
@@ -69,9 +69,8 @@ class Caller(Publisher):
         request = f"the call to exchange {exchange!r} with routing key {routing_key!r}"
         if wire.error is None:
             raise Timeout(f"{request} got no reply within {seconds:g} s")
-        raise Unconfirmed(
-            f"{request} was sent, but no reply can come: {wire.error}"
-        ) from wire.error
+        kind = Closed if isinstance(wire.error, Closed) else ConnectionLost
+        raise kind(f"{request} was sent, but no reply can come: {wire.error}") from wire.error
 
     def set_up(self, wire: Wire) -> None:
         Publisher.set_up(self, wire)

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from amqpg.client.delivery import Delivery, Intake
 from amqpg.client.session import Session
 from amqpg.client.topology import Node, Queue, name_of
-from amqpg.client.waiting import FOREVER, Changes
+from amqpg.client.waiting import Changes
 from amqpg.client.wire import Wire
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, Closed, ConnectionLost, Error, NotFound
-from amqpg.net.hub import Signal, seconds_until
+from amqpg.net.hub import Signal
 
 if TYPE_CHECKING:
     from amqpg.client.consumer import Consumer
@@ -127,7 +127,7 @@ class Subscription:
             if not self.is_stopping:
                 raise wire.error or _cancelled(self.node)
             return
-        self.is_active = True
+        self.is_active = not self.is_stopping
         self.changes.notify()
 
     def resume(self, session: Session) -> ChannelError | None:
@@ -204,42 +204,42 @@ class Subscription:
     def ask_to_stop(self, requeue_all: bool = False) -> None:
         """From any thread, without waiting."""
         self.is_stopping = True
-        if not self.finished.is_set():
+        if requeue_all or not self.finished.is_set():
             self._sockets.io.call_soon(self.stop, requeue_all)
 
     def stop(self, requeue_all: bool = False) -> None:
         """Take no more. What user code holds can still be settled, unless `requeue_all`."""
+        feed = self._feed
+        if requeue_all and feed is not None:
+            feed.wire.close()
         if self._is_stopped:
             return
         self._is_stopped = self.is_stopping = True
         self.is_active = False
-        sockets, feed = self._sockets, self._feed
+        sockets = self._sockets
         sockets.subscriptions.pop(self, None)
         sockets.observers.discard(self._review)
         if self._is_recorded:
             sockets.topology.remove_consumer(self.node, subscribed=self._was_subscribed)
-        cancelled = None
-        if feed is not None and requeue_all:
-            feed.wire.close()
-        elif feed is not None:
-            cancelled = feed.wire.send(methods.BasicCancel(_TAG))
+        cancelled = feed.wire.send(methods.BasicCancel(_TAG)) if feed is not None else None
         self._give_back()
         self.changes.notify()
         let_go = self._wiring.hold_requests()
         sockets.io.spawn(self._finish, feed, cancelled, let_go)
 
     def _finish(self, feed: Feed | None, cancelled: Any, let_go: Callable[[], None]) -> None:
-        # No-ack deliveries keep coming until the cancel is answered, and each must be handled.
-        deadline = FOREVER if self.no_ack else monotonic() + self._sockets.settings.timeout
+        timeout = self._sockets.settings.timeout
+        if self.no_ack:  # the answer may be stuck behind deliveries whose handlers make requests
+            let_go()
         if feed is not None:
-            if cancelled is not None:
-                cancelled.wait(None if self.no_ack else seconds_until(deadline))
+            # No-ack deliveries keep coming until the cancel is answered, and each must be handled.
+            cancelled.wait(None if self.no_ack else timeout)
             feed.retire()
-            feed.await_release(deadline)
+            feed.await_release(timeout)
         let_go()
         self.buffer.finish()
         if feed is not None:
-            feed.await_release(monotonic() + self._sockets.settings.timeout)
+            feed.await_release(timeout)
         self._wiring.subscriptions.discard(self)
         self.finished.set()
 
@@ -282,10 +282,10 @@ class Feed(Intake):
         else:
             self._io.call_soon(self.wire.session.hold, -size)
 
-    def await_release(self, deadline: float) -> None:
+    def await_release(self, timeout: float) -> None:
         """If the wire is closing, wait until the broker has taken back what it held."""
         if self.wire.error is not None:
-            self.wire.released.wait(seconds_until(deadline))
+            self.wire.released.wait(timeout)
 
     def on_cancel(self) -> None:
         self._subscription.lose(self, _cancelled(self._subscription.node))

@@ -78,7 +78,7 @@ class Transaction:
             if kind is None:
                 self._wiring.run("the commit", self._timeout, publisher.commit)
         except Timeout as timeout:
-            raise Unconfirmed(f"the transaction may or may not have committed: {timeout}") from None
+            raise publisher.failure(timeout) from timeout
         finally:
             self._wiring.transactions.discard(publisher)
             if not self._wiring.is_disowned:
@@ -88,11 +88,12 @@ class Transaction:
 class _OneWire(Publisher):
     """A publisher that does not outlive its wire, since half a transaction must not."""
 
-    __slots__ = ("_cut_by", "_returned", "_first_returned")
+    __slots__ = ("_cut_by", "_is_committing", "_returned", "_first_returned")
 
     def __init__(self, sockets: Sockets) -> None:
         Publisher.__init__(self, sockets, Outcomes(), False)
         self._cut_by: Error | None = None
+        self._is_committing = False
         self._returned = 0
         self._first_returned: Returned | None = None
 
@@ -106,14 +107,18 @@ class _OneWire(Publisher):
     def on_close(self, error: Error) -> None:
         self._cut_by = error
         self.wire = None
+        self.queue.close(str(error))
         self.fail_queued(str(error), error)
-        self.stop_taking(str(error))
-        self.fail_queued(str(error), error)  # what another thread added meanwhile
 
     def check_intact(self) -> None:
         self._cut_by = self._cut_by or self.outcomes.take_unseen()
         if self._cut_by is not None:
-            raise NotSent(f"the transaction did not commit: {self._cut_by}") from self._cut_by
+            raise self.failure(self._cut_by) from self._cut_by
+
+    def failure(self, cause: Error) -> Error:
+        if self._is_committing:
+            return Unconfirmed(f"the transaction may or may not have committed: {cause}")
+        return NotSent(f"the transaction did not commit: {cause}")
 
     def commit(self, deadline: float) -> None:
         if not self.flush(deadline) or not seconds_until(deadline):
@@ -121,10 +126,11 @@ class _OneWire(Publisher):
         self.check_intact()
         if self.wire is None:  # nothing was published
             return
+        self._is_committing = True
         try:
             self.wire.request(methods.TxCommit())
         except Error as error:
-            raise Unconfirmed(f"the transaction may or may not have committed: {error}") from error
+            raise self.failure(error) from error
         if self._returned:
             raise Unroutable(
                 f"the transaction committed, but no queue took {self._returned} of its messages, "

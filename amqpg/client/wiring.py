@@ -104,10 +104,10 @@ class Wiring:
     def enrol(self, subscription: Subscription) -> None:
         if self.is_closing or self.lifetime.is_closing:
             raise Closed("the channel was closed")
-        if self.lifetime.is_stop_requested:
-            subscription.stop()
         if not subscription.is_stopping:
             self.subscriptions.add(subscription)
+        if self.lifetime.is_stop_requested:  # asked last, so that a signal cannot slip between
+            subscription.stop()
 
     def hold_requests(self) -> Callable[[], None]:
         """Make later requests wait until the result is called, so that they see a cancel done."""
@@ -137,7 +137,8 @@ class Wiring:
         self.await_consumers(deadline)
         self.stop_publishers()
         for wire in self.shut(deadline):
-            wire.released.wait(seconds_until(deadline))
+            if wire.session.blocked is None:
+                wire.released.wait(seconds_until(deadline))
         self.lifetime.wirings.discard(self)
         self.closed.set()
 

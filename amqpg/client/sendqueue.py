@@ -1,0 +1,87 @@
+"""The one place where callers and the I/O hub meet on a publish: a queue with a bound in bytes."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from amqpg.client.confirmation import Publish
+from amqpg.client.waiting import FOREVER, Changes
+from amqpg.errors import Closed
+from amqpg.net.hub import native_rlock
+
+
+class SendQueue:
+    """Any thread adds at the tail; only the I/O hub takes from the head.
+
+    A message counts against the bound until it is `free`d, so unconfirmed ones count too.
+    """
+
+    __slots__ = ("messages", "sequence", "first_deadline", "_lock", "_room", "_spare", "_closed")
+
+    def __init__(self, limit: int) -> None:
+        self.messages: deque[Publish] = deque()
+        #: The number of the latest message.
+        self.sequence = 0
+        #: No message's deadline comes before this.
+        self.first_deadline = FOREVER
+        self._lock = native_rlock()
+        self._room = Changes()
+        self._spare = limit
+        self._closed: str | None = None
+
+    def add(self, message: Publish) -> bool:
+        """Number and append the message; False if there is no room before its deadline.
+
+        Any room admits any message, so a large one neither starves nor is refused.
+        """
+        while True:
+            with self._lock:
+                if self._closed is not None:
+                    raise Closed(self._closed)
+                if self._spare > 0:
+                    self._spare -= message.size
+                    self.sequence = message.sequence = self.sequence + 1
+                    if message.deadline < self.first_deadline:
+                        self.first_deadline = message.deadline
+                    self.messages.append(message)
+                    return True
+            if not self._room.wait(self._can_answer, message.deadline):
+                return False
+
+    def _can_answer(self) -> bool:
+        return self._spare > 0 or self._closed is not None
+
+    def free(self, size: int) -> None:
+        if size:
+            with self._lock:
+                self._spare += size
+            if self._spare > 0:
+                self._room.notify()
+
+    def put_back(self, messages: list[Publish]) -> None:
+        self.messages.extendleft(reversed(messages))
+
+    def drop_finished(self) -> None:
+        with self._lock:
+            messages = list(self.messages)
+            self.messages.clear()
+            self.messages.extend([each for each in messages if not each.done])
+        self.free(sum([each.empty() for each in messages if each.done]))
+
+    def forget_deadlines(self) -> None:
+        self.first_deadline = FOREVER
+
+    def note_deadline(self, deadline: float) -> None:
+        with self._lock:
+            self.first_deadline = min(self.first_deadline, deadline)
+
+    def close(self, reason: str) -> None:
+        """Refuse all further messages."""
+        with self._lock:
+            self._closed = self._closed or reason
+        self._room.notify()
+
+    def disown(self, reason: str) -> None:
+        self._lock = native_rlock()
+        self.close(reason)
+        self.messages.clear()
