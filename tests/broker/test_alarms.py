@@ -1,0 +1,133 @@
+import shutil
+import subprocess
+import sys
+
+import gevent
+import psutil
+import pytest
+from gevent.queue import Queue
+from pika.spec import Basic, Connection
+
+from amqpg.broker.alarms import available_memory
+from tests.support.peer import ConnectionClosed, Peer, texts
+
+
+def test_an_alarm_pauses_publishers_while_consumers_go_on(start, connect):
+    broker = start()
+    publisher, consumer = (connect(broker).open().channel(confirm=True) for _ in range(2))
+    publisher.fill(publisher.declare("jobs"), "ab")
+    broker.raise_alarm("for a test")
+    publisher.peer.write(b"".join(publisher.encode("", "jobs", body) for body in "cd"))
+    assert publisher.peer.read_method().reason == "for a test"
+
+    consumer.qos(1)
+    consumer.consume("jobs")
+    consumer.ack(consumer.receive().tag)
+    consumer.ack(consumer.receive().tag)
+    assert consumer.depth("jobs") == 0
+    assert [c["blocked"] for c in broker.stats()["connections"]] == [True, False]
+
+    broker.clear_alarm()
+    assert isinstance(publisher.peer.read_method(), Connection.Unblocked)
+    assert publisher.receive(Basic.Ack).delivery_tag == 4
+    consumer.ack(consumer.receive().tag)
+    assert consumer.receive().text == "d"
+
+
+def test_an_alarm_drops_nothing_of_a_publisher_that_has_left(start, connect, eventually):
+    broker = start()
+    channel = connect(broker).open(capabilities={}).channel()
+    channel.declare("jobs")
+    broker.raise_alarm()
+    channel.fill("jobs", "abc")
+    eventually(lambda: broker.stats()["connections"][0]["blocked"])
+    channel.peer.drop()
+    broker.clear_alarm()
+    eventually(lambda: [m.body for m in broker.peek("jobs")] == [b"a", b"b", b"c"])
+
+
+def test_a_paused_publisher_is_not_blamed_for_its_silence(start, connect):
+    broker = start()
+    peer = connect(broker).open(heartbeat=1)
+    channel = peer.channel(confirm=True)
+    broker.raise_alarm()
+    peer.write(channel.encode("", "nowhere"))
+    assert isinstance(peer.read_method(), Connection.Blocked)
+    assert [peer.read_frame()[0] for _ in range(6)] == [8] * 6  # three heartbeat periods
+    broker.clear_alarm()
+    assert channel.receive(Basic.Ack).delivery_tag == 1
+
+
+def test_a_broker_stops_during_an_alarm(start, connect):
+    broker = start(close_timeout=0.1)
+    channel = connect(broker).open().channel()
+    broker.raise_alarm()
+    channel.publish("", "nowhere")
+    assert isinstance(channel.peer.read_method(), Connection.Blocked)
+    broker.stop()
+    with pytest.raises(ConnectionClosed, match="320"):
+        channel.peer.read_method()
+
+
+@pytest.mark.parametrize("size", [2_000, 100_000])
+def test_the_memory_alarm_rises_with_a_backlog_and_clears_as_it_drains(size):
+    script = """if True:
+        import sys, psutil
+        from amqpg.broker import Broker
+
+        limit = psutil.Process().memory_info().rss + 30_000_000
+        with Broker.in_memory(port=0, memory_limit=limit) as broker:
+            kinds = ["alarm.raised", "alarm.cleared"]
+            broker.subscribe(lambda event: print(event.kind, flush=True), kinds)
+            print(broker.url, flush=True)
+            sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as server:
+        url = server.stdout.readline().strip()
+        with Peer(url) as first, Peer(url) as second:
+            publisher, consumer = first.open().channel(), second.open().channel()
+            count = 40_000_000 // size
+            data = publisher.encode("", publisher.declare("jobs"), "x" * size) * count
+            writing = gevent.spawn(first.write, data)
+            assert server.stdout.readline() == "alarm.raised\n"
+            consumer.consume("jobs", no_ack=True)
+            assert texts(consumer.take(count)) == ["x" * size] * count
+            assert server.stdout.readline() == "alarm.cleared\n"
+            writing.get()
+
+
+def test_the_disk_alarm_follows_the_free_space(start, connect, tmp_path, monkeypatch):
+    broker = start(tmp_path / "data")
+    assert broker.stats()["alarms"] == {}
+    usage = shutil.disk_usage(tmp_path)
+    raised = Queue()
+    broker.subscribe(raised.put, "alarm.raised")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000_000))
+        assert raised.get(timeout=30).alarm == "disk"
+        channel = connect(broker).open().channel(confirm=True)
+        channel.peer.write(channel.encode("", "nowhere"))
+        assert channel.peer.read_method().reason == "low on disk"
+    assert channel.receive(Basic.Ack).delivery_tag == 1
+
+
+def test_the_memory_alarm_is_on_by_default(start):
+    assert start().stats()["memory"]["limit"] == int(0.6 * available_memory())
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"memory.max": "500000000"}, 500_000_000),
+        ("0::/a/b", {"a/memory.max": "400000000", "a/b/memory.max": "max"}, 400_000_000),
+        ("4:memory:/host/path", {"memory/memory.limit_in_bytes": "300000000"}, 300_000_000),
+        ("0::/", {"memory.max": "max"}, psutil.virtual_memory().total),
+    ],
+)
+def test_a_containers_memory_limit_counts(tmp_path, membership, files, limit):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert available_memory(tmp_path) == limit
