@@ -1,0 +1,23 @@
+cimport cython
+
+from amqpg.broker.model.message cimport Entry
+
+
+cdef class Consumer:
+    cdef public object queue, tag, priority
+    cdef public bint exclusive, registered, in_line
+
+    cpdef bint has_room(self) except -1
+    cpdef deliver(self, Entry entry)
+
+
+@cython.final
+cdef class Consumers:
+    cdef readonly dict all
+    cdef bint _single_active
+    cdef dict _by_priority
+    cdef list _lines
+
+    cpdef line_up(self, Consumer consumer)
+    @cython.locals(consumer=Consumer)
+    cpdef Consumer take_turn(self)

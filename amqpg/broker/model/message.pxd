@@ -1,0 +1,19 @@
+cimport cython
+
+
+@cython.final
+@cython.no_gc
+cdef class Message:
+    cdef object __weakref__
+    cdef public bytes address, header, body, blind_keys
+    cdef public bint persistent
+    cdef public int priority
+    cdef public long long ttl, arrived
+
+
+@cython.final
+cdef class Entry:
+    cdef public Message message
+    cdef public object lane, consumer
+    cdef public long long position, returns, delivered_at
+    cdef public bint redelivered

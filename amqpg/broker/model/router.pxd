@@ -1,0 +1,19 @@
+cimport cython
+
+
+@cython.final
+cdef class Route:
+    cdef readonly bytes address
+    cdef readonly object exchange, key
+    cdef readonly long long version
+    cdef list queues
+
+
+@cython.final
+cdef class Router:
+    cdef dict _exchanges, _queues, _routes
+    cdef readonly long long version
+
+    @cython.locals(route=Route, middle=Py_ssize_t)
+    cpdef Route route(self, bytes address)
+    cpdef list find(self, Route route, message, list more_keys)

@@ -1,0 +1,48 @@
+cimport cython
+
+from amqpg.broker.model.consumers cimport Consumer
+from amqpg.broker.model.message cimport Entry, Message
+from amqpg.broker.model.queue cimport Queue
+from amqpg.broker.model.services cimport Services
+from amqpg.broker.protocol.link cimport Link
+
+cdef long long DELIVERY_BUFFER, OVERHEAD
+cdef object METHOD, HEADER, BODY, END, _pack_start, _pack_tag, _pack_next
+
+cdef class Deliveries
+
+
+cdef class WireConsumer(Consumer):
+    cdef Deliveries _deliveries
+    cdef readonly bint no_ack
+    cdef public long long prefetch
+    cdef readonly long long held
+    cdef bytes prefix
+
+    @cython.locals(deliveries=Deliveries, link=Link)
+    cpdef bint has_room(self) except -1
+    @cython.locals(deliveries=Deliveries)
+    cpdef deliver(self, Entry entry)
+
+
+@cython.final
+cdef class Deliveries:
+    cdef readonly Link link
+    cdef readonly object number
+    cdef readonly dict consumers
+    cdef public long long prefetch, shared_prefetch
+    cdef public object transaction, direct_reply
+    cdef long long held, _last_tag, _lowest_tag, _timeout
+    cdef dict over_prefetch, _unsettled
+    cdef object _close, _timer
+
+    @cython.locals(link=Link, address=bytes, body=bytes)
+    cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
+    @cython.locals(services=Services, queue=Queue)
+    cdef track(self, WireConsumer consumer, Entry entry)
+    @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)
+    cpdef ack(self, tag, bint multiple)
+    @cython.locals(services=Services, entry=Entry, consumer=WireConsumer, queue=Queue)
+    cpdef apply(self, dict entries, kind, bint requeue)
+    @cython.locals(consumer=WireConsumer)
+    cdef WireConsumer _free(self, Entry entry)

@@ -1,0 +1,21 @@
+cimport cython
+
+from amqpg.broker.model.services cimport Services
+from amqpg.net.transport cimport Transport
+
+
+@cython.final
+cdef class Link:
+    cdef readonly object context, id, host, peer
+    cdef readonly Services services
+    cdef readonly Transport transport
+    cdef public object user, name, product, capabilities, vhost
+    cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
+    cdef public bint opened, closing, alarmed, blocked, has_published
+    cdef readonly list owed_confirms
+    cdef readonly dict stalled
+    cdef object _permits, _changed, _deadline
+
+    cpdef reply(self, bytes frames)
+    cpdef end_batch(self)
+    cpdef wake(self)

@@ -1,0 +1,42 @@
+cimport cython
+
+from amqpg.broker.model.message cimport Message
+from amqpg.broker.model.queue cimport Queue
+from amqpg.broker.model.router cimport Route, Router
+from amqpg.broker.model.services cimport Services
+from amqpg.broker.protocol.confirms cimport Confirms
+from amqpg.broker.protocol.envelope cimport Envelope
+from amqpg.broker.protocol.link cimport Link
+from amqpg.codec.tables cimport short_string_end
+
+cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED
+cdef list _NO_KEYS
+
+
+@cython.final
+cdef class Publisher:
+    cdef readonly int expects
+    cdef public Confirms confirms
+    cdef public object transaction, reply_key
+    cdef Link _link
+    cdef object _number, _permitted
+    cdef Router _router
+    cdef unsigned long long _max_size
+    cdef bytes _method, _address
+    cdef bint _mandatory
+    cdef Route _route
+    cdef Envelope _envelope
+    cdef list _parts
+    cdef long long _missing
+
+    @cython.locals(size=Py_ssize_t, end=Py_ssize_t)
+    cpdef on_publish(self, bytes payload)
+    cpdef on_header(self, bytes payload)
+    cpdef on_body(self, bytes payload)
+    @cython.locals(route=Route, facts=Envelope, message=Message, queues=list, outcome=int)
+    cdef _publish(self, bytes body)
+    cdef Route _find_route(self)
+    @cython.locals(services=Services, queue=Queue, outcome=int)
+    cpdef int enqueue(self, Message message, list queues, bint mandatory) except -1
+    @cython.locals(queue=Queue)
+    cpdef bint store_refuses(self, list queues) except -1

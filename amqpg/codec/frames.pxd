@@ -1,0 +1,19 @@
+cimport cython
+
+cdef object _pack_start
+
+
+@cython.final
+cdef class FrameParser:
+    cdef public long long frame_max, missing
+    cdef readonly int kind, channel
+    cdef readonly bytes payload
+    cdef bytes _data
+    cdef Py_ssize_t _at
+    cdef list _later
+
+    cpdef feed(self, bytes data)
+
+    @cython.locals(data=bytes, at=Py_ssize_t, left=Py_ssize_t, end=Py_ssize_t, kind=int)
+    @cython.locals(size=cython.longlong)
+    cpdef bint advance(self) except -1

@@ -1,0 +1,16 @@
+cimport cython
+
+
+@cython.final
+cdef class Transport:
+    cdef object _socket, _loop, _readable, _writable, _heartbeats, _reader, _unsent
+    cdef list _parts
+    cdef bint _flushing
+    cdef int _silent_ticks
+    cdef long long _written_at_tick
+    cdef public object cipher, error, on_drain
+    cdef readonly long long pending, written, taken
+
+    cdef bytes _receive(self, size)
+    cpdef write(self, data)
+    cdef bint _take(self) except -1
