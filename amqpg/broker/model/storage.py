@@ -72,6 +72,8 @@ class Backlog:
 
     def delete(self) -> None:
         """The queue is gone, taken entries included. No call on it or its lanes follows."""
+        for lane in self.lanes.values():
+            lane.purge()  # entries point back at their lane, so this frees them without a GC pass
 
 
 class Store:

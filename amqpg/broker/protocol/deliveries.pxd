@@ -33,8 +33,8 @@ cdef class Deliveries:
     cdef public long long prefetch, shared_prefetch
     cdef public object transaction, direct_reply
     cdef long long held, _last_tag, _lowest_tag, _timeout
-    cdef dict over_prefetch, _unsettled
-    cdef object _close, _timer
+    cdef dict _unsettled
+    cdef object over_prefetch, _close, _timer
 
     @cython.locals(link=Link, address=bytes, body=bytes)
     cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -90,7 +91,7 @@ class Deliveries:
         self.shared_prefetch = 0
         self.held = 0
         #: Consumers that wait for room under the shared limit, longest waiting first.
-        self.over_prefetch: dict[WireConsumer, None] = {}
+        self.over_prefetch: OrderedDict[WireConsumer, None] = OrderedDict()
         self.transaction: Any = None
         self.direct_reply: Any = None
 
@@ -276,8 +277,7 @@ class Deliveries:
 
     def _share_room(self) -> None:
         while self.over_prefetch and self.held < self.shared_prefetch:
-            consumer = next(iter(self.over_prefetch))
-            del self.over_prefetch[consumer]
+            consumer, _ = self.over_prefetch.popitem(last=False)
             consumer.queue.wake(consumer)
 
     # Events

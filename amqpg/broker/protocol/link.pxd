@@ -13,7 +13,7 @@ cdef class Link:
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
     cdef public bint opened, closing, alarmed, blocked, has_published
     cdef readonly list owed_confirms
-    cdef readonly dict stalled
+    cdef readonly object stalled
     cdef object _permits, _changed, _deadline
 
     cpdef reply(self, bytes frames)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,7 @@ class Link:
         #: The `Confirms` of the channels that have published since the last `end_batch`.
         self.owed_confirms: list[Any] = []
         #: Consumers that found the write buffer full, longest waiting first.
-        self.stalled: dict[Any, None] = {}
+        self.stalled: OrderedDict[Any, None] = OrderedDict()
         #: Bytes of answers since the write buffer was last empty.
         self.replies = 0
         #: Bytes that this connection's transactions hold.
@@ -92,8 +93,7 @@ class Link:
         self.replies = 0
         # One at a time from the front, so that a busy queue cannot keep the others waiting.
         while self.stalled and self.transport.pending < DELIVERY_BUFFER:
-            consumer = next(iter(self.stalled))
-            del self.stalled[consumer]
+            consumer, _ = self.stalled.popitem(last=False)
             consumer.queue.wake(consumer)
         self.wake()
 
