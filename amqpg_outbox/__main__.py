@@ -1,0 +1,3 @@
+from amqpg_outbox.cli import main
+
+main(prog_name="amqpg-outbox")

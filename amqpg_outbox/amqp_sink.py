@@ -1,0 +1,104 @@
+"""The sink that publishes to an AMQP broker."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import amqpg
+from amqpg_outbox import message, telemetry
+from amqpg_outbox.errors import Refused, Undeliverable
+from amqpg_outbox.event import Envelope, check_field
+from amqpg_outbox.sink import Sink
+from amqpg_outbox.topology import declare_topic_exchange
+
+_Answer = amqpg.Error | None
+
+
+class AmqpSink(Sink):
+    """Publishes persistent JSON to a topic exchange, which it declares if that is missing.
+
+    A broker that has not answered within `timeout` seconds counts as an outage.
+    """
+
+    def __init__(
+        self, connection: amqpg.Connection, exchange: str, *, timeout: float = 10.0
+    ) -> None:
+        self._connection = connection
+        self._exchange = check_field("exchange", exchange)
+        self._timeout = timeout
+        self._channel: amqpg.Channel | None = None
+
+    def open(self) -> None:
+        declare_topic_exchange(self._open_channel(), self._exchange, self._timeout)
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close(timeout=self._timeout)
+
+    def publish(self, envelopes: Sequence[Envelope]) -> list[Exception | None]:
+        answers = self._publish_together(envelopes)
+        # A message that is too large, or has a forbidden routing key, makes the broker close the
+        # channel on all that were in flight. Only sending them singly shows which one it was.
+        if len(envelopes) > 1:
+            for index, answer in enumerate(answers):
+                if _objection(answer):
+                    [answers[index]] = self._publish_together([envelopes[index]])
+        return [_verdict(answer) for answer in answers]
+
+    def _publish_together(self, envelopes: Sequence[Envelope]) -> list[_Answer]:
+        channel = self._open_channel()
+        deadline = time.monotonic() + self._timeout
+        sent = [self._send(channel, envelope, deadline) for envelope in envelopes]
+        return [_await(confirmation) for confirmation in sent]
+
+    def _send(
+        self, channel: amqpg.Channel, envelope: Envelope, deadline: float
+    ) -> amqpg.Confirmation | amqpg.Error:
+        try:
+            with telemetry.inside_trace(envelope):
+                return channel.publish_nowait(
+                    self._exchange,
+                    envelope.type,
+                    envelope.body,
+                    message_id=envelope.id,
+                    type=envelope.type,
+                    timestamp=envelope.created_at,
+                    content_type="application/json",
+                    headers=message.headers_of(envelope) or None,
+                    timeout=max(0.0, deadline - time.monotonic()),
+                )
+        except amqpg.Error as error:
+            return error
+
+    def _open_channel(self) -> amqpg.Channel:
+        if self._channel is None:
+            self._channel = self._connection.channel()
+        return self._channel
+
+
+def _await(sent: amqpg.Confirmation | amqpg.Error) -> _Answer:
+    if isinstance(sent, amqpg.Error):
+        return sent
+    try:
+        sent.wait()
+    except amqpg.Error as error:
+        return error
+    return None
+
+
+def _objection(answer: _Answer) -> BaseException | None:
+    """The broker's reason, if it closed the channel over some message."""
+    cause = answer.__cause__ if isinstance(answer, amqpg.PublishError) else answer
+    return cause if isinstance(cause, amqpg.PreconditionFailed | amqpg.AccessRefused) else None
+
+
+def _verdict(answer: _Answer) -> Exception | None:
+    if answer is None:
+        return None
+    if isinstance(answer, amqpg.Unroutable):
+        return Undeliverable(str(answer))
+    if isinstance(answer, amqpg.Nacked | amqpg.EncodeError) or _objection(answer):
+        return Refused(str(_objection(answer) or answer))
+    return answer

@@ -1,0 +1,76 @@
+"""Starting and stopping work that runs beside the application."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import gevent
+
+import amqpg
+
+# What users' code may raise. gevent's time-out is not an Exception, yet is an ordinary failure.
+FAILURES = (Exception, gevent.Timeout)
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 2.0
+
+
+class Background:
+    """The workers of one relay or subscriber. They end by themselves once `stopping` is set."""
+
+    def __init__(self, what: str) -> None:
+        self.stopping = amqpg.Signal()
+        self._what = what
+        self._pid = os.getpid()
+        self._ended: list[amqpg.Signal] = []
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._ended) and self._pid == os.getpid()
+
+    def reset(self) -> None:
+        """Make ready for a start. A stop that was requested before the first one still counts."""
+        if not self.wait(0):
+            raise RuntimeError(f"this {self._what} is running already")
+        if self._ended:
+            self.stopping, self._ended = amqpg.Signal(), []
+        self._pid = os.getpid()
+
+    def spawn(self, work: Callable[[], object]) -> None:
+        ended, stopping = amqpg.Signal(), self.stopping
+
+        def run() -> None:
+            try:
+                work()
+            finally:
+                stopping.set()
+                ended.set()
+
+        self._ended.append(ended)
+        amqpg.spawn_worker(run)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether all workers ended in time. Those from before a fork do not count."""
+        if not self.has_started:
+            return True
+        if timeout is None:
+            return all(ended.wait() for ended in self._ended)
+        deadline = time.monotonic() + timeout
+        return all(ended.wait(deadline - time.monotonic()) for ended in self._ended)
+
+
+def pauses() -> Iterator[float]:
+    """How long to wait after each failure of an outage."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def check_seconds(name: str, values: Iterable[float]) -> None:
+    for value in values:
+        if not (0.001 <= value < math.inf):
+            raise ValueError(f"{name} must be a finite time of 0.001 seconds or more, not {value}")

@@ -1,0 +1,189 @@
+"""Carries events from the table to the sink, in the order of their keys.
+
+The work goes in rounds: read some lanes, publish them in waves, write down what happened. A wave
+holds the next event of each lane, and the next wave starts when all of it is answered. No
+transaction is open meanwhile.
+
+That alone keeps the order. A lane is read from its oldest event, a row is deleted only after its
+confirm, and an event is sent only after the one before it was confirmed. So whatever a second
+relay sends, or one that thaws and works on from memory, follows the first copy of every earlier
+event of its key.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+import amqpg
+from amqpg_outbox import telemetry
+from amqpg_outbox.clock import to_datetime
+from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.errors import Refused, Undeliverable
+from amqpg_outbox.event import Envelope
+from amqpg_outbox.leases import Leases
+from amqpg_outbox.ledger import Ledger
+from amqpg_outbox.outbox import Outbox
+from amqpg_outbox.progress import Progress, quietly
+from amqpg_outbox.sink import Sink
+from amqpg_outbox.sweep import MAX_PAGE, MIN_PAGE, Lane, Row, Sweep
+
+_ROUND_SECONDS = 0.25  # what a round aims at, and so how long a long lane delays the others
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    batch_size: int
+    lease: float
+    poll_interval: float
+    retry_delays: tuple[float, ...]
+    drop_undeliverable: bool
+
+    @property
+    def tick(self) -> float:
+        """The longest that the leases may be left alone."""
+        return min(self.poll_interval, self.lease / 4)
+
+
+class Courier:
+    def __init__(
+        self, outbox: Outbox, engine: sa.Engine, sink: Sink, settings: Settings, *, greedy: bool
+    ) -> None:
+        self.delivered = 0
+        self.progress: Progress = quietly
+        self._sink = sink
+        self._settings = settings
+        self._labels = {"outbox": outbox.name}
+        self._database = database = PrivateConnection(engine)
+        self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
+        self._sweep = Sweep(outbox.tables.events, database)
+        self._ledger = Ledger(outbox.tables, database, settings.retry_delays)
+        self._sink_works = False
+        self._balance_due = 0.0
+        self._depth = MIN_PAGE
+
+    def sweep(self, stopping: amqpg.Signal) -> bool:
+        """Give each lane a turn, and say if any had work. An outage raises."""
+        self._ledger.write()
+        if not self._sink_works:
+            self._leave()  # so that a relay that can deliver takes over
+            self._sink.open()
+            self._sink_works = True
+        self._balance()
+        self._sweep.restart()
+        found = False
+        while not (self._sweep.is_finished or stopping.is_set()):
+            if lanes := self._sweep.read(self._settings.batch_size, self._depth):
+                found = True
+                self._publish_round(lanes, stopping)
+                self._ledger.write()
+            self._balance()
+        return found
+
+    def close(self) -> None:
+        try:
+            self._ledger.write()
+            self._leave()
+        finally:
+            self._database.close()
+            self._sink.close()
+
+    def _balance(self) -> None:
+        if (now := time.monotonic()) >= self._balance_due:
+            self._sweep.cover(self._leases.balance())
+            self._balance_due = now + self._settings.tick / 2
+
+    def _leave(self) -> None:
+        self._balance_due = 0.0
+        self._leases.leave()
+
+    def _publish_round(self, lanes: list[Lane], stopping: amqpg.Signal) -> None:
+        """What is left when time is up stays in the table for the next sweep."""
+        started = time.monotonic()
+        allowed = min(4 * _ROUND_SECONDS, self._settings.lease / 4)
+        width = self._settings.batch_size
+        waves = 0
+        while True:
+            lanes = lanes[width:] + self._publish_wave(lanes[:width])
+            waves += 1
+            elapsed = time.monotonic() - started
+            if not lanes or elapsed >= allowed or stopping.is_set():
+                break
+        affordable = int(waves * _ROUND_SECONDS / max(elapsed, 1e-6))
+        self._depth = max(MIN_PAGE, min(affordable, 2 * waves, MAX_PAGE))
+
+    def _publish_wave(self, lanes: list[Lane]) -> list[Lane]:
+        """Return the lanes that go on."""
+        rows = [lane.popleft() for lane in lanes]
+        self._sink_works = False
+        verdicts = self._ask_sink([_envelope(row) for row in rows])
+        outage = None
+        delivered = 0
+        for lane, row, verdict in zip(lanes, rows, verdicts, strict=True):
+            if verdict is None:
+                self._ledger.finish(row)
+                delivered += 1
+            elif isinstance(verdict, Undeliverable):
+                self._give_up(row, verdict)
+            elif isinstance(verdict, Refused):
+                self._ledger.refuse(row, verdict)
+                telemetry.failed.add(1, self._labels | {"reason": "refused"})
+                lane.clear()
+            else:
+                outage = verdict
+        self.delivered += delivered
+        self.progress(delivered)
+        telemetry.delivered.add(delivered, self._labels)
+        if outage is not None:
+            raise outage
+        self._sink_works = True
+        return [lane for lane in lanes if lane]
+
+    def _give_up(self, row: Row, verdict: Undeliverable) -> None:
+        if self._settings.drop_undeliverable:
+            self._ledger.finish(row)
+        else:
+            self._ledger.bury(row, verdict)
+        telemetry.failed.add(1, self._labels | {"reason": "undeliverable"})
+
+    def _ask_sink(self, envelopes: list[Envelope]) -> list[Exception | None]:
+        spans = {}
+        for index, envelope in enumerate(envelopes):
+            if envelope.headers:
+                envelopes[index], spans[index] = telemetry.start_relay_span(envelope)
+        try:
+            verdicts = _checked(self._sink.publish(envelopes), len(envelopes))
+        except Exception as error:
+            verdicts = [error] * len(envelopes)
+        for index, span in spans.items():
+            telemetry.end_relay_span(span, verdicts[index])
+        return verdicts
+
+
+def _checked(verdicts: object, count: int) -> list[Exception | None]:
+    """A sink that forgets to answer must not be taken to have confirmed."""
+    if (
+        isinstance(verdicts, Sequence)
+        and len(verdicts) == count
+        and all(verdict is None or isinstance(verdict, Exception) for verdict in verdicts)
+    ):
+        return list(verdicts)
+    raise TypeError(
+        "a sink's publish() must return a list with None or an exception for each event"
+    )
+
+
+def _envelope(row: Row) -> Envelope:
+    return Envelope(
+        row.event_id,
+        row.event_type,
+        row.payload.encode(),
+        row.event_key,
+        row.tenant,
+        to_datetime(row.created_ms),
+        json.loads(row.headers) if row.headers else {},
+    )

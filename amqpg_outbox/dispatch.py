@@ -1,0 +1,126 @@
+"""Takes one delivery to its end: done, duplicate, retried or parked.
+
+A delivery is acked only after its transaction has committed, or after the broker has confirmed
+its copy and has not returned it. Until then, an outage of either is waited out in place.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+import amqpg
+from amqpg_outbox import crashes, message, sqlite, telemetry
+from amqpg_outbox.attempt import Attempts, Ending, Outcome
+from amqpg_outbox.background import pauses
+from amqpg_outbox.errors import InvalidEvent, PermanentFailure, describe
+from amqpg_outbox.event import Event
+from amqpg_outbox.inbox import Inbox
+from amqpg_outbox.topology import Topology
+
+log = logging.getLogger("amqpg_outbox.subscriber")
+
+# A handler that loses its connection or a deadlock this often in a row, while the database takes
+# its dedup row each time, is the cause itself.
+_MAX_INTERRUPTIONS = 5
+
+# Waits that long after the error, and says whether to try again.
+Pause = Callable[[BaseException, float], bool]
+
+
+class _Abandoned(Exception):
+    """The delivery goes back to its queue as it came."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    inbox: Inbox
+    name: str
+    attempts: Attempts
+    topology: Topology
+    max_crashes: int
+    engine: sa.Engine
+    channel: amqpg.Channel
+    pause: Pause
+
+    def settle(self, delivery: amqpg.Delivery) -> None:
+        try:
+            result = self._process(delivery)
+        except (_Abandoned, amqpg.Closed):
+            delivery.nack()
+            return
+        delivery.ack()
+        telemetry.record_result(self.name, result)
+        if self.engine.name == "sqlite":
+            sqlite.let_waiters_pass()
+
+    def _process(self, delivery: amqpg.Delivery) -> str:
+        try:
+            event = message.event_of(delivery)
+        except InvalidEvent as invalid:
+            log.error("%r parks a message: %r", self.name, describe(invalid))
+            return self._set_aside(delivery, self.topology.dead_queue, invalid)
+        ending, error = self._handle(delivery, event)
+        if error is None:
+            return "done" if ending is Ending.DONE else "duplicate"
+        queue = self.topology.queue_after(event.attempt)
+        if isinstance(error, PermanentFailure):
+            queue = self.topology.dead_queue
+        log.log(
+            logging.ERROR if queue == self.topology.dead_queue else logging.WARNING,
+            "attempt %d at event %r failed, so it goes to %r",
+            *(event.attempt, event.id, queue),
+            exc_info=error,
+        )
+        return self._set_aside(delivery, queue, error)
+
+    def _handle(self, delivery: amqpg.Delivery, event: Event) -> Outcome:
+        attempt = functools.partial(self.attempts.run, self.engine, event)
+        redelivery = crashes.Redelivery(self.inbox, self.name, self.engine, event, self.max_crashes)
+        interruptions, outage = 0, pauses()
+        while True:
+            if delivery.redelivered:
+                outcome = redelivery.run(attempt)
+            else:
+                with crashes.beside_others():
+                    outcome = attempt()
+            if outcome.error is None or outcome.ending is Ending.FAILED:
+                return outcome
+            interruptions = interruptions + 1 if outcome.ending is Ending.INTERRUPTED else 0
+            if interruptions == _MAX_INTERRUPTIONS:
+                return outcome
+            if not (self.pause(outcome.error, next(outage)) and delivery.is_pending):
+                raise _Abandoned
+
+    def _set_aside(self, delivery: amqpg.Delivery, queue: str, error: BaseException) -> str:
+        telemetry.record_failure(error)
+        headers = message.failure_headers(delivery, error)
+        outage = pauses()
+        # Once its channel is lost the broker redelivers, and a copy would be a second message.
+        while delivery.is_pending:
+            try:
+                return self._copy(delivery, queue, headers)
+            except amqpg.Closed:
+                break
+            except amqpg.Error as trouble:
+                if not self.pause(trouble, next(outage)):
+                    break
+        raise _Abandoned
+
+    def _copy(self, delivery: amqpg.Delivery, queue: str, headers: dict[str, Any]) -> str:
+        try:
+            self.channel.publish_copy(delivery, "", queue, headers=headers)
+        except amqpg.Unroutable:  # somebody has deleted the queue
+            self.topology.declare(self.channel)
+            self.channel.publish_copy(delivery, "", queue, headers=headers)
+        except amqpg.EncodeError:
+            if not headers:
+                raise
+            # Its own headers leave no room for ours, and without a count it cannot be retried.
+            return self._copy(delivery, self.topology.dead_queue, {})
+        return "parked" if queue == self.topology.dead_queue else "retried"

@@ -1,0 +1,99 @@
+"""Which relay serves which shards.
+
+Each relay has a row that says when its lease ends, and a shard belongs to the relay that it
+names for as long as that lease lasts. The living relays, sorted by id, divide the shards into
+equal runs. Each gives up what lies outside its run and takes what is free inside it.
+
+Leases only keep relays from doing the same work. The order of a key does not rest on them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+import uuid
+from typing import Any
+
+import sqlalchemy as sa
+
+from amqpg_outbox.clock import Now, to_ms
+from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.tables import SHARDS, OutboxTables
+
+
+class Leases:
+    """One relay's side. A `greedy` one takes every free shard, not only its share."""
+
+    def __init__(
+        self, tables: OutboxTables, database: PrivateConnection, seconds: float, *, greedy: bool
+    ) -> None:
+        self._relays, self._shards = tables.relays, tables.shards
+        self._database = database
+        self._seconds = seconds
+        self._greedy = greedy
+        self._id = uuid.uuid4().hex
+        self._renewed: float | None = None
+
+    def balance(self) -> list[int]:
+        """Renew the lease if that is due, move toward a fair share, and return the shards held."""
+        with self._database.use() as connection:
+            if self._renewed is None or time.monotonic() - self._renewed >= self._seconds / 4:
+                self._renew(connection)
+            living = sorted({self._id, *connection.scalars(self._living())})
+            share = range(SHARDS) if self._greedy else _share(living.index(self._id), len(living))
+            owners = self._owners(connection)
+            surplus = [s for s, owner in owners.items() if owner == self._id and s not in share]
+            free = [shard for shard in share if owners[shard] not in living]
+            if surplus:
+                self._release(connection, surplus)
+            if free:
+                self._take(connection, free)
+            if surplus or free:
+                owners = self._owners(connection)
+        return sorted(shard for shard, owner in owners.items() if owner == self._id)
+
+    def leave(self) -> None:
+        """End the lease now, so that the others need not wait for it."""
+        if self._renewed is not None:
+            self._renewed = None
+            with self._database.use() as connection:
+                connection.execute(self._relays.delete().where(self._relays.c.id == self._id))
+
+    def _renew(self, connection: sa.Connection) -> None:
+        relays, now = self._relays, time.monotonic()
+        expiry = Now() + to_ms(self._seconds)
+        renewal = relays.update().where(relays.c.id == self._id).values(expires_ms=expiry)
+        if not connection.execute(renewal).rowcount:
+            name = f"{socket.gethostname()[:200]}:{os.getpid()}"
+            connection.execute(relays.insert().values(id=self._id, name=name, expires_ms=expiry))
+            connection.execute(relays.delete().where(relays.c.expires_ms < Now()))
+        self._renewed = now
+
+    def _living(self) -> sa.Select[Any]:
+        return sa.select(self._relays.c.id).where(self._relays.c.expires_ms >= Now())
+
+    def _owners(self, connection: sa.Connection) -> dict[int, str | None]:
+        while True:
+            owners = {row.shard: row.relay_id for row in connection.execute(self._shards.select())}
+            missing = [{"shard": shard} for shard in range(SHARDS) if shard not in owners]
+            if not missing:
+                return owners
+            with contextlib.suppress(sa.exc.IntegrityError):  # another relay was first
+                connection.execute(self._shards.insert().values(missing))
+
+    def _release(self, connection: sa.Connection, numbers: list[int]) -> None:
+        shards = self._shards
+        ours = shards.c.shard.in_(numbers) & (shards.c.relay_id == self._id)
+        connection.execute(shards.update().where(ours).values(relay_id=None))
+
+    def _take(self, connection: sa.Connection, numbers: list[int]) -> None:
+        shards = self._shards
+        free = shards.c.relay_id.is_(None) | shards.c.relay_id.not_in(self._living())
+        taking = shards.update().where(shards.c.shard.in_(numbers), free)
+        connection.execute(taking.values(relay_id=self._id))
+
+
+def _share(rank: int, relays: int) -> range:
+    return range(rank * SHARDS // relays, (rank + 1) * SHARDS // relays)

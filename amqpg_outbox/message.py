@@ -1,0 +1,108 @@
+"""An event as an AMQP message. These names are a format: queues hold messages that carry them."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime, timezone
+from typing import Any, NoReturn
+
+import amqpg
+from amqpg_outbox.dead_table import DeadEvent
+from amqpg_outbox.errors import InvalidEvent, describe
+from amqpg_outbox.event import Envelope, Event, check_field
+
+TENANT = "tenant-id"
+KEY = "event-key"
+
+# On the copies in the retry queues and the dead queue.
+FAILED_ATTEMPTS = "x-failed-attempts"
+FAILED_AT = "x-failed-at"
+ERROR = "x-error"
+ORIGINAL_QUEUE = "x-original-queue"
+ORIGINAL_EXCHANGE = "x-original-exchange"
+ORIGINAL_ROUTING_KEY = "x-original-routing-key"
+
+FAILURE_HEADERS = (FAILED_ATTEMPTS, FAILED_AT, ERROR)
+
+
+def headers_of(envelope: Envelope) -> dict[str, str]:
+    headers = dict(envelope.headers)
+    if envelope.tenant is not None:
+        headers[TENANT] = envelope.tenant
+    if envelope.key is not None:
+        headers[KEY] = envelope.key
+    return headers
+
+
+def key_of(delivery: amqpg.Delivery) -> str | None:
+    return _text(delivery.headers.get(KEY))
+
+
+def event_of(delivery: amqpg.Delivery) -> Event:
+    """Raises `InvalidEvent` for a message that no attempt could handle."""
+    if not delivery.message_id:
+        raise InvalidEvent("the message has no message_id, so duplicates cannot be told apart")
+    try:
+        payload = json.loads(delivery.body, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise InvalidEvent(f"the body is not JSON: {error}") from None
+    tenant = delivery.headers.get(TENANT)
+    return Event(
+        check_field("message_id", delivery.message_id),
+        _type_of(delivery) or "",
+        payload,
+        key_of(delivery),
+        None if tenant in (None, "") else check_field(TENANT, tenant),
+        _time(delivery.properties.timestamp),
+        _failed_attempts(delivery) + 1,
+    )
+
+
+def dead_event_of(delivery: amqpg.Delivery) -> DeadEvent:
+    headers = delivery.headers
+    return DeadEvent(
+        _text(delivery.message_id),
+        _type_of(delivery),
+        key_of(delivery),
+        _text(headers.get(TENANT)),
+        delivery.body.decode(errors="replace"),
+        _text(headers.get(ERROR)),
+        _time(headers.get(FAILED_AT)),
+    )
+
+
+def failure_headers(delivery: amqpg.Delivery, error: BaseException) -> dict[str, Any]:
+    headers = delivery.headers
+    return {
+        FAILED_ATTEMPTS: _failed_attempts(delivery) + 1,
+        FAILED_AT: datetime.now(timezone.utc).replace(microsecond=0),
+        ERROR: describe(error),
+        ORIGINAL_QUEUE: delivery.queue,
+        ORIGINAL_EXCHANGE: headers.get(ORIGINAL_EXCHANGE, delivery.exchange),
+        ORIGINAL_ROUTING_KEY: headers.get(ORIGINAL_ROUTING_KEY, delivery.routing_key),
+    }
+
+
+def _failed_attempts(delivery: amqpg.Delivery) -> int:
+    count = delivery.headers.get(FAILED_ATTEMPTS)
+    return count if isinstance(count, int) and 0 <= count < 2**31 else 0
+
+
+def _type_of(delivery: amqpg.Delivery) -> str | None:
+    """Other publishers may set no type. The routing key that they used stands in."""
+    first_key = delivery.headers.get(ORIGINAL_ROUTING_KEY, delivery.routing_key)
+    return _text(delivery.properties.type or first_key)
+
+
+def _text(value: object) -> str | None:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return None if value is None else str(value)
+
+
+def _time(value: object) -> datetime | None:
+    return value if isinstance(value, datetime) else None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")

@@ -1,0 +1,169 @@
+"""The application's side: adding events in its own transactions."""
+
+from __future__ import annotations
+
+import json
+import re
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, scoped_session
+
+from amqpg_outbox import dead_table, drivers, telemetry
+from amqpg_outbox.clock import Now, to_datetime
+from amqpg_outbox.errors import SetupError
+from amqpg_outbox.event import Event, check_field, encode_payload
+from amqpg_outbox.tables import define_outbox, lane_of
+from amqpg_outbox.wakeups import Doorbell
+
+Transaction = Session | scoped_session[Any] | sa.Connection
+
+_STUCK_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class RelayStatus:
+    name: str
+    shards: int
+    lease_left: float
+
+
+@dataclass(frozen=True, slots=True)
+class StuckEvent:
+    id: str
+    type: str
+    key: str | None
+    attempts: int
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """`refused` counts the pending events that were refused, and `stuck` has the oldest of them."""
+
+    pending: int
+    oldest_age: float
+    refused: int
+    dead: int
+    relays: list[RelayStatus]
+    stuck: list[StuckEvent]
+
+
+class Outbox:
+    """Adds its tables to `metadata`. Their names start with `name`.
+
+    With `notify=True`, a commit on PostgreSQL also wakes the relays of other processes.
+    """
+
+    def __init__(
+        self,
+        metadata: sa.MetaData,
+        *,
+        name: str = "outbox",
+        notify: bool = False,
+        max_payload_bytes: int = 2**20,
+    ) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):
+            raise ValueError(
+                f"an outbox's name is up to 40 lower-case letters, digits and _, not {name!r}"
+            )
+        self.name = name
+        self.notify = notify
+        self.tables = define_outbox(metadata, name)
+        self.doorbell = Doorbell()
+        self._max_payload_bytes = max_payload_bytes
+        self._insert = self.tables.events.insert().values(created_ms=Now()).inline()
+
+    def add(
+        self,
+        session: Transaction,
+        type: str,
+        payload: object,
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        event_id: str | None = None,
+    ) -> str:
+        """Write an event in the caller's transaction, and return its id.
+
+        Events with the same `key` are published in the order they were added, provided that
+        their transactions do not overlap: lock the row that the key stands for first.
+        """
+        event_id = str(uuid.uuid4()) if event_id is None else check_field("event_id", event_id)
+        trace_context = telemetry.current_trace_context()
+        row = {
+            "event_id": event_id,
+            "event_type": check_field("type", type),
+            "event_key": None if key is None else check_field("key", key),
+            "tenant": None if tenant is None else check_field("tenant", tenant),
+            "payload": encode_payload(payload, self._max_payload_bytes),
+            "headers": json.dumps(trace_context) if trace_context else None,
+            "lane": lane_of(key or event_id),
+        }
+        writer = session() if isinstance(session, scoped_session) else session
+        connection = self._connection(writer)
+        drivers.require_transaction(connection)
+        connection.execute(self._insert, row)
+        if self.notify and connection.dialect.name == "postgresql":
+            connection.execute(sa.select(sa.func.pg_notify(self.tables.events.name, "")))
+        self.doorbell.ring_on_commit(writer)
+        return event_id
+
+    def pending(self, session: Transaction) -> list[Event]:
+        """Every event not yet delivered, oldest first. For tests: `status` only counts."""
+        events = self.tables.events
+        return [
+            Event(
+                *(row.event_id, row.event_type, json.loads(row.payload), row.event_key, row.tenant),
+                *(to_datetime(row.created_ms), row.attempts + 1),
+            )
+            for row in self._connection(session).execute(events.select().order_by(events.c.id))
+        ]
+
+    def backlog(self, session: Transaction) -> tuple[int, float]:
+        """How many events are pending, and the age of the oldest in seconds."""
+        age = Now() - sa.func.min(self.tables.events.c.created_ms)
+        count, age_ms = self._connection(session).execute(sa.select(sa.func.count(), age)).one()
+        return count, max(0, age_ms or 0) / 1000
+
+    def status(self, session: Transaction) -> Status:
+        events, dead, relays, shards = self.tables
+        connection = self._connection(session)
+        count = sa.select(sa.func.count())
+        held = count.where(shards.c.relay_id == relays.c.id).scalar_subquery()
+        living = sa.select(relays.c.name, held, relays.c.expires_ms - Now())
+        living = living.where(relays.c.expires_ms >= Now()).order_by(relays.c.name)
+        refused = events.c.attempts > 0
+        stuck = sa.select(
+            *events.c["event_id", "event_type", "event_key", "attempts", "last_error"]
+        )
+        stuck = stuck.where(refused).order_by(events.c.id).limit(_STUCK_SHOWN)
+        return Status(
+            *self.backlog(connection),
+            refused=connection.execute(count.where(refused)).scalar_one(),
+            dead=connection.execute(count.select_from(dead)).scalar_one(),
+            relays=[RelayStatus(name, n, ms / 1000) for name, n, ms in connection.execute(living)],
+            stuck=[StuckEvent(*row) for row in connection.execute(stuck)],
+        )
+
+    def skip(self, session: Transaction, event_id: str) -> bool:
+        """Move a pending event to the dead table, so that its key moves on. Say if it was there."""
+        events, connection = self.tables.events, self._connection(session)
+        finding = sa.select(events.c.id, events.c.last_error).where(events.c.event_id == event_id)
+        rows = connection.execute(finding).all()
+        for row in rows:
+            error = f"skipped after {row.last_error}" if row.last_error else "skipped"
+            dead_table.bury(connection, self.tables, [row.id], error)
+        return bool(rows)
+
+    def _connection(self, session: Transaction) -> sa.Connection:
+        if isinstance(session, sa.Connection):
+            return session
+        if isinstance(session, Session | scoped_session):
+            return session.connection(bind_arguments={"clause": self._insert})
+        raise SetupError(
+            "expected the Session, scoped_session or Connection of your transaction, "
+            f"not {type(session).__name__}"
+        )

@@ -1,0 +1,166 @@
+"""The relay as the application sees it: its options, and when it runs and rests."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import sqlalchemy as sa
+
+import amqpg
+from amqpg_outbox import drivers, telemetry, wakeups
+from amqpg_outbox.background import FAILURES, Background, check_seconds, pauses
+from amqpg_outbox.courier import Courier, Settings
+from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.errors import SetupError, describe
+from amqpg_outbox.outbox import Outbox
+from amqpg_outbox.progress import Progress, quietly
+from amqpg_outbox.sink import Sink
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_POLL = 0.004
+
+
+class Relay:
+    """Moves committed events to `sink`. Any number may run, in any number of processes.
+
+    `engine` may be a function that returns it, which is called inside `context()`.
+    `retry_delays` are the waits after each refusal of an event; the last one repeats for ever.
+    """
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        engine: drivers.EngineSource,
+        sink: Sink,
+        *,
+        context: drivers.Context = nullcontext,
+        batch_size: int = 1000,
+        lease: float = 15.0,
+        poll_interval: float = 1.0,
+        retry_delays: Sequence[float] = (1, 2, 5, 10, 30, 60),
+        drop_undeliverable: bool = False,
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be 1 or more, not {batch_size}")
+        if not retry_delays:
+            raise ValueError("retry_delays needs at least one delay")
+        check_seconds("lease", [lease])
+        check_seconds("poll_interval", [poll_interval])
+        check_seconds("each of retry_delays", retry_delays)
+        self.last_error: BaseException | None = None
+        """Why the relay is pausing, or None while it works."""
+        self._outbox = outbox
+        self._engine = engine
+        self._sink = sink
+        self._context = context
+        self._settings = Settings(
+            batch_size, lease, poll_interval, tuple(retry_delays), drop_undeliverable
+        )
+        self._background = Background("relay")
+        self._sleeper = wakeups.Sleeper()
+
+    def __enter__(self) -> Relay:
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Work in the background. It waits out a database or a sink that is not there yet."""
+        engine = drivers.prepare(self._engine, self._context, background=True)
+        listens = self._outbox.notify and engine.name == "postgresql"
+        if listens and engine.driver != "psycopg":
+            raise SetupError("notify=True needs psycopg 3, with a postgresql+psycopg:// URL")
+        self._background.reset()
+        stopping, channel = self._background.stopping, self._outbox.tables.events.name
+        self._outbox.doorbell.sleepers.add(self._sleeper)
+        telemetry.backlogs[self] = (self._outbox.name, lambda: self._measure_backlog(engine))
+        self._background.spawn(lambda: self._work(engine, stopping))
+        if listens:
+            self._background.spawn(lambda: wakeups.listen(engine, channel, self._sleeper, stopping))
+
+    def request_stop(self) -> None:
+        """Begin to stop, without waiting. A signal handler may call this."""
+        self._background.stopping.set()
+        self._sleeper.wake()
+
+    def stop(self, timeout: float = 30.0) -> bool:
+        """Finish what is in flight and give up the leases. False if that took too long."""
+        if self._background.has_started:
+            self.request_stop()
+        return self._background.wait(timeout)
+
+    def run(self) -> None:
+        """Work until a stop is requested."""
+        with self:
+            self.wait()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the relay has stopped. False if `timeout` seconds pass first."""
+        return self._background.wait(timeout)
+
+    def run_once(self, progress: Progress = quietly) -> int:
+        """Deliver, in the caller, all that is due and that no other relay has leased.
+
+        Returns the number delivered, which `progress` is told in parts. An outage raises.
+        """
+        engine = drivers.prepare(self._engine, self._context, background=False)
+        if not self._background.wait(0):
+            raise RuntimeError("this relay is running already")
+        courier = Courier(self._outbox, engine, self._sink, self._settings, greedy=True)
+        courier.progress = progress
+        try:
+            while courier.sweep(amqpg.Signal()):
+                pass
+        finally:
+            courier.close()
+        return courier.delivered
+
+    def _work(self, engine: sa.Engine, stopping: amqpg.Signal) -> None:
+        courier = Courier(self._outbox, engine, self._sink, self._settings, greedy=False)
+        try:
+            self._deliver_until(stopping, courier)
+        finally:
+            self._outbox.doorbell.sleepers.discard(self._sleeper)
+            telemetry.backlogs.pop(self, None)
+        # Not under `finally`: a forked child kills this worker, and must leave the parent's lease.
+        try:
+            courier.close()
+        except FAILURES as error:
+            log.warning("the relay stopped without handing over: %r", describe(error))
+
+    def _deliver_until(self, stopping: amqpg.Signal, courier: Courier) -> None:
+        rest, outage = _SHORTEST_POLL, pauses()
+        while True:
+            self._sleeper.arm()
+            if stopping.is_set():
+                return
+            try:
+                found = courier.sweep(stopping)
+            except FAILURES as error:
+                self.last_error = error
+                if isinstance(error, amqpg.Closed):
+                    log.warning("the relay stops, because its connection was closed")
+                    return
+                log.warning("the relay pauses: %r", describe(error))
+                stopping.wait(next(outage))
+                continue
+            if self.last_error is not None:
+                self.last_error, outage = None, pauses()
+                log.info("the relay works again")
+            if found or self._sleeper.sleep(rest):
+                rest = _SHORTEST_POLL
+            else:
+                rest = min(2 * rest, self._settings.tick)
+
+    def _measure_backlog(self, engine: sa.Engine) -> tuple[int, float]:
+        database = PrivateConnection(engine)
+        try:
+            with database.use() as connection:
+                return self._outbox.backlog(connection)
+        finally:
+            database.close()

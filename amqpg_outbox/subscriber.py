@@ -1,0 +1,196 @@
+"""The subscriber as the application sees it: its options, and when it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import sqlalchemy as sa
+
+import amqpg
+from amqpg_outbox import drivers, message, sqlite
+from amqpg_outbox.attempt import Attempts, Handler, SessionFactory
+from amqpg_outbox.background import Background
+from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.dispatch import Dispatch, Pause
+from amqpg_outbox.errors import describe
+from amqpg_outbox.event import check_field
+from amqpg_outbox.inbox import Inbox
+from amqpg_outbox.topology import Topology
+
+log = logging.getLogger(__name__)
+
+_PURGE_INTERVAL = 60.0
+
+
+class Subscriber:
+    """Runs `handler(session, event)` so that each event's writes commit once.
+
+    A handler that raises is tried again after each of `retry_delays`, and then its event is
+    parked. Duplicates are told apart per `name`, which is the queue's unless given.
+    `context()` is entered around each attempt, and `session_factory()` is called inside it.
+    `engine` may be a function that returns it, which is called inside `context()` too.
+    """
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        engine: drivers.EngineSource,
+        connection: amqpg.Connection,
+        handler: Handler,
+        *,
+        queue: str,
+        exchange: str | None = None,
+        bindings: Sequence[str] = (),
+        retry_delays: Sequence[float] = (1, 10, 60),
+        name: str | None = None,
+        concurrency: int = 10,
+        prefetch: int | None = None,
+        quorum: bool = False,
+        max_crashes: int = 5,
+        context: drivers.Context = contextlib.nullcontext,
+        session_factory: SessionFactory | None = None,
+    ) -> None:
+        if concurrency < 1:
+            raise ValueError(f"concurrency must be 1 or more, not {concurrency}")
+        if max_crashes < 3:
+            raise ValueError("max_crashes must be 3 or more: fewer cannot show whose fault it is")
+        self._topology = Topology(queue, exchange, bindings, retry_delays, quorum)
+        self.name = check_field("name", queue if name is None else name)
+        self._attempts = Attempts(inbox, self.name, handler, context, session_factory)
+        self._inbox = inbox
+        self._engine = engine
+        self._connection = connection
+        self._concurrency = concurrency
+        self._prefetch = 4 * concurrency if prefetch is None else prefetch
+        self._max_crashes = max_crashes
+        self._context = context
+        self._background = Background("subscriber")
+
+    def __enter__(self) -> Subscriber:
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def declare(self) -> None:
+        """Declare the exchange, the queues and the bindings. It needs no database."""
+        with self._declared_channel() as channel:
+            channel.close()
+
+    def start(self) -> None:
+        """Declare, and consume in the background."""
+        engine = drivers.prepare(self._engine, self._context, background=True)
+        self._background.reset()
+        stopping = self._background.stopping
+        consumer: amqpg.Consumer | None = None
+
+        def pause(error: BaseException, seconds: float) -> bool:
+            log.warning("%r pauses: %r", self.name, describe(error))
+            return not stopping.wait(seconds) and (consumer is None or consumer.is_active)
+
+        def receive(delivery: amqpg.Delivery) -> None:
+            if not stopping.is_set():  # otherwise it goes back when the channel closes
+                dispatch.settle(delivery)
+
+        with self._declared_channel() as channel:
+            dispatch = self._dispatch(engine, channel, pause)
+            consumer = channel.consume(
+                self._topology.queue,
+                receive,
+                ack="manual",
+                key=message.key_of,
+                # SQLite has one writer, and each handler is that from its first statement on.
+                concurrency=1 if engine.name == "sqlite" else self._concurrency,
+                prefetch=self._prefetch,
+            )
+        self._background.spawn(lambda: self._watch(consumer))
+        self._background.spawn(lambda: self._close_when(stopping, consumer, channel))
+        self._background.spawn(lambda: self._purge_until(stopping, engine))
+
+    def request_stop(self) -> None:
+        """Begin to stop, without waiting. A signal handler may call this."""
+        self._background.stopping.set()
+
+    def stop(self, timeout: float = 30.0) -> bool:
+        """Let running handlers finish, and return the rest. False if that took too long."""
+        if self._background.has_started:
+            self.request_stop()
+        return self._background.wait(timeout)
+
+    def run(self) -> None:
+        """Work until a stop is requested, of the subscriber or of its connection."""
+        with self:
+            self._background.stopping.wait()
+
+    def drain(self) -> int:
+        """Declare, then handle what is in the queue now, in the caller, one event at a time.
+
+        Returns the number of deliveries. It does not wait for retries, and an outage raises.
+        """
+        engine = drivers.prepare(self._engine, self._context, background=False)
+
+        def fail(error: BaseException, seconds: float) -> bool:
+            raise error
+
+        count = 0
+        with self._declared_channel() as channel:
+            dispatch = self._dispatch(engine, channel, fail)
+            while (delivery := channel.get(self._topology.queue)) is not None:
+                with delivery.traced():
+                    dispatch.settle(delivery)
+                count += 1
+            channel.close()
+        return count
+
+    @contextlib.contextmanager
+    def _declared_channel(self) -> Iterator[amqpg.Channel]:
+        """It is closed only if the block fails."""
+        channel = self._connection.channel()
+        try:
+            self._topology.declare(channel)
+            yield channel
+        except BaseException:
+            channel.close()
+            raise
+
+    def _dispatch(self, engine: sa.Engine, channel: amqpg.Channel, pause: Pause) -> Dispatch:
+        return Dispatch(
+            *(self._inbox, self.name, self._attempts, self._topology, self._max_crashes),
+            *(engine, channel, pause),
+        )
+
+    def _watch(self, consumer: amqpg.Consumer) -> None:
+        """The consumer also ends with its connection, and then so does the subscriber."""
+        try:
+            consumer.wait()
+        except amqpg.Error as error:
+            log.error("%r stops: %r", self.name, describe(error))
+
+    def _close_when(
+        self, stopping: amqpg.Signal, consumer: amqpg.Consumer, channel: amqpg.Channel
+    ) -> None:
+        stopping.wait()
+        with contextlib.suppress(amqpg.Error):
+            consumer.cancel()
+            consumer.wait()
+        channel.close()
+
+    def _purge_until(self, stopping: amqpg.Signal, engine: sa.Engine) -> None:
+        retention = self._inbox.retention
+        if retention is None:
+            stopping.wait()
+            return
+        database = PrivateConnection(engine)
+        while not stopping.is_set():
+            try:
+                for _ in self._inbox.purge(database, self.name, retention):
+                    sqlite.let_waiters_pass()
+                    if stopping.is_set():
+                        break
+            except sa.exc.SQLAlchemyError as error:
+                log.warning("%r cannot purge old dedup rows: %r", self.name, describe(error))
+            database.close()
+            stopping.wait(min(retention, _PURGE_INTERVAL))

@@ -1,0 +1,101 @@
+"""The outbox's spans and metrics. Without an OpenTelemetry provider they record nothing."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+from opentelemetry import metrics, propagate, trace
+from opentelemetry.metrics import CallbackOptions, Observation
+
+from amqpg_outbox.errors import describe
+from amqpg_outbox.event import Envelope
+
+log = logging.getLogger("amqpg_outbox.relay")
+
+_tracer = trace.get_tracer("amqpg_outbox")
+_meter = metrics.get_meter("amqpg_outbox")
+
+# For each running relay: its outbox's name, and a call that measures that outbox's backlog.
+backlogs: dict[object, tuple[str, Callable[[], tuple[int, float]]]] = {}
+
+
+def current_trace_context() -> dict[str, str]:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return carrier
+
+
+def start_relay_span(envelope: Envelope) -> tuple[Envelope, trace.Span]:
+    """Continue the trace that added the event. The envelope returned carries the new span."""
+    parent = propagate.extract(envelope.headers)
+    attributes = {"messaging.message.id": envelope.id, "amqpg.outbox.event.type": envelope.type}
+    span = _tracer.start_span("relay", parent, attributes=attributes)
+    headers = dict(envelope.headers)
+    propagate.inject(headers, trace.set_span_in_context(span, parent))
+    return envelope._replace(headers=headers), span
+
+
+def end_relay_span(span: trace.Span, verdict: Exception | None) -> None:
+    if verdict is not None:
+        _mark_failed(span, verdict)
+    span.end()
+
+
+def inside_trace(envelope: Envelope) -> AbstractContextManager[object]:
+    """Makes the spans of a publish children of the event's own."""
+    if not envelope.headers:
+        return nullcontext()
+    return trace.use_span(trace.get_current_span(propagate.extract(envelope.headers)))
+
+
+def record_failure(error: BaseException) -> None:
+    """Mark the delivery's span, which would otherwise see only a handler that returned."""
+    span = trace.get_current_span()
+    span.record_exception(error)
+    _mark_failed(span, error)
+
+
+def record_result(subscriber: str, result: str) -> None:
+    trace.get_current_span().set_attribute("amqpg.subscriber.result", result)
+    _handled.add(1, {"subscriber": subscriber, "result": result})
+
+
+def _mark_failed(span: trace.Span, error: BaseException) -> None:
+    span.set_attribute("error.type", type(error).__name__)
+    span.set_status(trace.StatusCode.ERROR, describe(error))
+
+
+def _observe(field: int) -> Iterator[Observation]:
+    """The backlog is counted only when somebody collects it, and also during an outage."""
+    for name, measure in dict(list(backlogs.values())).items():
+        try:
+            yield Observation(measure()[field], {"outbox": name})
+        except Exception as error:
+            log.warning("cannot measure the backlog of %s: %r", name, describe(error))
+
+
+def _observe_pending(options: CallbackOptions) -> Iterator[Observation]:
+    return _observe(0)
+
+
+def _observe_oldest_age(options: CallbackOptions) -> Iterator[Observation]:
+    return _observe(1)
+
+
+delivered = _meter.create_counter(
+    "amqpg.outbox.delivered", "{event}", "Events that the sink confirmed"
+)
+failed = _meter.create_counter(
+    "amqpg.outbox.failed", "{event}", "Attempts that ended as refused or undeliverable"
+)
+_handled = _meter.create_counter(
+    "amqpg.subscriber.events", "{event}", "Deliveries that ended done, duplicate, retried or parked"
+)
+_meter.create_observable_gauge(
+    "amqpg.outbox.pending", [_observe_pending], "{event}", "Events waiting in the outbox"
+)
+_meter.create_observable_gauge(
+    "amqpg.outbox.oldest_age", [_observe_oldest_age], "s", "Age of the oldest waiting event"
+)

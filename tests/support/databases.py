@@ -1,0 +1,152 @@
+"""Throwaway PostgreSQL and MariaDB servers that listen on loopback only.
+
+Both keep their stock settings for durability, and run in a time zone far from UTC.
+`python -m tests.support.databases` runs one of each until Ctrl-C, and prints the variables that
+spare each test run their start.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tests.support.processes import ProcessGroup, reserved_port
+from tests.support.waiting import eventually
+
+START_TIMEOUT = 100.0
+
+
+class PostgreSQL:
+    """`with PostgreSQL() as url:` gives the superuser's SQLAlchemy URL."""
+
+    def __enter__(self):
+        found = sorted(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
+        if not found:
+            raise FileNotFoundError("no PostgreSQL server; install Debian's postgresql")
+        programs = found[-1].parent
+        with contextlib.ExitStack() as cleanup:
+            place = _Place(cleanup, "postgres")
+            place.run(
+                *(programs / "initdb", "--pgdata", place.data, "--username=postgres"),
+                *("--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"),
+            )
+            url = f"postgresql+psycopg://postgres@127.0.0.1:{place.port}/postgres"
+            place.serve(
+                url,
+                *(programs / "postgres", "-D", place.data, "-h", "127.0.0.1", "-p", place.port),
+                *("--unix_socket_directories=", "--timezone=Pacific/Auckland"),
+                "--dynamic_shared_memory_type=mmap",  # so that a kill leaves nothing in /dev/shm
+                "--max_connections=200",
+            )
+            cleanup.callback(_shut_down_postgres, place.data)
+            self._cleanup = cleanup.pop_all()
+        return url
+
+    def __exit__(self, *exc_info):
+        self._cleanup.close()
+
+
+class MariaDB:
+    """`with MariaDB() as url:` gives root's SQLAlchemy URL. The default collation ignores case."""
+
+    def __enter__(self):
+        server = shutil.which("mariadbd", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not server:
+            raise FileNotFoundError("no mariadbd; install Debian's mariadb-server")
+        with contextlib.ExitStack() as cleanup:
+            place = _Place(cleanup, "mysql")
+            common = ["--no-defaults", f"--datadir={place.data}", f"--tmpdir={place.directory}"]
+            place.run(
+                *("mariadb-install-db", *common, "--skip-test-db"),
+                "--auth-root-authentication-method=normal",
+            )
+            url = f"mysql+pymysql://root@127.0.0.1:{place.port}/mysql"
+            place.serve(
+                url,
+                *(server, *common, "--bind-address=127.0.0.1", f"--port={place.port}"),
+                *(f"--socket={place.directory}/socket", "--default-time-zone=-08:00"),
+            )
+            self._cleanup = cleanup.pop_all()
+        return url
+
+    def __exit__(self, *exc_info):
+        self._cleanup.close()
+
+
+@contextlib.contextmanager
+def fresh_database(server_url):
+    """Yield the URL of a new, empty database on that server."""
+    name = f"test_{uuid.uuid4().hex}"
+    server = sa.create_engine(server_url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    force = " WITH (FORCE)" if server.name == "postgresql" else ""
+    with server.connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    try:
+        yield server.url.set(database=name).render_as_string(hide_password=False)
+    finally:
+        with server.connect() as connection:
+            connection.exec_driver_sql(f"DROP DATABASE {name}{force}")
+
+
+class _Place:
+    """A server's directory, port and user. Neither server runs as root."""
+
+    def __init__(self, cleanup, user):
+        self._cleanup = cleanup
+        self.directory = Path(tempfile.mkdtemp(prefix=f"amqpg-{user}-"))
+        cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
+        self.data = self.directory / "data"
+        self.port = cleanup.enter_context(reserved_port())
+        self._as_user = []
+        if os.geteuid() == 0:
+            shutil.chown(self.directory, user, user)
+            self._as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+
+    def run(self, *command):
+        done = subprocess.run(
+            [*self._as_user, *map(str, command)],
+            cwd=self.directory,
+            capture_output=True,
+            text=True,
+            timeout=START_TIMEOUT,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+
+    def serve(self, url, *command):
+        log = self.directory / "output.log"
+        server = self._cleanup.enter_context(ProcessGroup([*self._as_user, *command], log=log))
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not server.is_running or _answers(url), START_TIMEOUT, interval=0.05)
+        if not _answers(url):
+            raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()[-4000:]}")
+
+
+def _answers(url):
+    try:
+        sa.create_engine(url, poolclass=sa.NullPool).connect().close()
+    except sa.exc.OperationalError:
+        return False
+    return True
+
+
+def _shut_down_postgres(data):
+    """Its children leave the process group, and only the server itself frees its semaphores."""
+    pid_file = data / "postmaster.pid"
+    os.kill(int(pid_file.read_text().split()[0]), signal.SIGQUIT)
+    eventually(lambda: not pid_file.exists())
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with contextlib.suppress(KeyboardInterrupt), PostgreSQL() as postgresql, MariaDB() as mariadb:
+        print(f"export AMQPG_TEST_POSTGRESQL={postgresql}")
+        print(f"export AMQPG_TEST_MARIADB={mariadb}", flush=True)
+        signal.pause()
