@@ -124,7 +124,7 @@ def pump(load, route, *, publisher=None, consumer=None):
         *(consumers, consumers if route.fan_out else 1, route.keys),
     ]
     done = subprocess.run(
-        [_compiled_pump(), *map(str, arguments)],
+        [compiled_pump(), *map(str, arguments)],
         pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
         capture_output=True,
         text=True,
@@ -156,7 +156,7 @@ def _consuming(port, load, queues):
 
 
 @functools.cache
-def _compiled_pump():
+def compiled_pump():
     if not shutil.which("cc"):
         raise FileNotFoundError("the load driver needs a C compiler named cc; install gcc")
     directory = tempfile.mkdtemp(prefix="amqpg-pump-")
