@@ -23,6 +23,7 @@ gunicorn reads every global of a configuration module: name none after one of it
 
 from __future__ import annotations
 
+import inspect
 import threading
 import time
 from collections.abc import Callable
@@ -60,7 +61,8 @@ def in_each_worker(job: _J) -> _J:
     """Run `job` in each gunicorn worker, and nowhere else. Usable as a decorator.
 
     `job` is an object with `start()` and `stop()`, or a function that returns one such object,
-    not yet started, or one `Consumer`. A start that raises is logged and tried again.
+    not yet started, or one `Consumer`. A start that raises is logged and tried again. A `stop`
+    that takes `timeout` is given the seconds that gunicorn allows.
     """
     if not isinstance(job, Service) and not callable(job):
         raise TypeError(
@@ -128,21 +130,18 @@ class _Crew:
         self._running.append(job)
         try:
             self._serve_for(float("inf"))
-            timeout = self._time_left()
-            if isinstance(started, Service):
-                started.stop()
-            else:
-                started.cancel(timeout=timeout)
+            if _stop(started, self._time_left()) is False:
+                return  # It is still busy, which `drain` reports.
         except Exception:
             self._worker.log.exception("amqpg: %s did not stop cleanly", _name(job))
-        finally:
-            self._running.remove(job)
+        self._running.remove(job)
 
     def _start(self, job: _Job) -> Service | _Consumer | None:
         pause = _FIRST_RETRY
         while self._serving():
             try:
-                started = job if isinstance(job, Service) else job()
+                # A class has start and stop too, but it is an instance that can run.
+                started = job() if isinstance(job, type) or not isinstance(job, Service) else job
                 if isinstance(started, Service):
                     started.start()
             except Exception:
@@ -177,6 +176,12 @@ class _Crew:
             graceful = self._worker.cfg.graceful_timeout
             self.deadline = time.monotonic() + max(graceful - _EXIT_MARGIN, graceful / 2)
         return max(0.0, self.deadline - time.monotonic())
+
+
+def _stop(started: Service | _Consumer, seconds: float) -> object:
+    stop: Callable[..., object] = started.stop if isinstance(started, Service) else started.cancel
+    # Left to its own default, it would give up before a long graceful_timeout is over.
+    return stop(timeout=seconds) if "timeout" in inspect.signature(stop).parameters else stop()
 
 
 def _name(job: _Job) -> str:
