@@ -1,0 +1,198 @@
+"""One API, whether the process is patched, patched late or never, from threads or greenlets."""
+
+import signal
+import textwrap
+
+import pytest
+
+from tests.support.scripts import Script
+
+MODES = ["patched", "late", "unpatched"]
+DEBUG_LOGGING = "import logging; logging.basicConfig(level=logging.DEBUG)\n"
+
+
+@pytest.fixture
+def start(tmp_path, proxy, name):
+    def start(source, mode, query="", **options):
+        source = DEBUG_LOGGING + textwrap.dedent(source)
+        url = proxy.url + query
+        return Script(tmp_path, source, mode=mode, url=url, queue=name("threads"), **options)
+
+    return start
+
+
+@pytest.mark.parametrize("io_thread", [False, True], ids=["", "io_thread"])
+@pytest.mark.parametrize("mode", MODES)
+def test_native_threads_and_greenlets_share_one_channel(start, mode, io_thread):
+    source = """
+        import gevent, gevent.monkey
+        start_native = gevent.monkey.get_original("_thread", "start_new_thread")
+        handled, finished = [], []
+
+        def work(who):
+            own = channel.declare_queue()
+            for number in range(10):
+                text = f"{who} {number}"
+                channel.publish("", QUEUE, text)
+                channel.publish_nowait("", own.name, text).wait()
+                delivery = channel.get(own)
+                assert delivery.text == text and delivery.ack()
+                assert channel.call("", QUEUE, text).text == text.upper()
+            try:
+                channel.publish("", "no such queue", who)
+            except amqpg.Unroutable:
+                finished.append(who)
+
+        def handle(delivery):
+            if delivery.reply_to:
+                delivery.reply(delivery.text.upper())
+            else:
+                handled.append(delivery.text)
+
+        def thread_with_greenlets(who):
+            gevent.joinall([gevent.spawn(work, f"{who}.{n}") for n in range(2)], raise_error=True)
+
+        channel.declare_queue(QUEUE)
+        channel.consume(QUEUE, handle)
+        for n in range(2):
+            start_native(work, (f"native{n}",))
+            start_native(thread_with_greenlets, (f"hub{n}",))
+            threading.Thread(target=work, args=(f"threading{n}",)).start()
+        pooled = [gevent.get_hub().threadpool.spawn(work, f"pool{n}") for n in range(2)]
+        gevent.joinall([gevent.spawn(work, f"greenlet{n}") for n in range(2)], raise_error=True)
+        for job in pooled:
+            job.get()
+        until(lambda: len(finished) == 12 and len(handled) >= 120)
+        connection.close()
+        say(len(handled), len(set(handled)))
+    """
+    with start(source, mode, io_thread=io_thread) as script:
+        assert script.finish() == ["120 120"]
+        assert "guest:guest" not in script.errors
+
+
+def test_a_connection_that_was_in_use_goes_on_after_patching(start, proxy):
+    source = """
+        handled = []
+        channel.declare_queue(QUEUE)
+        channel.consume(QUEUE, lambda delivery: handled.append(delivery.text))
+        channel.publish("", QUEUE, "before")
+        until(lambda: handled)
+
+        import gevent, gevent.monkey
+        gevent.monkey.patch_all()
+        jobs = [gevent.spawn(channel.publish, "", QUEUE, "after") for _ in range(20)]
+        gevent.joinall(jobs, raise_error=True)
+        until(lambda: len(handled) == 21)
+        say("patched")
+        hear("cut")
+        channel.publish("", QUEUE, "recovered")
+        until(lambda: "recovered" in handled)
+        connection.close()
+    """
+    with start(source, "unpatched", republish_unconfirmed=True) as script:
+        script.hear("patched")
+        proxy.cut()
+        script.tell("cut")
+        script.finish()
+
+
+def test_a_connection_first_used_in_a_pool_thread_outlives_the_job(start):
+    source = """
+        import gevent
+        handled = []
+        def subscribe():
+            channel.declare_queue(QUEUE)
+            channel.consume(QUEUE, lambda delivery: handled.append(delivery.text))
+
+        gevent.get_hub().threadpool.apply(subscribe)
+        channel.publish("", QUEUE, "from the main thread")
+        until(lambda: handled)
+        say(*handled)
+    """
+    with start(source, "patched") as script:
+        assert script.finish() == ["from the main thread"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_handlers_run_side_by_side(start, mode):
+    source = """
+        together, met = threading.Barrier(5), []
+        channel.declare_queue(QUEUE)
+        channel.consume(QUEUE, lambda delivery: met.append(together.wait(60)), concurrency=5)
+        for _ in range(5):
+            channel.publish("", QUEUE, b"")
+        until(lambda: len(met) == 5)
+        say(*sorted(met))
+    """
+    with start(source, mode) as script:
+        assert script.finish() == ["0 1 2 3 4"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "io_thread"), [("patched", False), ("unpatched", False), ("patched", True)]
+)
+def test_heartbeats_go_on_under_a_sleeping_handler_and_an_idle_publisher(
+    start, proxy, mode, io_thread
+):
+    # With io_thread the sleep is the native one, which stops the main thread's hub altogether.
+    source = f"""
+        import gevent.monkey
+        sleep = gevent.monkey.get_original("time", "sleep") if {io_thread} else time.sleep
+        acked = []
+        def handle(delivery):
+            sleep(3.3)
+            acked.append(delivery.ack())
+
+        channel.declare_queue(QUEUE)
+        channel.publish("", QUEUE, b"slow")
+        consumer = channel.consume(QUEUE, handle, ack="manual")
+        until(lambda: acked)
+        consumer.cancel()
+        channel.publish("", QUEUE, b"after the pause")
+        say(acked, channel.get(QUEUE).text, connection.last_error)
+    """
+    with start(source, mode, "?heartbeat=1", io_thread=io_thread) as script:
+        assert script.finish() == ["[True] after the pause None"]
+    assert proxy.connections == 2
+    assert all(b"\x08\0\0\0\0\0\0\xce" in link.sent for link in proxy.links)
+
+
+@pytest.mark.parametrize("mode", ["patched", "unpatched"])
+def test_ctrl_c_interrupts_each_kind_of_wait_and_breaks_nothing(start, proxy, mode):
+    source = """
+        def interrupted(name, wait):
+            hear(name)
+            try:
+                threading.Timer(0.1, say, ["waiting in", name]).start()
+                wait()
+            except KeyboardInterrupt:
+                say("interrupted", name)
+
+        channel.declare_queue(QUEUE)
+        unread = channel.declare_queue()
+        channel.publish("", unread.name, b"connects")
+        consumer = channel.consume(QUEUE, print)
+        interrupted("consumer", consumer.wait)
+        interrupted("deliveries", lambda: next(iter(channel.deliveries(QUEUE))))
+        interrupted("call", lambda: channel.call("", unread.name, b"", timeout=600))
+        interrupted("publish", lambda: channel.publish("", unread.name, b"", timeout=600))
+        interrupted("declare", lambda: channel.declare_queue(QUEUE, timeout=600))
+        hear("restored")
+        channel.publish("", unread.name, b"still works")
+        say(channel.declare_queue(QUEUE).consumer_count, "consumer")
+        connection.close()
+    """
+    with start(source, mode) as script:
+        for wait in ("consumer", "deliveries", "call", "publish", "declare"):
+            if wait == "publish":
+                proxy.hold("down")
+            script.tell(wait)
+            script.hear(f"waiting in {wait}")
+            script.process.send_signal(signal.SIGINT)
+            script.hear(f"interrupted {wait}")
+        proxy.restore()
+        script.tell("restored")
+        # gevent prints a KeyboardInterrupt that arrives while its hub runs.
+        assert script.finish(tracebacks=mode == "patched")[-1] == "1 consumer"
+    assert proxy.connections == 2
