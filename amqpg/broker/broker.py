@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gevent.lock import Semaphore
 
 from amqpg.broker.auth import Authenticator, Authorizer, Gate, User
+from amqpg.broker.definitions import Definitions, Source, declare, export, read, rehearse
 from amqpg.broker.events import Event, Kind
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier, Subscription
@@ -20,6 +21,11 @@ from amqpg.broker.tls import BrokerTLS
 from amqpg.codec.properties import Properties, decode_header
 from amqpg.errors import BrokerError
 from amqpg.net.hub import IOHub, after_fork_in_child, io_hub
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from amqpg.broker.status import StatusServer
 
 T = TypeVar("T")
 
@@ -38,6 +44,8 @@ class QueuedMessage:
 class Broker:
     """An AMQP 0-9-1 broker that keeps durable things in `data_dir`.
 
+    `definitions` is a definitions.json in RabbitMQ's format, which every start declares.
+    `status_port` opens the status page, to the host names in `status_names` and to bare addresses.
     `settings` are the fields of `Settings`: host, port, and the limits.
     """
 
@@ -49,7 +57,11 @@ class Broker:
         users: Iterable[User] | None = None,
         authenticator: Authenticator | None = None,
         authorizer: Authorizer | None = None,
+        definitions: Source | None = None,
         tls: BrokerTLS | None = None,
+        status_port: int | None = None,
+        status_host: str = "127.0.0.1",
+        status_names: Iterable[str] = (),
         io_thread: bool = False,
         on_recovery: Callable[[int, int], None] | None = None,
         **settings: Any,
@@ -58,17 +70,25 @@ class Broker:
         self.settings = Settings(**settings)
         if self.settings.port is None and tls is None:
             raise BrokerError("port=None leaves nothing to listen on; give a port, or tls=")
+        if status_port is not None and not (type(status_port) is int and 0 <= status_port < 2**16):
+            raise BrokerError(f"status_port must be from 0 to 65535, not {status_port!r}")
         #: The ports in use once started. A port picked for 0 is kept for later starts.
         self.port = self.settings.port
         self.tls_port = tls.port if tls else None
-        self._vhosts = [vhosts] if isinstance(vhosts, str) else list(vhosts)
-        self._gate = Gate(users, authenticator, authorizer, self.settings.handshake_timeout)
+        self.status_port = status_port
+        self._status_host = status_host
+        self._status_names = _names(status_names)
+        self._definitions = Definitions() if definitions is None else read(definitions)
+        self._vhosts = [*_names(vhosts), *self._definitions.vhosts]
+        self._users = self._definitions.users_with(users)
+        self._gate = Gate(self._users, authenticator, authorizer, self.settings.handshake_timeout)
         self._tls = tls
         self._io_thread = io_thread
         self._on_recovery = on_recovery
         self._notifier = Notifier(self.settings.event_buffer)
         self._io: IOHub | None = None
         self._node: Node | None = None
+        self._status: StatusServer | None = None
         self._starting_or_stopping = Semaphore()  # taken on the hub only
 
     @classmethod
@@ -93,12 +113,16 @@ class Broker:
             raise BrokerError("this broker has no TLS port; give it tls=BrokerTLS(...)")
         return self._url("amqps", self.tls_port)
 
+    @property
+    def status_url(self) -> str:
+        if self._status is None:
+            raise BrokerError("no status page is open; give the broker status_port=, and start it")
+        return f"{self._status.scheme}://{_address(self._status_host, self._status.port)}/"
+
     def _url(self, scheme: str, port: int) -> str:
         if not port:
             raise BrokerError("the broker picks its port when it starts; start it first")
-        host = self.settings.host
-        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/%2F"
+        return f"{scheme}://{_address(self.settings.host, port)}/%2F"
 
     # Starting and stopping
 
@@ -116,15 +140,38 @@ class Broker:
             node = Node(io, self.settings, self._gate, self._notifier.emitter)
             try:
                 node.recover(self.data_dir, self._vhosts, self._on_recovery)
+                self._declare_definitions(node)
+                if self.status_port is not None:
+                    self._open_status(node, self.status_port)
                 if self.tls_port is not None:
                     self.tls_port = node.listen(self.tls_port, self._tls)
                 if self.port is not None:
                     self.port = node.listen(self.port)
             except BaseException:
+                self._close_status()
                 node.stop()
                 raise
             self._node = node
             _running.add(self)
+
+    def _declare_definitions(self, node: Node) -> None:
+        wanted = self._definitions.topology
+        if wanted.exchanges or wanted.queues or wanted.bindings:
+            rehearse(wanted, node.context.vhosts, node.services.store.topology())
+            declare(wanted, node.context.vhosts)
+
+    def _open_status(self, node: Node, port: int) -> None:
+        from amqpg.broker.status import StatusServer  # HTTP and Prometheus cost megabytes
+
+        host, names = self._status_host, self._status_names
+        self._status = StatusServer(node, self._notifier, host, port, names, self._tls)
+        self.status_port = self._status.port
+
+    def _close_status(self) -> None:
+        status, self._status = self._status, None
+        if status is not None:
+            status.close()
+            status.join()
 
     def stop(self) -> None:
         """Close every client with 320, sync the store and free the ports. Harmless when stopped."""
@@ -136,6 +183,7 @@ class Broker:
             node, self._node = self._node, None
             if node is not None:
                 try:
+                    self._close_status()
                     node.stop()
                 finally:
                     _running.remove(self)
@@ -146,7 +194,7 @@ class Broker:
         self.stop()
         self.start()
 
-    def __enter__(self) -> Broker:
+    def __enter__(self) -> Self:
         self.start()
         return self
 
@@ -156,6 +204,9 @@ class Broker:
     def _abandon(self) -> None:
         node, self._node, self._io = self._node, None, None
         self._starting_or_stopping = Semaphore()
+        if self._status is not None:
+            self._status.close()
+            self._status = None
         if node is not None:
             self._notifier.emitter.want(frozenset())
             self._notifier = Notifier(self.settings.event_buffer)
@@ -172,6 +223,14 @@ class Broker:
     def stats(self) -> dict[str, Any]:
         """Counts and listings of everything in the broker, as data that JSON can hold."""
         return self._on_hub(lambda node: snapshot(node, self._notifier))
+
+    def export_definitions(self) -> dict[str, Any]:
+        """Vhosts, users and topology as data for `json.dump`, in RabbitMQ's format.
+
+        The guest that stands in when no users are given is left out: an import would reset the
+        password of RabbitMQ's own guest.
+        """
+        return self._on_hub(lambda node: export(node.context.vhosts.values(), self._users or ()))
 
     def peek(self, queue: str, vhost: str = "/") -> list[QueuedMessage]:
         """A queue's ready messages, front first, left as they are. It loads them all."""
@@ -208,6 +267,15 @@ class Broker:
             return action(self._node)
 
         return self._io.run(act) if self._io and self._node else act()
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _address(host: str, port: int) -> str:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 #: Those that run. Holding them keeps one alive, and within reach of a fork, if its owner does not.

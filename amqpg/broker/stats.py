@@ -3,31 +3,62 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from typing import Any
 
 from amqpg.broker.model.queue import Queue
+from amqpg.broker.model.services import Services
+from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
 from amqpg.broker.protocol.connection import Connection
+from amqpg.version import __version__
+
+COUNTS = ("ready", "unacked", "published", "delivered", "acked")
 
 
-def snapshot(node: Node, notifier: Notifier) -> dict[str, Any]:
-    vhosts = node.context.vhosts.values()
+def vhost_counts(vhost: VirtualHost) -> list[int]:
+    """The `COUNTS`, summed over the queues that exist now."""
+    queues = vhost.queues.values()
+    return [
+        sum([queue.count for queue in queues]),
+        sum([queue.unacked for queue in queues]),
+        sum([queue.published for queue in queues]),
+        sum([queue.delivered for queue in queues]),
+        sum([queue.acked for queue in queues]),
+    ]
+
+
+def summed(counts: Collection[list[int]]) -> list[int]:
+    return [sum(row[at] for row in counts) for at in range(len(COUNTS))]
+
+
+def broker_counts(services: Services, of_vhosts: Collection[list[int]]) -> list[int]:
+    """The `COUNTS` of the whole broker. Here a publish counts once, however it was routed."""
+    ready, unacked, *_ = summed(of_vhosts)
+    return [ready, unacked, services.published, services.delivered, services.acked]
+
+
+def snapshot(node: Node, notifier: Notifier, only: set[str] | None = None) -> dict[str, Any]:
+    """With `only`, it holds nothing that tells of other virtual hosts than those."""
+    vhosts = [host for name, host in node.context.vhosts.items() if only is None or name in only]
+    whole = len(vhosts) == len(node.context.vhosts)
     services, resources = node.services, node.resources
-    connections = [c for c in node.context.connections.values() if c.link.opened]
+    connections = [
+        connection
+        for connection in node.context.connections.values()
+        if connection.link.opened and (only is None or connection.link.vhost.name in only)
+    ]
     exchanges = [exchange for vhost in vhosts for exchange in vhost.exchanges.values()]
-    queues = [_queue(queue) for vhost in vhosts for queue in vhost.queues.values()]
+    each = [vhost_counts(vhost) for vhost in vhosts]
+    counts = broker_counts(services, each) if whole else summed(each)
+    events = {"emitted": notifier.emitted, "dropped": notifier.dropped, "failed": notifier.failed}
     return {
+        "version": __version__,
         "uptime": time.time() - node.started_at,
         "vhosts": [vhost.name for vhost in vhosts],
-        "messages": {
-            "ready": sum(queue["ready"] for queue in queues),
-            "unacked": sum(queue["unacked"] for queue in queues),
-            "published": services.published,
-            "delivered": services.delivered,
-            "acked": services.acked,
-        },
-        "queues": queues,
+        "messages": dict(zip(COUNTS, counts, strict=True)),
+        "queues": [_queue(queue) for vhost in vhosts for queue in vhost.queues.values()],
         "exchanges": [
             {"vhost": e.spec.vhost, "name": e.spec.name, "type": e.spec.type} for e in exchanges
         ],
@@ -46,12 +77,9 @@ def snapshot(node: Node, notifier: Notifier) -> dict[str, Any]:
         "alarms": dict(node.alarms.raised),
         "memory": {"used": resources.memory, "limit": resources.memory_limit},
         "disk": {"free": resources.disk_free, "limit": resources.disk_free_limit},
-        "store": services.store.stats(),
-        "events": {
-            "emitted": notifier.emitted,
-            "dropped": notifier.dropped,
-            "failed": notifier.failed,
-        },
+        "store": services.store.stats() if whole else {},
+        "store_failed": services.store.failure is not None,
+        "events": events if whole else {},
     }
 
 

@@ -30,8 +30,8 @@ class BrokerTLS:
         if self.login_by_certificate and self.client_ca is None:
             raise BrokerError("login_by_certificate needs client_ca, to check certificates with")
 
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 and up
+    def context(self, kind: type[ssl.SSLContext] | None = None) -> ssl.SSLContext:
+        context = (kind or ssl.SSLContext)(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 and up
         loading = f"the certificate {os.fspath(self.certificate)!r} with its key and key password"
         try:
             # An empty password keeps OpenSSL from asking for one on the terminal.

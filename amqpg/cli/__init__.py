@@ -16,7 +16,7 @@ from amqpg.cli.terminal import Failure
 from amqpg.version import __version__
 
 #: Each is defined in the module of its name, which is imported only when it is called for.
-_COMMANDS = ["serve", "store"]
+_COMMANDS = ["serve", "publish", "consume", "move", "export", "store"]
 
 
 class _Commands(click.Group):
@@ -37,14 +37,8 @@ class _Commands(click.Group):
             if error.message.startswith("Usage:"):  # a bare group shows its help this way
                 raise
             raise Failure(error.format_message(), 2) from None
-        except amqpg.URLError as error:
-            raise Failure(str(error), 2) from None
-        except (amqpg.ConnectError, amqpg.ConnectionLost) as error:
-            raise Failure(str(error), 3) from None
-        except (amqpg.Error, OSError) as error:
-            raise Failure(str(error), 1) from None
-        except KeyboardInterrupt:
-            raise Failure("interrupted", 130) from None
+        except (amqpg.Error, OSError, KeyboardInterrupt) as error:
+            raise Failure.of(error, str(error) or "interrupted") from None
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:

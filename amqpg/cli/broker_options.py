@@ -101,6 +101,23 @@ content_options = _together(
     option("--password-file", type=FILE, help="A file that holds the password of --user."),
 )
 
+status_options = _together(
+    option("--status-port", type=PORT, metavar="N", help="Open the status page and /metrics."),
+    option(
+        "--status-host",
+        default="127.0.0.1",
+        metavar="HOST",
+        help="Its address. Away from loopback it asks for a user's login.",
+    ),
+    option(
+        "--status-name",
+        "status_names",
+        multiple=True,
+        metavar="NAME",
+        help="A DNS name by which the status page may be reached.",
+    ),
+)
+
 hook_options = _together(
     option(
         "--authenticator",

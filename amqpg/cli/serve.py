@@ -6,13 +6,14 @@ import json
 import resource
 import signal
 import time
+from contextlib import closing, suppress
 from typing import Any
 
 import click
 
 from amqpg.broker import Broker
 from amqpg.cli import broker_options
-from amqpg.cli.broker_options import option
+from amqpg.cli.broker_options import option, was_given
 from amqpg.cli.terminal import log_to_stderr, printable, progress
 from amqpg.net.hub import Signal
 
@@ -23,6 +24,7 @@ _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and lo
 @broker_options.content_options
 @option("--in-memory", is_flag=True, help="Write no file, and forget everything on stopping.")
 @broker_options.settings_options
+@broker_options.status_options
 @broker_options.tls_options
 @broker_options.hook_options
 @option(
@@ -46,22 +48,23 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
 
     A SIZE is written like 4096, 500MB or 2GiB.
     """
-    if in_memory and broker_options.was_given("data_dir"):
+    if in_memory and was_given("data_dir"):
         raise click.UsageError("--in-memory keeps no --data-dir; give one of the two")
+    if flags["status_port"] is None and any(map(was_given, ["status_host", "status_names"])):
+        raise click.UsageError("--status-host and --status-name need --status-port")
     log_to_stderr(log_level)
     flags["users"] = broker_options.take_users(flags)
     flags["tls"] = broker_options.take_tls(flags)
     flags["vhosts"] = ["/", *flags["vhosts"]]
     data_dir = flags.pop("data_dir")
-    flags.pop("definitions")
-    recovery = _RecoveryProgress()
+    stop = Signal()
+    recovery = _RecoveryProgress(stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
 
-    stop = Signal()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    with broker:
+    with suppress(_Stopped), closing(recovery), broker:
         recovery.close()
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))
         stop.wait()
@@ -72,6 +75,8 @@ def _ready_line(broker: Broker) -> str:
     if broker.port is not None and broker.tls_port is not None:
         line += f" and {broker.tls_url}"
     line += " (in memory)" if broker.data_dir is None else f" (data in {broker.data_dir})"
+    if broker.status_port is not None:
+        line += f", status at {broker.status_url}"
     return printable(line)
 
 
@@ -81,6 +86,7 @@ def _ready_json(broker: Broker) -> str:
             "url": broker.url,
             "port": broker.port,
             "tls_url": broker.tls_url if broker.tls_port else None,
+            "status_url": broker.status_url if broker.status_port else None,
             "data_dir": broker.data_dir and str(broker.data_dir),
         }
     )
@@ -94,18 +100,25 @@ def _raise_descriptor_limit(wanted: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+class _Stopped(Exception):
+    """A signal came during recovery, which reads for long before it writes anything."""
+
+
 class _RecoveryProgress:
     """A bar for a long recovery. A short one does not pay for importing it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stop: Signal) -> None:
+        self._stop = stop
         self._show_at = time.monotonic() + 1.0
         self._bar: Any = None
 
     def update(self, done: int, total: int) -> None:
+        if self._stop.is_set():
+            raise _Stopped
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif time.monotonic() >= self._show_at:
-            self._bar = progress("recovering", total, initial=done, unit="B", unit_scale=True)
+            self._bar = progress("recovering", total, 0, initial=done, unit="B", unit_scale=True)
 
     def close(self) -> None:
         if self._bar is not None:

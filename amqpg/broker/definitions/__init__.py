@@ -1,0 +1,7 @@
+"""RabbitMQ's definitions.json: reading it, declaring what it holds, and writing it."""
+
+from amqpg.broker.definitions.declaring import declare, rehearse
+from amqpg.broker.definitions.reading import Definitions, Source, read
+from amqpg.broker.definitions.writing import export
+
+__all__ = ["Definitions", "Source", "declare", "export", "read", "rehearse"]

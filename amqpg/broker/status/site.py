@@ -1,0 +1,91 @@
+"""What each path of the status port answers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from amqpg.broker import definitions
+from amqpg.broker.node import Node
+from amqpg.broker.notifier import Notifier
+from amqpg.broker.stats import snapshot
+from amqpg.broker.status import metrics, page
+from amqpg.broker.status.history import History
+from amqpg.broker.status.visitors import Door, Request, TurnedAway
+from amqpg.errors import BrokerError
+
+_TEXT = "text/plain; charset=utf-8"
+_HEADERS = [
+    ("Cache-Control", "no-store"),
+    ("Connection", "close"),  # a visit's deadline covers one request
+    ("Content-Security-Policy", page.POLICY),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+    ("X-Content-Type-Options", "nosniff"),
+]
+_HEADER_OF = {
+    HTTPStatus.UNAUTHORIZED: ("WWW-Authenticate", 'Basic realm="amqpg", charset="UTF-8"'),
+    HTTPStatus.METHOD_NOT_ALLOWED: ("Allow", "GET, HEAD"),
+}
+
+#: The content type and the body.
+_Content = tuple[str, bytes]
+
+
+class Site:
+    """A WSGI application."""
+
+    def __init__(self, node: Node, notifier: Notifier, door: Door, history: History) -> None:
+        self._node = node
+        self._notifier = notifier
+        self._door = door
+        self._paths: dict[str, Callable[[set[str]], _Content]] = {
+            "/": lambda _: ("text/html; charset=utf-8", page.HTML),
+            "/stats.json": lambda vhosts: _json(self._stats(vhosts)),
+            "/history.json": lambda vhosts: _json(history.series(vhosts)),
+            "/metrics": self._metrics,
+            "/definitions.json": self._definitions,
+        }
+
+    def __call__(self, request: Request, start_response: Callable[..., Any]) -> list[bytes]:
+        try:
+            status, (kind, body) = HTTPStatus.OK, self._answer(request)
+        except TurnedAway as refusal:
+            status, kind = refusal.status, _TEXT
+            body = f"{refusal}\n".encode(errors="backslashreplace")
+        headers = [("Content-Type", kind), ("Content-Length", str(len(body))), *_HEADERS]
+        if status in _HEADER_OF:
+            headers.append(_HEADER_OF[status])
+        start_response(f"{status.value} {status.phrase}", headers)
+        return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
+
+    def _answer(self, request: Request) -> _Content:
+        self._door.check_host(request)
+        if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            raise TurnedAway(HTTPStatus.METHOD_NOT_ALLOWED, "the status port is read-only")
+        if request["PATH_INFO"] == "/healthz":  # probes have no login, and learn one bit
+            if self._node.services.store.failure is not None:
+                raise TurnedAway(HTTPStatus.SERVICE_UNAVAILABLE, "failing")
+            return _TEXT, b"ok\n"
+        if request["PATH_INFO"] not in self._paths:
+            raise TurnedAway(HTTPStatus.NOT_FOUND, f"try /healthz, {', '.join(self._paths)}")
+        return self._paths[request["PATH_INFO"]](self._door.visible_vhosts(request))
+
+    def _stats(self, vhosts: set[str]) -> dict[str, Any]:
+        return snapshot(self._node, self._notifier, vhosts)
+
+    def _metrics(self, vhosts: set[str]) -> _Content:
+        whole = vhosts == self._node.context.vhosts.keys()
+        return metrics.CONTENT_TYPE, metrics.render(self._stats(vhosts), whole)
+
+    def _definitions(self, vhosts: set[str]) -> _Content:
+        visible = [host for name, host in self._node.context.vhosts.items() if name in vhosts]
+        try:
+            return _json(definitions.export(visible, users=()))  # no hash leaves by this port
+        except BrokerError as error:
+            raise TurnedAway(HTTPStatus.CONFLICT, str(error)) from None
+
+
+def _json(data: object) -> _Content:
+    return "application/json", json.dumps(data, separators=(",", ":")).encode()

@@ -1,0 +1,95 @@
+"""Who is asking the status port, and which virtual hosts they may see."""
+
+from __future__ import annotations
+
+import base64
+import ipaddress
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+from amqpg.broker.auth import Access, Login, is_loopback
+from amqpg.broker.protocol.context import Context
+
+log = logging.getLogger("amqpg.broker")
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\s:\[\]]+))(?::[0-9]*)?")
+_PROXY_HEADERS = ("HTTP_FORWARDED", "HTTP_X_FORWARDED_FOR", "HTTP_X_REAL_IP")
+
+Request = Mapping[str, Any]
+
+
+class TurnedAway(Exception):
+    def __init__(self, status: HTTPStatus, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Door:
+    def __init__(self, context: Context, host: str, names: Iterable[str], exposed: bool) -> None:
+        self._context = context
+        self._names = {name.lower() for name in ("localhost", host, *names)}
+        self._exposed = exposed
+
+    def check_host(self, request: Request) -> None:
+        """Another site can point its own name at this port, and so read it from a browser.
+
+        It cannot do that with a bare address.
+        """
+        host = _host(request)
+        if not host or not (host in self._names or _is_address(host)):
+            reason = "unknown Host; to allow a name, give --status-name or status_names="
+            raise TurnedAway(HTTPStatus.MISDIRECTED_REQUEST, reason)
+
+    def visible_vhosts(self, request: Request) -> set[str]:
+        gate, vhosts = self._context.gate, list(self._context.vhosts)
+        local = _is_local(request)
+        if local and not self._exposed:
+            return set(vhosts)
+        login = _login(request)
+        # Behind a proxy on this machine, the gate would take everyone's guest for a local one.
+        if login is None or (login.username == "guest" and not local) or not gate.admits(login):
+            if login is not None:
+                log.warning("refused the status login of %r from %s", login.username, login.host)
+            raise TurnedAway(HTTPStatus.UNAUTHORIZED, "log in as one of the broker's users")
+        user = login.username
+        visible = {v for v in vhosts if gate.allows(Access(user, v, "connect", "vhost", v))}
+        if not visible:
+            raise TurnedAway(HTTPStatus.FORBIDDEN, "this user may enter no virtual host")
+        return visible
+
+
+def _host(request: Request) -> str:
+    match = _HOST.fullmatch(request.get("HTTP_HOST", "").lower())
+    return (match[1] or match[2]) if match else ""
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_local(request: Request) -> bool:
+    host = _host(request)
+    return (
+        is_loopback(request["REMOTE_ADDR"])
+        and (host == "localhost" or (_is_address(host) and is_loopback(host)))
+        and not any(header in request for header in _PROXY_HEADERS)
+    )
+
+
+def _login(request: Request) -> Login | None:
+    scheme, _, token = request.get("HTTP_AUTHORIZATION", "").partition(" ")
+    try:
+        pair = base64.b64decode(token, validate=True).decode("utf-8", "surrogateescape")
+    except ValueError:
+        return None
+    username, colon, password = pair.partition(":")
+    if scheme.lower() != "basic" or not colon:
+        return None
+    return Login(username, password, request["REMOTE_ADDR"])

@@ -1,0 +1,120 @@
+"""`amqpg consume`"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import sys
+from contextlib import closing, suppress
+from dataclasses import fields
+from datetime import datetime
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+import click
+
+import amqpg
+from amqpg.cli.connecting import (
+    connected,
+    fetch,
+    queue_name,
+    seconds_option,
+    take,
+    timeout_option,
+    url_option,
+)
+from amqpg.cli.terminal import Failure
+from amqpg.codec.tables import Encoded
+
+_PEEK_COUNT = 100
+_PROPERTIES = [field.name for field in fields(amqpg.Properties) if field.name != "headers"]
+
+
+@click.command()
+@click.argument("queue", callback=queue_name)
+@click.option("-n", "--count", type=click.IntRange(1), metavar="N", help="Stop after so many.")
+@seconds_option("--idle-timeout", help="Stop when nothing has come for this long.")
+@click.option(
+    "--peek",
+    is_flag=True,
+    help=f"Show the first --count ({_PEEK_COUNT}) and put them back, marked as redelivered.",
+)
+@click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
+@url_option
+@timeout_option
+def consume(
+    queue: str, count: int | None, idle_timeout: float | None, peek: bool, url: str, timeout: float
+) -> None:
+    """Take messages from QUEUE, and write them as JSON Lines.
+
+    Each is acked once its line is written. It runs until Ctrl-C unless told when to stop. To take
+    a few, use --count and not `head`, which throws away what it has not shown.
+
+    \b
+    Examples:
+      amqpg consume jobs --count 1
+      amqpg consume jobs.dead --peek | jq .headers
+      amqpg consume events --idle-timeout 2 > events.jsonl
+    """
+    if sys.stdout is None:
+        raise Failure("standard output is closed, so messages would be lost")
+    with connected(url, timeout) as channel, suppress(KeyboardInterrupt):
+        waiting = channel.declare_queue(queue, passive=True).message_count
+        if peek:  # by get, since the end of a subscription would delete an auto-delete queue
+            for delivery in islice(fetch(channel, queue, idle_timeout or 0), count or _PEEK_COUNT):
+                _write(delivery)
+            if count is None and waiting > _PEEK_COUNT:
+                click.echo(f"showed {_PEEK_COUNT} of {waiting}; --count shows more", err=True)
+            return
+        with closing(take(channel, queue, count, idle_timeout)) as deliveries:
+            for delivery in deliveries:
+                _write(delivery)
+                if not delivery.ack():
+                    raise Failure("lost the broker before an ack; that message will come again", 3)
+
+
+def _write(delivery: amqpg.Delivery) -> None:
+    """Past Python's buffer, so that a line is the system's before its message is acked."""
+    line = json.dumps(_record(delivery))  # ASCII, so that it can do nothing to a terminal
+    data = memoryview(line.encode() + b"\n")
+    try:
+        while data:
+            data = data[os.write(sys.stdout.fileno(), data) :]
+    except OSError as error:
+        raise Failure(f"cannot write: {error.strerror}; the rest stays in the queue") from None
+
+
+def _record(delivery: amqpg.Delivery) -> dict[str, Any]:
+    try:
+        body = {"body": delivery.text}
+    except UnicodeDecodeError:
+        body = {"body_base64": base64.b64encode(delivery.body).decode()}
+    properties = ((name, getattr(delivery.properties, name)) for name in _PROPERTIES)
+    return {
+        **body,
+        "exchange": delivery.exchange,
+        "routing_key": delivery.routing_key,
+        "redelivered": delivery.redelivered,
+        "headers": _plain(delivery.headers),
+        "properties": {name: _plain(value) for name, value in properties if value is not None},
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A field value in a form that JSON has."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Encoded):
+        return _plain(value.data)
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Decimal) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value
