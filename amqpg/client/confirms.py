@@ -3,6 +3,9 @@
 A return carries no tag, but it comes before its message's confirm. So returns wait here, and each
 confirm asks for one with the same exchange, routing key, body and properties. Messages that are
 alike in all four are interchangeable, and the count of failures among them is exact.
+
+A broker's plugin may change the properties. If a return then fits several messages equally badly,
+all of them are `Unconfirmed`: a dropped message is never reported as confirmed.
 """
 
 from __future__ import annotations
@@ -12,26 +15,59 @@ from collections import Counter
 from amqpg.client.confirmation import Publish
 from amqpg.codec.content import encode_route
 from amqpg.codec.properties import decode_header, encode_header
-from amqpg.errors import Nacked, Unroutable
+from amqpg.errors import Error, Nacked, Unroutable
+
+DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
+
+
+class _Lookalikes:
+    """The open publishes that share a route and a body, counted by their properties."""
+
+    __slots__ = ("key", "open", "returned", "in_doubt_below")
+
+    def __init__(self, key: tuple[bytes, bytes]) -> None:
+        self.key = key
+        self.open: Counter[bytes] = Counter()
+        self.returned: Counter[bytes] = Counter()
+        self.in_doubt_below = 0
 
 
 class Confirms:
-    __slots__ = ("messages", "_next_tag", "_oldest_tag", "_returns")
+    __slots__ = ("messages", "_next_tag", "_oldest_tag", "_unsorted_tag", "_groups", "_sorted")
 
     def __init__(self) -> None:
         self.messages: dict[int, Publish] = {}
         self._next_tag = 1
         # No lower tag is open, so cumulative confirms visit each tag once between them.
         self._oldest_tag = 1
-        self._returns: dict[tuple[bytes, bytes], Counter[bytes]] = {}
+        # Only a return makes us sort the open publishes into groups, and each of them only once.
+        self._unsorted_tag = 1
+        self._groups: dict[tuple[bytes, bytes], _Lookalikes] = {}
+        self._sorted: dict[int, tuple[_Lookalikes, bytes]] = {}
 
     def add(self, message: Publish) -> None:
         self.messages[self._next_tag] = message
         self._next_tag += 1
 
     def add_return(self, exchange: str, routing_key: str, header: bytes, body: bytes) -> None:
-        route = encode_route(exchange, routing_key, True)
-        self._returns.setdefault((route, body), Counter())[_comparable(header)] += 1
+        self._sort()
+        group = self._groups.get((encode_route(exchange, routing_key, True), body))
+        if group is None:
+            return
+        properties = _comparable(header) if len(group.open) > 1 else next(iter(group.open))
+        if properties in group.open:
+            group.returned[properties] += 1
+        else:
+            group.in_doubt_below = self._next_tag
+
+    def _sort(self) -> None:
+        for tag in range(max(self._unsorted_tag, self._oldest_tag), self._next_tag):
+            if message := self.messages.get(tag):
+                key, properties = (message.route, message.body), _comparable(message.header)
+                group = self._groups.get(key) or self._groups.setdefault(key, _Lookalikes(key))
+                group.open[properties] += 1
+                self._sorted[tag] = group, properties
+        self._unsorted_tag = self._next_tag
 
     def settle(self, tag: int, multiple: bool, acked: bool) -> int:
         """End the publishes that a confirm covers, and return the buffer room that this frees."""
@@ -51,30 +87,35 @@ class Confirms:
         message = self.messages.pop(tag, None)
         if message is None:
             return 0
+        error = self._claim_return(tag, message, acked) if tag in self._sorted else None
         if not acked:
-            message.end(Nacked(f"the broker refused {message.describe()}; a queue may be full"))
-        elif self._returns and self._claim_return(message):
-            mend = "bind a queue for it, or pass mandatory=False"
-            message.end(Unroutable(f"no queue took {message.describe()}; {mend}"))
-        else:
-            message.end(None)
+            error = Nacked(f"the broker refused {message.describe()}; a queue may be full")
+        message.end(error)
         return message.empty()
 
-    def _claim_return(self, message: Publish) -> bool:
-        candidates = self._returns.get((message.route, message.body))
-        if candidates is None or (header := _comparable(message.header)) not in candidates:
-            return False
-        candidates[header] -= 1
-        if not candidates[header]:
-            del candidates[header]
-        if not candidates:
-            del self._returns[message.route, message.body]
-        return True
+    def _claim_return(self, tag: int, message: Publish, acked: bool) -> Error | None:
+        group, properties = self._sorted.pop(tag)
+        group.open[properties] -= 1
+        if not group.open[properties]:
+            del group.open[properties]
+        if not group.open:
+            del self._groups[group.key]
+        if acked and properties in group.returned:
+            group.returned[properties] -= 1
+            if not group.returned[properties]:
+                del group.returned[properties]
+            mend = "bind a queue for it, or pass mandatory=False"
+            return Unroutable(f"no queue took {message.describe()}; {mend}")
+        if tag < group.in_doubt_below:
+            return message.failure("the broker returned it, or one like it, changed", None)
+        return None
 
 
 def _comparable(header: bytes) -> bytes:
-    """The broker strips BCC, and may encode the remaining headers afresh when it does."""
+    """Without what every broker changes: BCC, the headers' encoding, a direct reply address."""
     size, properties = decode_header(header)
     headers = properties.headers or {}
     properties.headers = {name: headers[name] for name in sorted(headers) if name != "BCC"}
+    if (properties.reply_to or "").startswith(DIRECT_REPLY_TO):
+        properties.reply_to = DIRECT_REPLY_TO
     return encode_header(size, properties)

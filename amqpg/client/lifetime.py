@@ -35,7 +35,7 @@ class Lifetime:
         #: The Connection and its Channels must start anew at their next use.
         self.is_discarded = False
         self.closed = Signal()
-        process.lifetimes.add(self)
+        process.add(self)
 
     # From any thread
 
@@ -137,6 +137,15 @@ class _Process:
         #: Held while a lifetime or a wiring is made, so that racing first uses share one.
         self.lock = native_rlock()
         self.lifetimes: set[Lifetime] = set()
+        self._finalizer_pid = 0
+
+    def add(self, lifetime: Lifetime) -> None:
+        self.lifetimes.add(lifetime)
+        # A multiprocessing child leaves by os._exit, which runs its finalizers but no exit hook.
+        util = sys.modules.get("multiprocessing.util")
+        if util and self._finalizer_pid != os.getpid() and util.process.parent_process():
+            self._finalizer_pid = os.getpid()
+            util.Finalize(None, self.at_exit, exitpriority=0)
 
     def before_fork(self) -> None:
         queues = sorted(

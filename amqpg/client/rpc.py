@@ -10,6 +10,7 @@ import uuid
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from amqpg.client.confirms import DIRECT_REPLY_TO
 from amqpg.client.delivery import Delivery, Intake
 from amqpg.client.publisher import Publisher
 from amqpg.client.waiting import Changes
@@ -20,7 +21,6 @@ from amqpg.errors import Closed, ConnectionLost, Error, Timeout, Unconfirmed
 if TYPE_CHECKING:
     from amqpg.client.wiring import Wiring
 
-_REPLY_TO = "amq.rabbitmq.reply-to"
 _LONGEST_EXPIRATION = 86400 * 365
 
 
@@ -52,7 +52,7 @@ class Caller(Publisher):
         deadline = monotonic() + seconds
         call, identity = _Call(), uuid.uuid4().hex
         expiration = min(seconds, _LONGEST_EXPIRATION)
-        properties.update(reply_to=_REPLY_TO, correlation_id=identity, expiration=expiration)
+        properties.update(reply_to=DIRECT_REPLY_TO, correlation_id=identity, expiration=expiration)
         try:
             self._calls[identity] = call
             wire = self.publish(exchange, routing_key, body, properties, True, seconds, True).wire
@@ -74,11 +74,11 @@ class Caller(Publisher):
 
     def set_up(self, wire: Wire) -> None:
         Publisher.set_up(self, wire)
-        wire.request(methods.BasicConsume(queue=_REPLY_TO, no_ack=True))
+        wire.request(methods.BasicConsume(queue=DIRECT_REPLY_TO, no_ack=True))
         self._intake = Intake(self._wiring, wire)
 
     def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
-        reply = Delivery(self._intake, _REPLY_TO, method, 5 + method[4], header, body)
+        reply = Delivery(self._intake, DIRECT_REPLY_TO, method, 5 + method[4], header, body)
         call = self._calls.pop(reply.correlation_id, None)
         if call is not None:
             call.reply = reply

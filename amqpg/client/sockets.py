@@ -26,7 +26,7 @@ from amqpg.client.topology import Topology
 from amqpg.client.url import Address
 from amqpg.client.waiting import Changes, Errand, Expired
 from amqpg.client.workers import Notifier
-from amqpg.errors import Closed, ConnectionLost, Error, Timeout
+from amqpg.errors import Closed, ConnectError, ConnectionLost, Error, Timeout
 from amqpg.net.hub import io_hub, seconds_until
 from amqpg.net.transport import Transport
 
@@ -227,7 +227,7 @@ class Sockets:
                 for link in self._links * 2:  # opening one may move the other
                     if link.is_missing and self.failure is None:
                         self._open(link, address)
-            except Error as error:
+            except Exception as error:
                 errors.append(self._attempt_failed(error))
             else:
                 return []
@@ -270,7 +270,10 @@ class Sockets:
     def _note_transport(self, transport: Transport) -> None:
         self._newest_transport = transport
 
-    def _attempt_failed(self, error: Error) -> Error:
+    def _attempt_failed(self, cause: Exception) -> Error:
+        error = cause if isinstance(cause, Error) else ConnectError(f"cannot connect: {cause!r}")
+        if error is not cause:
+            error.__cause__ = cause
         self.last_error = self._failed_attempt = error
         self.events.log(logging.WARNING, "a connection attempt failed: %s", error)
         self.events.call(self.settings.on_attempt_failed, error)
