@@ -7,13 +7,13 @@
 - index, ranges, segments: where those messages lie, and how full each file is
 - worker, writer, reader: the threads and their jobs
 - survey, recovery, salvage: reading a directory from the start
-- framing, records, manifest: the format
+- framing, records, messages, manifest: the format
 - directory: every system call
 """
 
 from amqpg.broker.store.disk import open_store
 from amqpg.broker.store.errors import StoreDamaged, StoreError, StoreLocked, StoreTooNew
-from amqpg.broker.store.salvage import Report, check, repair
+from amqpg.broker.store.salvage import Report, check, repair, stored_topology
 
 __all__ = [
     "Report",
@@ -24,4 +24,5 @@ __all__ = [
     "check",
     "open_store",
     "repair",
+    "stored_topology",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from amqpg.broker.model.message import Message
 from amqpg.broker.store import framing
-from amqpg.broker.store.records import encode_message
+from amqpg.broker.store.messages import encode_message
 
 
 class Commit:

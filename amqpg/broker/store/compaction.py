@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from amqpg.broker.store import framing, records
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.ledger import Ledger
+from amqpg.broker.store.messages import describe_message
 from amqpg.broker.store.reader import damaged_message, read_stored
 from amqpg.broker.store.segments import Segment
 
@@ -54,7 +55,7 @@ class Compaction:
                     raise damaged_message(source, segment, address)
                 parts.append(stored.tobytes())
                 self._moved[address] = self._start + offset
-                is_persistent, body_size = records.describe_message(stored)
+                is_persistent, body_size = describe_message(stored)
                 if is_persistent:
                     persistent[address] = offset, body_size
                 offset += len(stored)

@@ -12,7 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gevent import monkey
+
 from amqpg.broker.store.errors import StoreError, StoreLocked
+
+# gevent's version leaves a directory open, and so locked, until the hub next runs.
+_close = monkey.get_original("os", "close")
 
 
 def _sync(descriptor: int, path: Path, *, data_only: bool = False) -> None:
@@ -40,7 +45,7 @@ def make_directory(path: Path) -> None:
     try:
         _sync(parent, path.parent)
     finally:
-        os.close(parent)
+        _close(parent)
 
 
 class File:
@@ -90,7 +95,7 @@ class Directory:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            os.close(self._descriptor)
+            _close(self._descriptor)
             if isinstance(error, BlockingIOError):
                 raise StoreLocked(
                     f"data directory {path} is in use by another broker;"
@@ -115,7 +120,7 @@ class Directory:
 
     def release(self, file: File) -> None:
         self._files.remove(file)
-        os.close(file.descriptor)
+        _close(file.descriptor)
 
     @contextmanager
     def opened(self, name: str, flags: int = os.O_RDONLY) -> Iterator[File]:
@@ -158,5 +163,5 @@ class Directory:
         for file in list(self._files):
             self.release(file)
         if self._descriptor >= 0:
-            os.close(self._descriptor)
+            _close(self._descriptor)
             self._descriptor = -1

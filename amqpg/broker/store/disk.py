@@ -68,21 +68,16 @@ class DiskStore(Store):
         self._directory = directory
         self._catalog, segments = recover(directory, survey)
         self._lanes: set[PagedLane] = set()
-        self._topology = Topology()
+        self._topology = survey.topology()
         #: Exchanges and bindings, by their encoded form.
         self._ids: dict[tuple[int, bytes], int] = {}
         #: Recovered queues that the model has yet to open.
         self._unopened: dict[tuple[str, str], tuple[int, dict[int, FoundLane]]] = {}
         for identity, spec in survey.specs.items():
             if isinstance(spec, QueueSpec):
-                self._topology.queues.append(spec)
                 self._unopened[spec.vhost, spec.name] = identity, survey.lanes.get(identity, {})
-                continue
-            self._ids[records.encode_spec(spec)] = identity
-            if isinstance(spec, ExchangeSpec):
-                self._topology.exchanges.append(spec)
             else:
-                self._topology.bindings.append(spec)
+                self._ids[records.encode_spec(spec)] = identity
         self._journal = Journal(self, io, directory, self._catalog, segments, max_bytes, on_flush)
 
     def topology(self) -> Topology:

@@ -41,6 +41,7 @@ _LINGER_SECONDS = 0.05
 #: After this many bytes of transient messages, their lanes must decide whether to page.
 _REVIEW_BYTES = 1 << 20
 _MEASURE_SECONDS = 1.0
+_UNLIMITED = 1 << 62
 
 
 class Journal:
@@ -73,10 +74,9 @@ class Journal:
         self._io = io
         self._loop: Any = io.hub.loop
         self._path = directory.path
-        self._max_bytes = max_bytes
-        self._segment_size = (
-            SEGMENT_SIZE if max_bytes is None else min(SEGMENT_SIZE, max(max_bytes // 8, 512))
-        )
+        self._max_bytes = _UNLIMITED if max_bytes is None else max_bytes
+        # Room comes back a segment at a time, so a small store has small segments.
+        self._segment_size = min(SEGMENT_SIZE, max(self._max_bytes // 8, 512))
         self._on_flush = on_flush
 
         self._touched: list[PagedLane] = []
@@ -121,7 +121,7 @@ class Journal:
             if recorded:
                 self._room -= size
                 if self._room < 0 and self._store.refusal is None:
-                    self._refuse(self._lack_of_room(self._appended))
+                    self._refuse(self._lack_of_room())
             if self._appended > _REVIEW_BYTES:
                 self._soon()
                 self._update_congestion()
@@ -213,11 +213,10 @@ class Journal:
         """Work out afresh whether publishes are refused or held back."""
         spare = self._writer.free - self._writing_size - 2 * self._segment_size
         self.disk_is_low = spare < self._appended
-        if self._max_bytes is not None:
-            spare = min(spare, self._max_bytes - self.segments.size)
+        spare = min(spare, self._max_bytes - self.segments.size)
         self._room = spare - (self._appended if self.changed else 0)
         if self._room < 0 or self._stall or self._store.refusal:
-            lack = self._lack_of_room(self._appended) if self._room < 0 else None
+            lack = self._lack_of_room() if self._room < 0 else None
             self._refuse(self._store.failure or self._stall or lack)
         if self._store.refusal and not self._recheck.active and not self.closing:
             self._recheck.start(self.workers.writing.submit, self._writer.measure, self._measured)
@@ -229,8 +228,8 @@ class Journal:
         self._assess()
         self._soon()
 
-    def _lack_of_room(self, coming: int) -> str:
-        if self._max_bytes is not None and self.segments.size + coming > self._max_bytes:
+    def _lack_of_room(self) -> str:
+        if self.segments.size + self._appended > self._max_bytes:
             return f"the store has reached max_store_bytes ({self._max_bytes})"
         return "the disk is nearly full"
 

@@ -6,6 +6,7 @@ from amqpg.broker.model.message import Entry
 from amqpg.broker.store import records
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Index
+from amqpg.broker.store.messages import stored_length
 from amqpg.broker.store.ranges import Ranges
 from amqpg.broker.store.segments import Segments
 
@@ -52,7 +53,7 @@ class Ledger:
         placed, offsets, placed_lengths, body_sizes = [], [], [], []
         for entry in entries:
             message = entry.message
-            length = records.stored_length(message)
+            length = stored_length(message)
             offset = commit.place(message, length)
             positions.append(entry.position)
             addresses.append(start + offset)

@@ -223,7 +223,8 @@ class PagedLane(Lane):
         if slots is self.load:  # and not purged meanwhile
             self.load = None
             self.fresh.extend(self._entries(slots, messages))
-            self.resident += sum(map(_cost, messages))
+            for message in messages:
+                self.resident += _cost(message)
             self.paged -= len(messages)
             self.load_from = slots.positions[-1] + 1
             self._report_memory()

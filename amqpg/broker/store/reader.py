@@ -9,7 +9,7 @@ from amqpg.broker.model.message import Message
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreDamaged
 from amqpg.broker.store.index import Slots
-from amqpg.broker.store.records import decode_message, is_sound
+from amqpg.broker.store.messages import decode_message, is_sound
 from amqpg.broker.store.segments import Segment
 
 # Each call gives up the GIL and may wait for it, so neighbours are read together. The limits keep

@@ -5,11 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
-from zlib import crc32
 
-from amqpg.broker.model.message import Message
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
-from amqpg.broker.store.framing import CHECKSUM, record
+from amqpg.broker.store.framing import record
 from amqpg.codec.tables import decode_table, encode_short_string, encode_table
 
 PLACEMENT = 2  # these messages joined this lane
@@ -24,73 +22,6 @@ FILES = 9  # in the manifest only
 Spec = ExchangeSpec | QueueSpec | BindingSpec
 
 _ID = struct.Struct("<Q")
-
-# Messages
-
-# arrived, ttl, priority, persistent, and the sizes of address, header and blind keys
-_MESSAGE = struct.Struct("<qqBBHII")
-MESSAGE_HEADER_SIZE = CHECKSUM.size + _MESSAGE.size
-
-
-def stored_length(message: Message) -> int:
-    return (
-        MESSAGE_HEADER_SIZE
-        + len(message.address)
-        + len(message.header)
-        + len(message.blind_keys)
-        + len(message.body)
-    )
-
-
-def encode_message(message: Message, parts: list[bytes]) -> None:
-    address, header, blind_keys = message.address, message.header, message.blind_keys
-    fields = _MESSAGE.pack(
-        message.arrived,
-        message.ttl,
-        message.priority,
-        message.persistent,
-        len(address),
-        len(header),
-        len(blind_keys),
-    )
-    front = b"".join((fields, address, header, blind_keys))
-    parts.append(CHECKSUM.pack(crc32(message.body, crc32(front))))
-    parts.append(front)
-    parts.append(message.body)
-
-
-def is_sound(stored: memoryview) -> bool:
-    if len(stored) < MESSAGE_HEADER_SIZE:
-        return False
-    return bool(CHECKSUM.unpack_from(stored)[0] == crc32(stored[CHECKSUM.size :]))
-
-
-def decode_message(stored: memoryview) -> Message:
-    arrived, ttl, priority, persistent, address_size, header_size, keys_size = _MESSAGE.unpack_from(
-        stored, CHECKSUM.size
-    )
-    header_at = MESSAGE_HEADER_SIZE + address_size
-    keys_at = header_at + header_size
-    body_at = keys_at + keys_size
-    message = Message(
-        stored[MESSAGE_HEADER_SIZE:header_at].tobytes(),
-        stored[header_at:keys_at].tobytes(),
-        stored[body_at:].tobytes(),
-        persistent == 1,
-        priority,
-        ttl,
-        arrived,
-    )
-    if keys_size:
-        message.blind_keys = stored[keys_at:body_at].tobytes()
-    return message
-
-
-def describe_message(stored: memoryview) -> tuple[bool, int]:
-    """Whether it is persistent, and the size of its body."""
-    fields = _MESSAGE.unpack_from(stored, CHECKSUM.size)
-    return fields[3] == 1, len(stored) - MESSAGE_HEADER_SIZE - sum(fields[4:])
-
 
 # Lanes
 

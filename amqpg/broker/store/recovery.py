@@ -8,7 +8,6 @@ import os
 from amqpg.broker.store import framing, manifest
 from amqpg.broker.store.catalog import Catalog
 from amqpg.broker.store.directory import Directory
-from amqpg.broker.store.errors import StoreDamaged
 from amqpg.broker.store.segments import Segment, Segments
 from amqpg.broker.store.survey import Cut, Survey
 
@@ -17,12 +16,7 @@ log = logging.getLogger("amqpg.broker.store")
 
 def recover(directory: Directory, survey: Survey) -> tuple[Catalog, Segments]:
     """End with a checkpoint. A crash at any step leaves a directory that recovers the same."""
-    if survey.damage:
-        first = survey.damage[0]
-        raise StoreDamaged(
-            f"{directory.path / first.file} is damaged at offset {first.offset}: {first.problem};"
-            " nothing was changed; see `amqpg store check` and `amqpg store repair`"
-        )
+    survey.refuse_damage()
     if survey.cut:
         _keep_aside(directory, survey.cut)
     if survey.segments:

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
+from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.store import framing, manifest
 from amqpg.broker.store.compaction import Compaction
 from amqpg.broker.store.directory import Directory, make_directory
@@ -45,6 +45,13 @@ def check(path: Path, on_progress: OnProgress | None = None) -> Report:
         for queue, lanes in survey.lanes.items():
             counts[queue] = sum(lane.count for lane in lanes.values())
         return _report(survey, counts)
+
+
+def stored_topology(path: Path, on_progress: OnProgress | None = None) -> Topology:
+    """The durable definitions that a broker would start with, changing nothing."""
+    with _surveyed(path, on_progress) as (_, survey):
+        survey.refuse_damage()
+        return survey.topology()
 
 
 def repair(path: Path, new_path: Path, on_progress: OnProgress | None = None) -> Report:

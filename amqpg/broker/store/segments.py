@@ -46,7 +46,7 @@ class Segments:
         self.replaced: list[Segment] = []
         self.size = sum(segment.size for segment in ordered)
         self.live = sum(segment.live for segment in ordered)
-        #: The bytes of the sealed files that the next checkpoint will drop.
+        #: The bytes of the sealed files in which nothing is alive.
         self.dead = sum(segment.size for segment in ordered[:-1] if not segment.live)
 
     def split(self, addresses: Sequence[int]) -> list[tuple[Segment, int, int]]:
@@ -121,12 +121,9 @@ class Segments:
                 self.dead += segment.size
 
     def replace(self, group: list[Segment], compacted: Segment) -> None:
-        """Put `compacted`, which starts where the pinned `group` does, in its place."""
+        """Put `compacted` in the place of the pinned `group`. A checkpoint must follow."""
         low, high = self.ordered.index(group[0]), self.ordered.index(group[-1]) + 1
         self.replaced += self.ordered[low:high]  # with any dead ones in between
         self.ordered[low:high] = [compacted]
         compacted.live = sum(segment.live for segment in group)
         self.size += compacted.size
-        self.dead += sum(segment.size for segment in group)
-        if not compacted.live:
-            self.dead += compacted.size

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from amqpg.broker.model.storage import ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.store import framing, manifest, records
 from amqpg.broker.store.directory import Directory
-from amqpg.broker.store.errors import StoreTooNew
+from amqpg.broker.store.errors import StoreDamaged, StoreTooNew
 from amqpg.broker.store.framing import FILE_HEADER, Span
 from amqpg.broker.store.ledger import Ledger
 from amqpg.broker.store.segments import Segment, weigh
@@ -65,6 +66,26 @@ class Survey:
     @property
     def is_new(self) -> bool:
         return manifest.NAME not in self._sizes and not self.damage
+
+    def refuse_damage(self) -> None:
+        if self.damage:
+            first = self.damage[0]
+            raise StoreDamaged(
+                f"{self._directory.path / first.file} is damaged at offset {first.offset}:"
+                f" {first.problem}; nothing was changed;"
+                " see `amqpg store check` and `amqpg store repair`"
+            )
+
+    def topology(self) -> Topology:
+        found = Topology()
+        for spec in self.specs.values():
+            if isinstance(spec, ExchangeSpec):
+                found.exchanges.append(spec)
+            elif isinstance(spec, QueueSpec):
+                found.queues.append(spec)
+            else:
+                found.bindings.append(spec)
+        return found
 
     def _read_all(self, on_progress: OnProgress) -> None:
         logs = sorted(name for name in self._sizes if framing.SEGMENT_NAME.fullmatch(name))

@@ -52,8 +52,10 @@ class Upkeep:
             return
         segments, head = self._segments, self._segments.head
         droppable = segments.dead + (0 if head.live else head.size)
-        if max(head.size, droppable) >= self._checkpoint_every or (
-            pressed and droppable >= self._segment_size // 4
+        if (
+            max(head.size, droppable) >= self._checkpoint_every
+            or segments.replaced
+            or (pressed and droppable >= self._segment_size // 4)
         ):
             self._checkpoint()
         elif not self._compacting and (pressed or self._is_wasteful()):

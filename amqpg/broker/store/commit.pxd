@@ -1,0 +1,16 @@
+cimport cython
+
+from amqpg.broker.model.message cimport Message
+from amqpg.broker.store.messages cimport encode_message
+
+
+@cython.final
+cdef class Commit:
+    cdef public long long offset, messages_size, first_message
+    cdef public dict messages
+    cdef public list records, waiters
+
+    @cython.locals(end=Py_ssize_t, offset=Py_ssize_t)
+    cpdef Py_ssize_t place(self, Message message, Py_ssize_t length) except -1
+    @cython.locals(parts=list)
+    cpdef bytes payload(self)

@@ -1,0 +1,87 @@
+"""`amqpg store`: check and repair the data directory of a stopped broker."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from amqpg.broker import store as storage
+from amqpg.cli.terminal import printable, progress
+
+_DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.group()
+def store() -> None:
+    """Check or repair a data directory. Stop its broker first."""
+
+
+@store.command()
+@click.argument("directory", type=_DIRECTORY)
+@_json_option
+def check(directory: Path, as_json: bool) -> None:
+    """Verify every checksum in DIRECTORY, and say what is wrong. Nothing is changed.
+
+    The exit code is 0 if a broker can start on it, and 1 if not.
+    """
+    report = _with_progress(lambda on_progress: storage.check(directory, on_progress))
+    if as_json:
+        click.echo(json.dumps(asdict(report)))
+    else:
+        _show(report, "holds")
+        if report.damage:
+            click.echo("A broker will not start on it. `amqpg store repair` salvages the rest.")
+        else:
+            click.echo("No damage.")
+    if report.damage:
+        raise SystemExit(1)
+
+
+@store.command()
+@click.argument("directory", type=_DIRECTORY)
+@click.argument("new_directory", type=click.Path(file_okay=False, path_type=Path))
+@_json_option
+def repair(directory: Path, new_directory: Path, as_json: bool) -> None:
+    """Copy all that is sound in DIRECTORY to NEW_DIRECTORY. DIRECTORY is not changed.
+
+    Damaged messages are lost. Messages whose acks were damaged come back as redelivered.
+    """
+    report = _with_progress(
+        lambda on_progress: storage.repair(directory, new_directory, on_progress)
+    )
+    if as_json:
+        click.echo(json.dumps(asdict(report)))
+    else:
+        _show(report, "salvaged")
+        click.echo(f"Start the broker on {printable(str(new_directory))}.")
+
+
+def _with_progress(work: Callable[[Callable[[int, int], None]], storage.Report]) -> storage.Report:
+    with progress("reading", None, unit="B", unit_scale=True) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        return work(advance)
+
+
+def _show(report: storage.Report, verb: str) -> None:
+    for damage in report.damage:
+        click.echo(f"damage: {damage.file} at offset {damage.offset}: {damage.problem}")
+    if cut := report.cut:
+        click.echo(
+            f"incomplete last commit: {cut.file} at offset {cut.offset}, {cut.size} bytes;"
+            " a crash leaves one, and it is left out"
+        )
+    click.echo(
+        f"{verb}: exchanges {report.exchanges}, bindings {report.bindings},"
+        f" queues {len(report.queues)}, messages {sum(q.messages for q in report.queues)}"
+    )
+    for queue in report.queues:  # repr, since clients choose the names
+        click.echo(f"  queue {queue.name!r} in vhost {queue.vhost!r}: {queue.messages}")

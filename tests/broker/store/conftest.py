@@ -1,0 +1,26 @@
+import pytest
+
+from amqpg.broker.store import directory, journal, paging
+from tests.broker.store.volatile import VolatileDisk
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Sizes at which a few kilobytes are enough to page, checkpoint and compact."""
+    monkeypatch.setattr(journal, "SEGMENT_SIZE", 2048)
+    monkeypatch.setattr(paging, "LANE_MEMORY", 2048)
+    monkeypatch.setattr(paging, "BUSY_MEMORY", 1024)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """The store's system calls go through this, and no sync reaches the real disk."""
+    disk = VolatileDisk()
+    monkeypatch.setattr(directory, "os", disk)
+    monkeypatch.setattr(directory, "fcntl", disk.fcntl)
+    return disk

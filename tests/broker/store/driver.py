@@ -1,0 +1,106 @@
+"""Drives a store as the broker's model does."""
+
+from amqpg.broker.model.message import NO_TTL, Message
+from amqpg.broker.model.storage import QueueSpec
+from amqpg.broker.store import open_store
+from amqpg.net.hub import IOHub, Signal
+
+PATIENCE = 60
+
+
+def message(body, persistent=True, priority=0):
+    return Message(b"\x00\x01q", b"header", body, persistent, priority, NO_TTL, 1_000)
+
+
+def logs(path):
+    return sorted(path.glob("*.log"))
+
+
+def disk_use(path):
+    total = 0
+    for file in path.iterdir():
+        try:
+            total += file.stat().st_size
+        except FileNotFoundError:
+            pass
+    return total
+
+
+def files(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def write_files(path, contents):
+    path.mkdir(exist_ok=True)
+    for file in path.iterdir():
+        file.unlink()
+    for name, data in contents.items():
+        (path / name).write_bytes(data)
+    return path
+
+
+class Driver:
+    def __init__(self, path, max_bytes=None):
+        self.flushes = []
+        self.store = open_store(
+            path,
+            io=IOHub(),
+            max_bytes=max_bytes,
+            on_flush=lambda size, seconds: self.flushes.append(size),
+            on_progress=None,
+        )
+        self._loaded = Signal()
+        self.queues = {}
+        for spec in self.store.topology().queues:
+            self.queues[spec.name] = self.store.open_queue(spec, self._on_loaded)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.store.close()
+
+    def _on_loaded(self):
+        self._loaded.set()
+
+    def lane(self, name="q", priority=0, **options):
+        if name not in self.queues:
+            spec = QueueSpec("/", name, **options)
+            self.queues[name] = self.store.open_queue(spec, self._on_loaded)
+        backlog = self.queues[name]
+        return backlog.lanes.get(priority) or backlog.add_lane(priority)
+
+    def delete(self, name):
+        self.queues.pop(name).delete()
+
+    def sync(self):
+        """Wait for a seal and its commit, and return what a publisher would be told."""
+        answers, answered = [], Signal()
+        self.store.when_synced(lambda synced: (answers.append(synced), answered.set()))
+        assert answered.wait(PATIENCE)
+        return answers[0]
+
+    def publish(self, *bodies, queue="q", persistent=True):
+        """One commit."""
+        for body in bodies:
+            self.lane(queue).append(message(body, persistent))
+        return self.sync()
+
+    def take(self, lane):
+        assert lane.count
+        while (entry := lane.take()) is None:
+            self._loaded = Signal()
+            assert self.store.failure is None
+            assert self._loaded.wait(PATIENCE)
+        return entry
+
+    def drain(self, name="q"):
+        lane, bodies = self.lane(name), []
+        while lane.count:
+            entry = self.take(lane)
+            lane.forget(entry)
+            bodies.append(entry.message.body)
+        return bodies
+
+    def bodies(self, name="q"):
+        return [entry.message.body for entry in self.lane(name).browse()]

@@ -1,0 +1,47 @@
+"""The store agrees with a plain model, through paging, compaction and restarts."""
+
+import gevent
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from amqpg.broker.store import check, index
+from amqpg.broker.store.ranges import Ranges
+from tests.broker.store.driver import Driver
+from tests.broker.store.workload import Workload, recovered_state
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lanes_keep_their_order_and_restarts_their_content(small, disk, path, monkeypatch, seed):
+    monkeypatch.setattr(index, "BLOCK_SIZE", 8)
+    expected, delivered = ({}, set(), set()), set()
+    compactions = paged = 0
+    for life in range(4):
+        with Driver(path) as driver:
+            assert recovered_state(driver) == expected
+            for name, backlog in driver.queues.items():
+                for entry in (e for lane in backlog.lanes.values() for e in lane.browse()):
+                    assert entry.redelivered == ((name, entry.message.body) in delivered)
+            workload = Workload(driver, 10 * seed + life)
+            for _ in range(150):
+                workload.turn()
+                driver.sync() if workload.random.random() < 0.5 else gevent.sleep(0)
+            expected = workload.history[-1]
+            delivered |= workload.delivered
+            compactions += driver.store.stats()["compactions"]
+            paged += driver.store.stats()["paged_messages"]
+        assert check(path).damage == []
+    assert compactions and paged
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))))
+def test_ranges_behave_as_a_set(pairs):
+    ranges, members = Ranges(), set()
+    for start, stop in pairs:
+        if start < stop:
+            assert ranges.covers(start, stop) == members.issuperset(range(start, stop))
+            assert ranges.avoids(start, stop) == members.isdisjoint(range(start, stop))
+        ranges.add(start, stop)
+        members.update(range(start, stop))
+    assert {position for position in range(32) if position in ranges} == members
+    assert ranges.bounds == sorted(set(ranges.bounds))

@@ -1,0 +1,159 @@
+"""Backlogs live on the disk, and the disk holds little more than the backlogs."""
+
+import gc
+import tracemalloc
+
+import pytest
+
+from amqpg.broker.model.message import Entry
+from amqpg.broker.store import journal, paging
+from amqpg.net.hub import Signal
+from tests.broker.store.driver import Driver, disk_use, logs, message
+
+pytestmark = pytest.mark.usefixtures("disk")
+
+SEGMENT = 64 << 10
+
+
+@pytest.fixture
+def modest(monkeypatch):
+    monkeypatch.setattr(journal, "SEGMENT_SIZE", SEGMENT)
+    monkeypatch.setattr(paging, "LANE_MEMORY", 64 << 10)
+    monkeypatch.setattr(paging, "TOTAL_MEMORY", 256 << 10)
+
+
+def entries_in_memory(lanes):
+    return sum(type(found) is Entry and found.lane in lanes for found in gc.get_objects())
+
+
+def numbered(start, stop, size=0):
+    return [b"%d" % number + bytes(size) for number in range(start, stop)]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_backlog_is_paged_out_and_comes_back_in_order(modest, path, persistent, durable):
+    with Driver(path) as driver:
+        lane = driver.lane(durable=durable)
+        for start in range(0, 5000, 500):
+            driver.publish(*numbered(start, start + 500), persistent=persistent)
+        assert lane.count == 5000
+        assert entries_in_memory({lane}) < 200
+        assert driver.drain() == numbered(0, 5000)
+
+
+def test_a_waiting_message_takes_about_twelve_bytes(path):
+    with Driver(path) as driver:
+        driver.publish(*numbered(0, 20_000))
+        tracemalloc.start()
+        try:
+            for _ in range(20):
+                driver.publish(*numbered(0, 1000))
+            grown = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert grown < 20_000 * 16
+
+
+def test_many_idle_queues_share_one_allowance(modest, path):
+    with Driver(path) as driver:
+        lanes = {driver.lane(str(number)) for number in range(100)}
+        for number in range(100):
+            driver.publish(*numbered(0, 100), queue=str(number))
+        assert entries_in_memory(lanes) < 1000
+    with Driver(path) as driver:
+        lanes = {driver.lane(str(number)) for number in range(100)}
+        for lane in lanes:
+            lane.peek()
+        driver.take(driver.lane("0"))
+        assert entries_in_memory(lanes) < 300
+
+
+def test_a_consumer_that_keeps_up_is_served_from_memory(modest, path):
+    with Driver(path) as driver:
+        for number in range(10):  # these use up the allowance
+            driver.publish(*numbered(0, 200), queue=str(number))
+        lane = driver.lane()
+        driver.sync()
+        driver.flushes.clear()
+        for persistent in [False] * 20 + [True] * 20:
+            assert persistent or not driver.flushes
+            sent = message(bytes(100_000), persistent)
+            lane.append(sent)
+            entry = lane.take()
+            assert entry.message is sent
+            driver.sync()
+            lane.forget(entry)
+
+
+def test_a_large_message_in_many_queues_is_written_once_and_read_once(modest, path):
+    with Driver(path) as driver:
+        large = message(bytes(1 << 20))
+        for number in range(50):
+            driver.lane(str(number)).append(large)
+        driver.sync()
+        assert disk_use(path) < 1.1 * len(large.body)
+    with Driver(path) as driver:
+        entries = [driver.take(driver.lane(str(number))) for number in range(50)]
+        assert len({id(entry.message) for entry in entries}) == 1
+        assert entries[0].message.body == large.body
+
+
+@pytest.mark.parametrize("held_in", ["an idle queue", "the busy queue, unacknowledged"])
+def test_old_messages_do_not_pin_what_flows_past_them(modest, path, held_in, eventually):
+    name = "idle" if held_in == "an idle queue" else "q"
+    with Driver(path) as driver:
+        for number in range(150):  # one in every segment
+            driver.publish(b"%d" % number, queue=name)
+            if name == "q":
+                driver.take(driver.lane())
+            driver.publish(*numbered(0, 16, 4096))
+            driver.drain()
+        driver.sync()
+        eventually(lambda: disk_use(path) < 4 * SEGMENT and len(logs(path)) < 30)
+    with Driver(path) as driver:
+        assert driver.bodies(name) == numbered(0, 150)
+
+
+def test_traffic_goes_on_while_a_compaction_is_stuck(modest, disk, path):
+    reached, released = Signal(), Signal()
+    disk.watch(path)
+    disk.before = lambda call, role: role == "compacted" and (reached.set(), released.wait(60))
+    with Driver(path) as driver:
+        try:
+            while not reached.is_set():
+                driver.publish(b"settled meanwhile", queue="idle")
+                driver.publish(*numbered(0, 16, 4096))
+                driver.drain()
+            driver.drain("idle")
+            for _ in range(5):
+                assert driver.publish(*numbered(0, 50, 4096))
+                assert driver.drain() == numbered(0, 50, 4096)
+        finally:
+            released.set()
+    with Driver(path) as driver:
+        assert driver.bodies("idle") == []
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [Driver.drain, lambda driver: driver.lane().purge(), lambda driver: driver.delete("q")],
+    ids=["drain", "purge", "delete"],
+)
+def test_space_comes_back_without_copying(modest, path, empty, eventually):
+    with Driver(path) as driver:
+        for _ in range(40):
+            driver.publish(*numbered(0, 16, 4096))
+        assert disk_use(path) > 40 * SEGMENT
+        empty(driver)
+        eventually(lambda: disk_use(path) < 2 * SEGMENT)
+        assert driver.store.stats()["compactions"] == 0
+
+
+def test_restarts_do_not_pile_up_files(path, eventually):
+    for number in range(40):
+        with Driver(path) as driver:
+            driver.publish(b"%d" % number)
+    with Driver(path) as driver:
+        eventually(lambda: len(logs(path)) < 20)
+        assert driver.bodies() == numbered(0, 40)

@@ -1,0 +1,142 @@
+"""Seeded random traffic, beside a plain model of what must then be on the disk."""
+
+import itertools
+import random
+
+from amqpg.broker.model.storage import BindingSpec, ExchangeSpec
+from tests.broker.store.driver import message
+
+QUEUES = ["a", "b", "transient"]
+
+
+def recovered_state(driver):
+    topology = driver.store.topology()
+    queues = {}
+    for name, backlog in driver.queues.items():
+        queues[name] = {}
+        for priority, lane in backlog.lanes.items():
+            bodies = [entry.message.body for entry in lane.browse()]
+            assert (lane.count, lane.size) == (len(bodies), sum(map(len, bodies)))
+            if bodies:
+                queues[name][priority] = bodies
+    return queues, {e.name for e in topology.exchanges}, {b.source for b in topology.bindings}
+
+
+class Workload:
+    """`history[n]` is the durable state after n turns. A turn is atomic, as it never yields."""
+
+    def __init__(self, driver, seed):
+        self.driver = driver
+        self.random = random.Random(seed)
+        self._numbers = itertools.count(seed * 1_000_000)
+        queues, exchanges, _ = recovered_state(driver)
+        self.exchanges = set(exchanges)
+        #: By queue and priority: each live body, taken or not, and whether it is persistent.
+        self.alive = {
+            name: {priority: dict.fromkeys(bodies, True) for priority, bodies in lanes.items()}
+            for name, lanes in queues.items()
+        }
+        self.taken = {}
+        self.delivered = set()
+        self.history = [self.state()]
+
+    def state(self):
+        queues = {
+            name: {
+                priority: bodies
+                for priority, lane in lanes.items()
+                if (bodies := [body for body, persistent in lane.items() if persistent])
+            }
+            for name, lanes in self.alive.items()
+            if name != "transient"
+        }
+        return queues, set(self.exchanges), set(self.exchanges)
+
+    def turn(self):
+        actions = [self.publish, self.take, self.ack, self.requeue, self.move, self.leave_one]
+        actions += [self.purge, self.delete, self.toggle_exchange]
+        weights = [30, 40, 30, 4, 5, 6, 0.7, 0.3, 1]
+        for action in self.random.choices(actions, weights, k=self.random.randint(1, 12)):
+            action()
+        self.history.append(self.state())
+
+    def _lane(self, name, priority):
+        lane = self.driver.lane(name, priority, durable=name != "transient")
+        return lane, self.alive.setdefault(name, {}).setdefault(priority, {})
+
+    def _any_lane(self):
+        name, priority = self.random.choice(QUEUES), self.random.choice([0, 0, 0, 3])
+        return name, *self._lane(name, priority)
+
+    def _append(self, names, persistent, priority):
+        body = b"%d." % next(self._numbers) + bytes(self.random.choice([0, 30, 300]))
+        new = message(body, persistent, priority)
+        for name in names:
+            lane, alive = self._lane(name, priority)
+            assert lane.append(new) == (persistent and name != "transient")
+            alive[body] = persistent
+
+    def publish(self):
+        names = self.random.sample(QUEUES, self.random.choice([1, 1, 1, 3]))
+        self._append(names, self.random.random() < 0.7, self.random.choice([0, 0, 0, 3]))
+
+    def leave_one(self):
+        """Messages in an idle queue keep segments from dying, which brings on compaction."""
+        self._append(["idle"], True, 0)
+
+    def take(self):
+        name, lane, alive = self._any_lane()
+        ready = [body for body in alive if (name, body) not in self.taken]
+        assert (lane.count, lane.size) == (len(ready), sum(map(len, ready)))
+        front = lane.peek()
+        entry = lane.take()
+        assert entry is front
+        if entry is not None:
+            assert entry.message.body == ready[0]
+            self.taken[name, ready[0]] = entry, alive
+            self.delivered.add((name, ready[0]))
+
+    def _pick(self):
+        key = self.random.choice(list(self.taken))
+        return self.taken.pop(key)
+
+    def ack(self):
+        if self.taken:
+            entry, alive = self._pick()
+            entry.lane.forget(entry)
+            del alive[entry.message.body]
+
+    def requeue(self):
+        if self.taken:
+            entry, _ = self._pick()
+            entry.lane.put_back(entry)
+
+    def move(self):
+        self.ack()
+        self.publish()
+
+    def purge(self):
+        name, lane, alive = self._any_lane()
+        lane.purge()
+        for body in [body for body in alive if (name, body) not in self.taken]:
+            del alive[body]
+
+    def delete(self):
+        name = self._any_lane()[0]
+        self.driver.delete(name)
+        del self.alive[name]
+        self.taken = {key: held for key, held in self.taken.items() if key[0] != name}
+
+    def toggle_exchange(self):
+        name, store = self.random.choice("xy"), self.driver.store
+        exchange, binding = (
+            ExchangeSpec("/", name, "topic"),
+            BindingSpec("/", name, "amq.topic", True),
+        )
+        if name in self.exchanges:
+            store.remove_binding(binding)
+            store.remove_exchange(exchange)
+        else:
+            store.add_exchange(exchange)
+            store.add_binding(binding)
+        self.exchanges ^= {name}
