@@ -4,21 +4,9 @@ import signal
 
 import pytest
 
-import amqpg
 from tests.support.scripts import Script
 
 pytestmark = pytest.mark.parametrize("mode", ["patched", "unpatched"])
-
-
-@pytest.fixture
-def channel(url):
-    with amqpg.Connection(url) as connection:
-        yield connection.channel()
-
-
-@pytest.fixture
-def queue(channel, name):
-    return channel.declare_queue(name("exit")).name
 
 
 @pytest.fixture
@@ -28,12 +16,8 @@ def start(tmp_path, mode, proxy, queue):
     )
 
 
-def bodies(channel, queue):
-    return [delivery.text for delivery in iter(lambda: channel.get(queue), None)]
-
-
 @pytest.mark.parametrize("confirm", [True, False], ids=["confirms", "no confirms"])
-def test_the_last_publishes_are_flushed_at_exit(start, proxy, channel, queue, confirm):
+def test_the_last_publishes_are_flushed_at_exit(start, proxy, take, queue, confirm):
     proxy.delay(0.01)  # so the script ends before it has even connected
     source = f"""
         def main():  # The program keeps no reference to the connection.
@@ -45,28 +29,28 @@ def test_the_last_publishes_are_flushed_at_exit(start, proxy, channel, queue, co
     with start(source) as script:
         script.finish()
         assert script.errors == ""
-    assert bodies(channel, queue) == [str(number) for number in range(100)]
+    assert take(queue) == [str(number) for number in range(100)]
 
 
-def test_they_are_flushed_after_an_uncaught_exception_too(start, channel, queue):
+def test_they_are_flushed_after_an_uncaught_exception_too(start, take, queue):
     source = """
         channel.publish_nowait("", QUEUE, "last words")
         raise RuntimeError
     """
     with start(source) as script:
         assert script.process.wait(60) == 1
-    assert bodies(channel, queue) == ["last words"]
+    assert take(queue) == ["last words"]
 
 
-def test_a_first_publish_may_come_from_the_programs_own_exit_hook(start, channel, queue):
+def test_a_first_publish_may_come_from_the_programs_own_exit_hook(start, take, queue):
     with start(
         'import atexit; atexit.register(channel.publish_nowait, "", QUEUE, "bye")'
     ) as script:
         script.finish()
-    assert bodies(channel, queue) == ["bye"]
+    assert take(queue) == ["bye"]
 
 
-def test_a_multiprocessing_child_flushes_too(start, channel, queue):
+def test_a_multiprocessing_child_flushes_too(start, take, queue):
     # Such a child leaves through os._exit, past atexit.
     source = """
         import multiprocessing
@@ -78,15 +62,15 @@ def test_a_multiprocessing_child_flushes_too(start, channel, queue):
     """
     with start(source) as script:
         script.finish()
-    assert bodies(channel, queue) == ["from the child"]
+    assert take(queue) == ["from the child"]
 
 
-def test_the_last_acks_are_flushed_at_exit(start, proxy, channel, queue, eventually):
+def test_the_last_acks_are_flushed_at_exit(start, proxy, channel, take, queue, eventually):
     for text in ("acked", "left"):
         channel.publish("", queue, text)
     with start("acked, left = channel.get(QUEUE), channel.get(QUEUE); acked.ack()") as script:
         script.finish()
-    assert eventually(lambda: bodies(channel, queue)) == ["left"]
+    assert eventually(lambda: take(queue)) == ["left"]
 
 
 def test_the_flush_is_bounded_and_says_what_it_dropped(start, proxy):
@@ -104,7 +88,9 @@ def test_the_flush_is_bounded_and_says_what_it_dropped(start, proxy):
         assert "may or may not have arrived" in script.errors
 
 
-def test_a_running_consumer_does_not_keep_the_process_alive(start, channel, queue, eventually):
+def test_a_running_consumer_does_not_keep_the_process_alive(
+    start, channel, take, queue, eventually
+):
     channel.publish("", queue, "stuck")
     source = """
         started = []
@@ -113,10 +99,10 @@ def test_a_running_consumer_does_not_keep_the_process_alive(start, channel, queu
     """
     with start(source, exit_timeout=0.3) as script:
         script.finish()
-    assert eventually(lambda: bodies(channel, queue)) == ["stuck"]
+    assert eventually(lambda: take(queue)) == ["stuck"]
 
 
-def test_a_signal_handler_may_request_a_stop(start, channel, queue, eventually):
+def test_a_signal_handler_may_request_a_stop(start, channel, take, queue, eventually):
     for text in ("running", "unstarted"):
         channel.publish("", queue, text)
     source = """
@@ -140,7 +126,7 @@ def test_a_signal_handler_may_request_a_stop(start, channel, queue, eventually):
         eventually(lambda: channel.declare_queue(queue).consumer_count == 0)
         script.tell("finish")
         assert script.finish() == ["handling running", "stop requested"]
-    assert sorted(bodies(channel, queue)) == ["published while stopping", "unstarted"]
+    assert sorted(take(queue)) == ["published while stopping", "unstarted"]
 
 
 def test_a_stop_request_may_interrupt_the_library_anywhere(start, channel, queue):

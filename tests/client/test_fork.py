@@ -4,7 +4,6 @@ import textwrap
 
 import pytest
 
-import amqpg
 from tests.support.scripts import Script
 
 pytestmark = pytest.mark.parametrize("mode", ["patched", "unpatched"])
@@ -22,27 +21,12 @@ def reap(pid):
 
 
 @pytest.fixture
-def channel(url):
-    with amqpg.Connection(url) as connection:
-        yield connection.channel()
-
-
-@pytest.fixture
-def queue(channel, name):
-    return channel.declare_queue(name("fork")).name
-
-
-@pytest.fixture
 def start(tmp_path, mode, proxy, queue):
     def start(source, **options):
         source = WAIT_FOR_CHILD + textwrap.dedent(source)
         return Script(tmp_path, source, mode=mode, url=proxy.url, queue=queue, **options)
 
     return start
-
-
-def bodies(channel, queue):
-    return [delivery.body for delivery in iter(lambda: channel.get(queue), None)]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +39,7 @@ def bodies(channel, queue):
     ],
     ids=["close", "collect", "ack", "exit"],
 )
-def test_the_child_sends_no_byte_on_the_parents_sockets(start, proxy, channel, queue, farewell):
+def test_the_child_sends_no_byte_on_the_parents_sockets(start, proxy, take, queue, farewell):
     source = f"""
         import gc
         channel.publish("", QUEUE, b"held")
@@ -84,10 +68,10 @@ def test_the_child_sends_no_byte_on_the_parents_sockets(start, proxy, channel, q
         script.tell("go on")
         script.finish()
     assert proxy.connections == len(before)
-    assert bodies(channel, queue) == [b"after"]
+    assert take(queue) == ["after"]
 
 
-def test_the_child_connects_on_first_use(start, proxy, channel, queue):
+def test_the_child_connects_on_first_use(start, proxy, take, queue):
     source = """
         channel.publish("", QUEUE, b"parent")
         pid = os.fork()
@@ -99,12 +83,12 @@ def test_the_child_connects_on_first_use(start, proxy, channel, queue):
     """
     with start(source) as script:
         script.finish()
-    assert bodies(channel, queue) == [b"parent", b"child", b"parent again"]
+    assert take(queue) == ["parent", "child", "parent again"]
     (childs,) = [link for link in proxy.links if b"child" in link.sent]
     assert b"parent" not in childs.sent
 
 
-def test_the_child_drops_the_parents_pending_publishes(start, proxy, channel, queue):
+def test_the_child_drops_the_parents_pending_publishes(start, proxy, take, queue):
     source = """
         channel.publish("", QUEUE, b"first")
         say("connected")
@@ -128,8 +112,8 @@ def test_the_child_drops_the_parents_pending_publishes(start, proxy, channel, qu
         script.hear("child gone")
         proxy.restore()
         script.finish()
-    expected = [b"first", b"child", *(b"pending %d" % number for number in range(20))]
-    assert sorted(bodies(channel, queue)) == sorted(expected)
+    expected = ["first", "child", *(f"pending {number}" for number in range(20))]
+    assert sorted(take(queue)) == sorted(expected)
 
 
 def test_consumers_stay_in_the_parent_with_a_warning(start):
@@ -158,7 +142,7 @@ def test_consumers_stay_in_the_parent_with_a_warning(start):
         assert "consumer" in script.errors
 
 
-def test_a_handler_that_was_running_does_not_go_on_in_the_child(start, channel, queue):
+def test_a_handler_that_was_running_does_not_go_on_in_the_child(start, take, queue):
     source = """
         started = []
         def handle(delivery):
@@ -182,7 +166,7 @@ def test_a_handler_that_was_running_does_not_go_on_in_the_child(start, channel, 
     """
     with start(source) as script:
         assert script.finish() == ["finished running in parent", "finished prefetched in parent"]
-    assert bodies(channel, queue) == []
+    assert take(queue) == []
 
 
 def test_neither_a_subprocess_nor_a_fork_without_consumers_warns(start):

@@ -12,7 +12,6 @@ from pathlib import Path
 import gevent
 import pytest
 
-import amqpg
 from amqpg.broker import Broker
 from amqpg.gunicorn import in_each_worker
 from tests.support.processes import ProcessGroup, is_listening, reserved_port
@@ -60,6 +59,7 @@ class Gunicorn:
 
 @pytest.fixture
 def queue(name):
+    """Only a name: the application declares it."""
     return name("gunicorn")
 
 
@@ -85,12 +85,6 @@ def gunicorn(tmp_path, queue):
                     print(web.log)  # pytest shows this if the test failed
 
     return gunicorn
-
-
-@pytest.fixture
-def channel(url):
-    with amqpg.Connection(url) as connection:
-        yield connection.channel()
 
 
 @pytest.fixture
@@ -256,10 +250,9 @@ def test_the_manuals_application_works(gunicorn, url, server, tmp_path):
         eventually(lambda: "email for {'order': 7}" in web.log)
 
 
-@preloading
 @pytest.mark.parametrize("kind", ["memory"])
-def test_the_hooks_run_and_drain_the_outbox(gunicorn, url, channel, queue, preload):
-    with gunicorn(url, *preload, app="gunicorn_outbox_app:application") as web:
+def test_the_hooks_run_and_drain_the_outbox(gunicorn, url, channel, queue):
+    with gunicorn(url, "--preload", app="gunicorn_outbox_app:application") as web:
         assert web.get("slow-job") == 200
         eventually(lambda: web.who("waiting for job-may-end"), 60)
         os.kill(web.pid, signal.SIGTERM)

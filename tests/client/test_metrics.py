@@ -20,14 +20,8 @@ def metrics(monkeypatch, request):
 
 
 @pytest.fixture
-def channel(proxy):
-    with amqpg.Connection(proxy.url) as connection:
-        yield connection.channel()
-
-
-@pytest.fixture
-def queue(channel, name):
-    return channel.declare_queue(name("measured")).name
+def channel(proxied):
+    return proxied
 
 
 def tally(metrics, name):

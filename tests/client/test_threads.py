@@ -180,7 +180,7 @@ def test_ctrl_c_interrupts_each_kind_of_wait_and_breaks_nothing(start, proxy, mo
         interrupted("declare", lambda: channel.declare_queue(QUEUE, timeout=600))
         hear("restored")
         channel.publish("", unread.name, b"still works")
-        say(channel.declare_queue(QUEUE).consumer_count, "consumer")
+        until(lambda: channel.declare_queue(QUEUE).consumer_count == 1)
         connection.close()
     """
     with start(source, mode) as script:
@@ -194,5 +194,5 @@ def test_ctrl_c_interrupts_each_kind_of_wait_and_breaks_nothing(start, proxy, mo
         proxy.restore()
         script.tell("restored")
         # gevent prints a KeyboardInterrupt that arrives while its hub runs.
-        assert script.finish(tracebacks=mode == "patched")[-1] == "1 consumer"
+        script.finish(tracebacks=mode == "patched")
     assert proxy.connections == 2

@@ -26,14 +26,8 @@ def spans(monkeypatch):
 
 
 @pytest.fixture
-def channel(proxy):
-    with amqpg.Connection(proxy.url) as connection:
-        yield connection.channel()
-
-
-@pytest.fixture
-def queue(channel, name):
-    return channel.declare_queue(name("traced")).name
+def channel(proxied):
+    return proxied
 
 
 def current_id():
