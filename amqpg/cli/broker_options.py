@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from amqpg.broker import BrokerTLS, Settings, User
+from amqpg.broker import BrokerError, BrokerTLS, Settings, User
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -186,6 +186,13 @@ def take_tls(flags: dict[str, Any]) -> BrokerTLS | None:
         require_client_certificate=not tls["tls_optional_client_certificate"],
         login_by_certificate=tls["tls_login_by_certificate"],
     )
+
+
+def check_settings(flags: dict[str, Any]) -> None:
+    try:
+        Settings(**{field.name: flags[field.name] for field in dataclasses.fields(Settings)})
+    except BrokerError as error:
+        raise click.UsageError("--" + str(error).replace("_", "-")) from None
 
 
 def was_given(name: str) -> bool:

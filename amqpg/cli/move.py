@@ -77,11 +77,10 @@ def move(
         bar = stack.enter_context(progress("moving", total, unit=" messages"))
         mover = _Mover(there, destination, bar)
         mover.run(here, source, total)
-        left = here.declare_queue(source, passive=True).message_count
     if as_json:
-        click.echo(json.dumps({"moved": mover.moved, "left": left}))
+        click.echo(json.dumps({"moved": mover.moved, "found": waiting}))
     else:
-        click.echo(f"moved {counted(mover.moved, 'message')}; {left} left", err=True)
+        click.echo(f"moved {mover.moved} of {counted(waiting, 'message')}", err=True)
 
 
 class _Mover:

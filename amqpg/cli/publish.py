@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -133,41 +133,36 @@ class _Lines:
         self._open: deque[tuple[int, amqpg.Confirmation]] = deque()
         self._confirmed = 0
         self._last_confirmed = 0
-        self._failures: list[tuple[int, Exception]] = []
+        self._failures: list[tuple[int, BaseException]] = []
 
     def publish(self, lines: Iterable[str]) -> int:
-        for number, body in self._bodies(lines):
-            try:
-                self._open.append((number, self._send(body)))
-            except amqpg.Error as error:
-                self._failures.append((number, error))
-            # The first goes alone, so that a wrong route fails at once.
-            self._settle(_WINDOW if self._confirmed else 0)
-            if self._failures:
-                break
+        number = 1
+        try:
+            for line in lines:
+                if line != "\n":
+                    self._open.append((number, self._send(line.removesuffix("\n").encode())))
+                number += 1
+                # The first goes alone, so that a wrong route fails at once.
+                self._settle(_WINDOW if self._confirmed else 0)
+                if self._failures:
+                    break
+        except UnicodeError:
+            mend = "cannot be decoded; give its --encoding, or --whole to send bytes as they are"
+            self._failures.append((number, ValueError(mend)))
+        except (amqpg.Error, KeyboardInterrupt) as error:
+            self._failures.append((number, error))
         self._settle(0)
         if self._failures:
             number, failure = min(self._failures, key=lambda pair: pair[0])
             outcome = f"{counted(self._confirmed, 'message')} published"
             if self._confirmed:
                 outcome += f", the last from line {self._last_confirmed}"
-            raise Failure.of(failure, f"line {number}: {failure} ({outcome})")
+            raise Failure.of(failure, f"line {number}: {str(failure) or 'interrupted'} ({outcome})")
         return self._confirmed
-
-    def _bodies(self, lines: Iterable[str]) -> Iterator[tuple[int, bytes]]:
-        number = 1
-        try:
-            for line in lines:
-                if line != "\n":
-                    yield number, line.removesuffix("\n").encode()
-                number += 1
-        except UnicodeError:
-            mend = "cannot be decoded; give its --encoding, or --whole to send bytes as they are"
-            self._failures.append((number, ValueError(mend)))
 
     def _settle(self, leave: int) -> None:
         while self._open and (len(self._open) > leave or self._open[0][1].done):
-            number, confirmation = self._open.popleft()
+            number, confirmation = self._open[0]
             try:
                 confirmation.wait()
             except amqpg.Error as error:
@@ -175,3 +170,4 @@ class _Lines:
             else:
                 self._confirmed += 1
                 self._last_confirmed = number
+            self._open.popleft()

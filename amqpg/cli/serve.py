@@ -17,6 +17,7 @@ from amqpg.cli.broker_options import option, was_given
 from amqpg.cli.terminal import log_to_stderr, printable, progress
 from amqpg.net.hub import Signal
 
+_LONG_RECOVERY = 1.0
 _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and logins under way
 
 
@@ -55,16 +56,17 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     log_to_stderr(log_level)
     flags["users"] = broker_options.take_users(flags)
     flags["tls"] = broker_options.take_tls(flags)
+    broker_options.check_settings(flags)
     flags["vhosts"] = ["/", *flags["vhosts"]]
     data_dir = flags.pop("data_dir")
     stop = Signal()
-    recovery = _RecoveryProgress(stop)
+    recovery = RecoveryProgress(stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    with suppress(_Stopped), closing(recovery), broker:
+    with suppress(Stopped), closing(recovery), broker:
         recovery.close()
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))
         stop.wait()
@@ -100,21 +102,21 @@ def _raise_descriptor_limit(wanted: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class _Stopped(Exception):
+class Stopped(Exception):
     """A signal came during recovery, which reads for long before it writes anything."""
 
 
-class _RecoveryProgress:
+class RecoveryProgress:
     """A bar for a long recovery. A short one does not pay for importing it."""
 
     def __init__(self, stop: Signal) -> None:
         self._stop = stop
-        self._show_at = time.monotonic() + 1.0
+        self._show_at = time.monotonic() + _LONG_RECOVERY
         self._bar: Any = None
 
     def update(self, done: int, total: int) -> None:
         if self._stop.is_set():
-            raise _Stopped
+            raise Stopped
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif time.monotonic() >= self._show_at:

@@ -69,12 +69,13 @@ class Chart {
   draw() {
     const { ages, series } = this, { width, height } = this.svg.getBoundingClientRect();
     const left = 40, right = width - 4, top = 18, bottom = height - 24;
-    const span = [60, 120, 300].find((seconds) => (ages[0] ?? 0) <= seconds) ?? 600;
+    const span = Math.max(60, ages[0] - ages.at(-1) || 0);
+    const tick = [15, 30, 60, 120].find((seconds) => (seconds / span) * (right - left) > 80) ?? 300;
     const most = Math.max(4, ...series.flatMap(([, , values]) => values));
     const decade = 10 ** Math.floor(Math.log10(most / 4));
     const step = decade * [1, 2, 5, 10].find((n) => n * decade * 4 >= most);
     const steps = Math.ceil(most / step);
-    const x = (age) => right - (Math.min(age - ages.at(-1), span) / span) * (right - left);
+    const x = (age) => right - ((age - ages.at(-1)) / span) * (right - left);
     const y = (value) => bottom - (value / (step * steps)) * (bottom - top);
 
     const parts = [];
@@ -83,15 +84,14 @@ class Chart {
       parts.push(shape("line", { x1: left, x2: right, y1: at, y2: at }));
       parts.push(shape("text", { x: left - 8, y: at + 4, "text-anchor": "end" }, compact(n * step)));
     }
-    for (let age = 0; age <= span; age += { 60: 15, 120: 30, 300: 60, 600: 120 }[span]) {
+    for (let age = 0; age <= span; age += tick) {
       const label = !age ? "now" : age % 60 ? `−${age} s` : `−${age / 60} min`;
-      const anchor = !age ? "end" : age === span ? "start" : "middle";
       const at = right - (age / span) * (right - left);
-      parts.push(shape("text", { x: at, y: height - 6, "text-anchor": anchor }, label));
+      parts.push(shape("text", { x: at, y: height - 6, "text-anchor": age ? "middle" : "end" }, label));
     }
-    for (const [, colour, values] of ages.length ? [...series].reverse() : []) {
+    for (const [order, [, colour, values]] of ages.length ? series.entries() : []) {
       const d = path(values.map((value, at) => [x(ages[at]), y(value)]));
-      parts.push(shape("path", { class: `area ${colour}`, d: `${d}V${bottom}H${x(ages[0])}Z` }));
+      if (!order) parts.push(shape("path", { class: `area ${colour}`, d: `${d}V${bottom}H${x(ages[0])}Z` }));
       parts.push(shape("path", { class: `curve ${colour}`, d }));
     }
     let chosen = ages.length - 1;
@@ -110,7 +110,7 @@ class Chart {
 
 const rates = new Chart("rates", rate), depths = new Chart("depths", grouped);
 
-function showCharts(history) {
+function showCharts(history, now) {
   const { age } = history;
   // A sum over queues falls when one is deleted.
   const perSecond = (counts) => counts.slice(1).map(
@@ -121,7 +121,10 @@ function showCharts(history) {
     ["Delivered", "amber", perSecond(history.delivered)],
     ["Acked", "green", perSecond(history.acked)],
   ]);
-  depths.show(age, [["Ready", "blue", history.ready], ["Unacked", "amber", history.unacked]]);
+  depths.show([...age, 0], [
+    ["Ready", "blue", [...history.ready, now.ready]],
+    ["Unacked", "amber", [...history.unacked, now.unacked]],
+  ]);
 }
 
 function trend({ depths }) {
@@ -163,19 +166,20 @@ const TABLES = {
     number("Consumers", "consumers"), number("In/s", "in", rate), number("Out/s", "out", rate),
   ],
   consumers: [
-    text("Queue", "queue", "name"), vhost, text("Tag", "tag", "name"), text("Client", "client"),
+    text("Queue", "queue", "name"), vhost, text("Client", "client", "wide"),
+    text("Tag", "tag", "wide"),
     tags("Acks", (c) => [c.no_ack ? ["none", "amber"] : ["required"]]),
     number("Prefetch", "prefetch"), number("Unacked", "unacked"),
   ],
   connections: [
-    text("Name", "name", "name"), vhost, text("Address", "peer"), text("User", "user"),
-    text("Product", "product"),
+    text("Name", "name", "name"), vhost, text("Address", "peer", "wide"),
+    text("User", "user"), text("Product", "product"),
     tags("State", (c) => [c.blocked ? ["blocked", "red"] : ["running", "green"], c.tls && ["TLS"]]),
     number("Channels", "channels"), number("Unsent", "write_buffer", bytes),
   ],
   bindings: [
     text("Exchange", "source", "name"), vhost, text("Type", "type"),
-    text("Routing key", "routing_key", "name"), text("Destination", "destination", "name"),
+    text("Routing key", "routing_key", "wide"), text("Destination", "destination", "name"),
     tags("Kind", (b) => [[b.destination_type]]),
   ],
   alarms: [
@@ -331,7 +335,7 @@ async function refresh() {
   addMovement(stats);
   rows = rowsOf(stats);
   showSummary(stats);
-  showCharts(history);
+  showCharts(history, stats.messages);
   // Redrawing would take a name from under someone who is copying it.
   if (getSelection().isCollapsed || !$("rows").contains(getSelection().anchorNode)) showTable();
 }

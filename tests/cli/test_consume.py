@@ -1,0 +1,108 @@
+import json
+from datetime import datetime, timezone
+from decimal import Decimal
+
+import pytest
+
+on_ours = pytest.mark.parametrize("kind", ["memory"])
+
+
+def bodies(out):
+    return [json.loads(line)["body"] for line in out.splitlines()]
+
+
+def test_a_count_takes_so_many_and_does_not_touch_the_rest(cli, filled, drain):
+    queue = filled(4)
+    assert bodies(cli("consume", queue, "--count", 2)[0]) == ["0", "1"]
+    assert [(d.text, d.redelivered) for d in drain(queue)] == [("2", False), ("3", False)]
+
+
+def test_a_large_count_and_an_idle_timeout_share_the_queue_exactly(cli, filled, depth, eventually):
+    queue = filled(1500)
+    first, _ = cli("consume", queue, "--count", 1200)
+    eventually(lambda: depth(queue) == 300)
+    rest, _ = cli("consume", queue, "--idle-timeout", 2)
+    assert bodies(first + rest) == [str(number) for number in range(1500)]
+    assert depth(queue) == 0
+
+
+def test_a_peek_leaves_everything_in_order(cli, filled, drain, depth, eventually):
+    queue = filled(102, auto_delete=True)
+    out, err = cli("consume", queue, "--peek")
+    assert (bodies(out), err[:17]) == ([str(n) for n in range(100)], "showed 100 of 102")
+    eventually(lambda: depth(queue) == 102)
+    assert [delivery.text for delivery in drain(queue)] == [str(n) for n in range(102)]
+
+
+@on_ours
+def test_any_message_becomes_one_line_of_plain_json(cli, channel, filled):
+    queue, when = filled(), datetime(2030, 1, 2, tzinfo=timezone.utc)
+    headers = {"\x1b[2J": [b"\xff", Decimal("1.50"), float("inf"), {"t": when}, None, "\udcff"]}
+    channel.publish("", queue, b"\xff\n", headers=headers, timestamp=when, message_id="7")
+    out, _ = cli("consume", queue, "--peek", "--json")
+    assert out.removesuffix("\n").isprintable()
+    stamp = "2030-01-02T00:00:00+00:00"
+    assert json.loads(out) == {
+        "body_base64": "/wo=",
+        "exchange": "",
+        "routing_key": queue,
+        "redelivered": False,
+        "headers": {"\x1b[2J": [{"base64": "/w=="}, "1.50", "inf", {"t": stamp}, None, "\udcff"]},
+        "properties": {"delivery_mode": 2, "message_id": "7", "timestamp": stamp},
+    }
+
+
+def test_what_cannot_be_written_is_not_acked(spawn, url, filled, depth, eventually):
+    queue = filled(3)
+    with open(__file__, "rb") as read_only:
+        process = spawn("consume", queue, "--url", url, stdout=read_only)
+    assert process.wait(60) == 1
+    assert process.stderr.read().startswith(b"Error: cannot write")
+    eventually(lambda: depth(queue) == 3)
+
+
+@on_ours
+def test_a_kill_while_the_pipe_is_full_loses_nothing(
+    spawn, url, channel, filled, drain, eventually
+):
+    queue, sent = filled(), [str(number).ljust(20_000) for number in range(100)]
+    for body in sent:
+        channel.publish("", queue, body)
+    process = spawn("consume", queue, "--url", url)
+    out = process.stdout.readline()
+    process.kill()
+    out += process.stdout.read()
+    eventually(lambda: not channel.declare_queue(queue, passive=True).consumer_count)
+    written = bodies(out[: out.rindex(b"\n")])
+    assert {*written, *(delivery.text for delivery in drain(queue))} == set(sent)
+
+
+@pytest.fixture
+def running(spawn, url, filled):
+    """A consumer without limits that has written its first message."""
+    queue = filled(1)
+    process = spawn("consume", queue, "--url", url)
+    assert bodies(process.stdout.readline()) == ["0"]
+    process.queue = queue
+    return process
+
+
+@on_ours
+def test_it_runs_until_a_signal(running, server, channel, depth, eventually):
+    channel.publish("", running.queue, "later")
+    assert bodies(running.stdout.readline()) == ["later"]
+    eventually(lambda: server.stats()["messages"]["acked"] == 2)
+    running.terminate()
+    assert (running.wait(60), running.stderr.read(), depth(running.queue)) == (0, b"", 0)
+
+
+@on_ours
+def test_it_fails_when_the_broker_goes(running, server):
+    server.close_connections()
+    assert (running.wait(60), running.stderr.read().count(b"\n")) == (3, 1)
+
+
+def test_it_fails_when_the_queue_goes(running, channel):
+    channel.delete_queue(running.queue)
+    assert running.wait(60) == 1
+    assert running.queue in running.stderr.read().decode()

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+
+from amqpg.broker import Broker
+
+on_ours = pytest.mark.parametrize("kind", ["memory"])
+
+
+def texts(deliveries):
+    return [delivery.text for delivery in deliveries]
+
+
+def numbers(*bounds):
+    return [str(number) for number in range(*bounds)]
+
+
+def test_everything_moves_in_order(cli, filled, drain, depth):
+    source, destination = filled(1100), filled()
+    assert json.loads(cli("move", source, destination, "--json")[0])["moved"] == 1100
+    assert (texts(drain(destination)), depth(source)) == (numbers(1100), 0)
+
+
+def test_some_move_to_another_broker_with_their_properties(cli, channel, filled, drain):
+    source = filled()
+    for text in "abc":
+        channel.publish("", source, text, message_id=text, expiration=600, persistent=False)
+    with Broker.in_memory(port=0) as other:
+        _, err = cli("move", source, source, "--to-url", other.url, "--declare", "--count", 2)
+        copies = [message.properties for message in other.peek(source)]
+    assert err.endswith("moved 2 of 3 messages\n")
+    assert [(p.message_id, p.expiration, p.delivery_mode) for p in copies] == [
+        ("a", None, 2),
+        ("b", None, 2),
+    ]
+    assert [(d.text, d.redelivered) for d in drain(source)] == [("c", False)]
+
+
+@on_ours
+def test_a_missing_destination_touches_nothing(cli, filled, drain):
+    source = filled(1)
+    assert "no queue 'typo'" in cli("move", source, "typo", code=1)[1]
+    assert [delivery.redelivered for delivery in drain(source)] == [False]
+
+
+def test_what_the_destination_refuses_stays_in_the_source(cli, filled, drain, depth, eventually):
+    source = filled(1100)
+    destination = filled(arguments={"x-max-length": 150, "x-overflow": "reject-publish"})
+    assert "150 messages moved" in cli("move", source, destination, code=1)[1]
+    eventually(lambda: depth(source) == 950)
+    assert texts(drain(destination) + drain(source)) == numbers(1100)
+
+
+@on_ours
+def test_nothing_is_acked_before_its_confirm(spawn, url, server, filled, depth, eventually):
+    source = filled(5)
+    with Broker.in_memory(port=0) as other:
+        other.raise_alarm()
+        process = spawn("move", source, "q", "--declare", "--url", url, "--to-url", other.url)
+        eventually(lambda: server.stats()["messages"]["unacked"] == 5)
+        process.kill()
+    eventually(lambda: depth(source) == 5)
+
+
+@on_ours
+def test_a_slow_move_shows_progress(spawn, proxy, filled):
+    source, destination = filled(8), filled()
+    proxy.delay(0.08, "down")
+    _, err = spawn("move", source, destination, "--url", proxy.url).communicate(timeout=90)
+    assert b"moving: 100%" in err
+
+
+@on_ours
+def test_messages_that_come_back_do_not_go_round(cli, filled, depth, eventually):
+    source = filled(3)
+    back = {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": source}
+    out, _ = cli("move", source, filled(arguments=back), "--json")
+    assert json.loads(out) == {"moved": 3, "found": 3}
+    eventually(lambda: depth(source) == 3)
