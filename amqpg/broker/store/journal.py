@@ -89,8 +89,8 @@ class Journal:
         self._writing: Commit | None = None
         self._writing_size = 0
         self._stall: str | None = None
-        self._linger = self._loop.timer(_LINGER_SECONDS, ref=False)
-        self._recheck = self._loop.timer(_MEASURE_SECONDS, ref=False)
+        self._linger: Any = self._loop.timer(_LINGER_SECONDS, ref=False)
+        self._recheck: Any = self._loop.timer(_MEASURE_SECONDS, ref=False)
 
         self._writer = Writer(directory, segments.head.name)
         self.workers = Workers(io, self._fail, self._stalled)

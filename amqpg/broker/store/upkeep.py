@@ -83,9 +83,11 @@ class Upkeep:
     def _checkpointed(self, dropped: list[Segment], _: None) -> None:
         self._checkpointing = False
         self.checkpoints += 1
-        # On the reading thread, and so after every read that was aimed at these files.
+        # The reading thread passes each removal on, so it comes after every read that was aimed at
+        # the file, and delays no later one.
         for segment in dropped:
-            self._workers.reading.submit(partial(self._directory.remove, segment.name))
+            removal = partial(self._directory.remove, segment.name)
+            self._workers.reading.submit(partial(self._workers.compacting.submit, removal))
         self._on_change()
 
     def _compact(self) -> None:

@@ -94,5 +94,5 @@ class Workers:
         self.reading = Worker(io, on_error)
 
     def stop(self) -> None:
-        for worker in (self.writing, self.compacting, self.reading):  # reading removes files last
+        for worker in (self.writing, self.reading, self.compacting):  # each makes work for the next
             worker.stop()
