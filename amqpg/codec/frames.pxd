@@ -10,10 +10,11 @@ cdef class FrameParser:
     cdef readonly bytes payload
     cdef bytes _data
     cdef Py_ssize_t _at
-    cdef list _later
+    cdef list _pieces
 
     cpdef feed(self, bytes data)
 
-    @cython.locals(data=bytes, at=Py_ssize_t, left=Py_ssize_t, end=Py_ssize_t, kind=int)
-    @cython.locals(size=cython.longlong)
+    @cython.locals(data=bytes, at=Py_ssize_t, end=Py_ssize_t)
     cpdef bint advance(self) except -1
+    @cython.locals(kind=int, size=cython.longlong)
+    cdef _read_start(self, bytes data, Py_ssize_t at)

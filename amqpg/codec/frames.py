@@ -50,46 +50,60 @@ class FrameParser:
     """Cuts a byte stream into frames, in time linear in its length however it is split.
 
     After `feed`, call `advance` until it returns False. Each True puts a frame into `kind`,
-    `channel` and `payload`, which saves a tuple per frame.
+    `channel` and `payload`, which saves a tuple per frame. A payload's bytes are copied once.
     """
 
-    __slots__ = ("_at", "_data", "_later", "channel", "frame_max", "kind", "missing", "payload")
+    __slots__ = ("_at", "_data", "_pieces", "channel", "frame_max", "kind", "missing", "payload")
 
     def __init__(self, frame_max: int) -> None:
         #: May change between two frames.
         self.frame_max = frame_max
-        #: How many more bytes the next frame is known to need.
+        #: How many more bytes the frame under way needs, its end marker included.
         self.missing = 0
         self.kind = 0
         self.channel = 0
         self.payload = b""
         self._data = b""
         self._at = 0
-        self._later: list[bytes] = []
+        #: What earlier feeds held of that frame's payload.
+        self._pieces: list[bytes | memoryview] = []
 
     def feed(self, data: bytes) -> None:
-        if len(data) < self.missing:
-            # Joining only once the frame is whole is what keeps a trickle linear.
-            self._later.append(data)
-            self.missing -= len(data)
-            return
         if self._at < len(self._data):
-            data = b"".join([memoryview(self._data)[self._at :], *self._later, data])
-            self._later.clear()
+            data = self._data[self._at :] + data
         self._data = data
-        self._at = self.missing = 0
+        self._at = 0
 
     def advance(self) -> bool:
         data = self._data
         at = self._at
-        left = len(data) - at
-        if left < 7:
-            if not left:  # an idle connection holds no buffer
-                self._data = self.payload = b""
-                self._at = 0
+        if not self.missing:
+            if len(data) - at < 7:
+                self._data, self._at, self.payload = data[at:], 0, b""  # idle, it holds no buffer
+                return False
+            self._read_start(data, at)
+            at += 7
+        end = at + self.missing - 1
+        if end >= len(data):
+            # A view saves a copy, but costs some hundred bytes and pins all of `data`.
+            self._pieces.append(memoryview(data)[at:] if len(data) - at > 1024 else data[at:])
+            self.missing -= len(data) - at
+            self._data, self._at = b"", 0
             return False
-        if self.missing:
-            return False
+        if data[end] != 0xCE:
+            self._at = at
+            raise DecodeError(f"a frame ends in {data[end]:#04x}, not 0xce")
+        if self._pieces:
+            self._pieces.append(memoryview(data)[at:end])
+            self.payload = b"".join(self._pieces)
+            self._pieces.clear()
+        else:
+            self.payload = data[at:end]
+        self._at = end + 1
+        self.missing = 0
+        return True
+
+    def _read_start(self, data: bytes, at: int) -> None:
         kind = data[at]
         size = data[at + 3]
         size = ((size << 8 | data[at + 4]) << 8 | data[at + 5]) << 8 | data[at + 6]
@@ -98,14 +112,6 @@ class FrameParser:
         # As RabbitMQ does, allow for peers that leave the overhead out of frame-max.
         if size > self.frame_max:
             raise DecodeError(f"a frame of {size + 8} bytes is over frame-max {self.frame_max}")
-        if left < size + 8:
-            self.missing = size + 8 - left
-            return False
-        end = at + 7 + size
-        if data[end] != 0xCE:
-            raise DecodeError(f"a frame ends in {data[end]:#04x}, not 0xce")
         self.kind = kind
         self.channel = data[at + 1] << 8 | data[at + 2]
-        self.payload = data[at + 7 : end]
-        self._at = end + 1
-        return True
+        self.missing = size + 1

@@ -13,4 +13,7 @@ cdef class Transport:
 
     cdef bytes _receive(self, size)
     cpdef write(self, data)
+    @cython.locals(parts=list)
     cdef bint _take(self) except -1
+    @cython.locals(sent=Py_ssize_t)
+    cdef _send(self)

@@ -8,8 +8,10 @@ one `send`. Every failure is an `OSError` from `read`.
 from __future__ import annotations
 
 import _socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import gevent
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
 
 #: Small enough that one batch holds the hub briefly, and that malloc needs no mmap for it.
 READ_SIZE = 65536
+
+# Parts of this average size go out as they are, which spares large bodies a copy.
+_LARGE_PART = 4096
+_MOST_PARTS = 256
+_CAN_GATHER = hasattr(_socket.socket, "sendmsg")  # Windows cannot
 
 _READ, _WRITE = 1, 2
 # The heartbeat timer ticks twice a period, and two periods of silence mean a dead peer.
@@ -64,7 +71,7 @@ class Transport:
         self._heartbeats: Any = None
         self._reader: Any = None
         self._parts: list[bytes | memoryview] = []
-        self._unsent: Any = None
+        self._unsent: deque[bytes | memoryview] = deque()
         self._flushing = False
         self._silent_ticks = 0
         self._written_at_tick = 0
@@ -130,13 +137,8 @@ class Transport:
         if self.error is not None:
             return
         try:
-            while self._unsent is not None or self._take():
-                sent = self._socket.send(self._unsent)
-                self.pending -= sent
-                if sent < len(self._unsent):
-                    self._unsent = memoryview(self._unsent)[sent:]
-                    raise BlockingIOError
-                self._unsent = None
+            while self._unsent or self._take():
+                self._send()
         except BlockingIOError:
             self._flushing = True
             self._writable.start(self.flush)
@@ -150,22 +152,39 @@ class Transport:
             self.on_drain()
 
     def _take(self) -> bool:
-        if not self._parts:
+        """Move all that was written into `_unsent`, which is empty."""
+        parts = self._parts
+        if not parts:
             return False
-        data = b"".join(self._parts)
-        self._parts.clear()
-        self.taken = self.written
         if self.cipher is not None:
-            self.cipher.encrypt(data)
-            data = self.cipher.output()
-            self.pending = len(data)
-        self._unsent = data
+            self.cipher.encrypt(b"".join(parts))
+            self._unsent.append(self.cipher.output())
+            self.pending = len(self._unsent[0])
+        elif self.pending < len(parts) * _LARGE_PART or not _CAN_GATHER:
+            self._unsent.append(b"".join(parts))
+        else:
+            self._unsent.extend(parts)
+        parts.clear()
+        self.taken = self.written
         return True
+
+    def _send(self) -> None:
+        unsent = self._unsent
+        if len(unsent) == 1:
+            sent = self._socket.send(unsent[0])
+        else:
+            sent = self._socket.sendmsg(islice(unsent, _MOST_PARTS))
+        self.pending -= sent
+        while unsent and len(unsent[0]) <= sent:
+            sent -= len(unsent.popleft())
+        if sent:
+            unsent[0] = memoryview(unsent[0])[sent:]
+            raise BlockingIOError
 
     def _stop_writing(self, error: OSError) -> None:
         self.error = error
         self._parts.clear()
-        self._unsent = None
+        self._unsent.clear()
         self.pending = 0
 
     # TLS and heartbeats
