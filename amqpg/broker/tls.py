@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-import ssl
 from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
 
 from amqpg.errors import BrokerError, TLSError
+
+if TYPE_CHECKING:
+    import ssl
 
 _Path = str | os.PathLike[str]
 
@@ -31,6 +34,8 @@ class BrokerTLS:
             raise BrokerError("login_by_certificate needs client_ca, to check certificates with")
 
     def context(self, kind: type[ssl.SSLContext] | None = None) -> ssl.SSLContext:
+        import ssl  # a megabyte that a broker without TLS does not need
+
         context = (kind or ssl.SSLContext)(ssl.PROTOCOL_TLS_SERVER)  # TLS 1.2 and up
         loading = f"the certificate {os.fspath(self.certificate)!r} with its key and key password"
         try:
