@@ -80,7 +80,9 @@ class ChannelError(Error):
         self.reply_text = reply_text
 
     def __str__(self) -> str:
-        return f"{self.reply_code} {self.reply_text}"
+        # The text quotes names that anyone may have chosen, and is bound for logs.
+        text = self.reply_text
+        return f"{self.reply_code} {text if text.isprintable() else repr(text)}"
 
 
 class AccessRefused(ChannelError):

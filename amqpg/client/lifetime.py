@@ -13,6 +13,7 @@ from types import FrameType
 
 from amqpg.client.settings import Settings
 from amqpg.client.sockets import Sockets
+from amqpg.client.waiting import STALL_GRACE
 from amqpg.client.wiring import Wiring
 from amqpg.errors import Closed, Error
 from amqpg.net.hub import Signal, after_fork_in_child, native_rlock, seconds_until
@@ -21,8 +22,6 @@ log = logging.getLogger("amqpg")
 
 #: Even a close whose time is up gives the last acks this long to reach the broker.
 _LAST_WORDS = 0.1
-#: How much longer than its deadline a caller waits for the I/O hub to finish a close.
-_GRACE = 0.25
 
 
 class Lifetime:
@@ -72,8 +71,7 @@ class Lifetime:
         self.sockets.stop_retrying()
         # Phase by phase across all channels, since a handler may publish on any of them.
         for wiring in wirings:
-            wiring.is_closing = True
-            wiring.stop_consumers()
+            wiring.begin_close()
         if wait_for_handlers:
             for wiring in wirings:
                 wiring.await_consumers(deadline)
@@ -121,7 +119,7 @@ def close_and_wait(
             sockets.io.spawn(close_and_log)
             return None
         sockets.io.spawn(close)
-        closed.wait(seconds_until(deadline) + _GRACE)
+        closed.wait(seconds_until(deadline) + STALL_GRACE)
     for wiring in wirings:
         wiring.outcomes.callbacks.catch_up(deadline)
     return _take_unseen(wirings)

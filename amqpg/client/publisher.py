@@ -22,7 +22,7 @@ from amqpg.client.preparation import Preparation
 from amqpg.client.sendqueue import SendQueue
 from amqpg.client.sockets import Sockets
 from amqpg.client.telemetry import instruments
-from amqpg.client.waiting import FOREVER
+from amqpg.client.waiting import FOREVER, STALL_GRACE
 from amqpg.client.wire import Listener, Wire
 from amqpg.codec import methods
 from amqpg.codec.content import encode_route, frame_publish
@@ -33,8 +33,6 @@ from amqpg.net.hub import let_others_run, seconds_until
 #: Beyond this much unsent on the socket, messages stay queued, where they are safely `NotSent`.
 _HIGH_WATER = 2**18
 _MOST_WAITING_CALLBACKS = 50_000
-#: How much longer than its deadline another thread waits for the I/O hub, which may be stalled.
-_GRACE = 2.0
 
 
 class Publisher(Listener):
@@ -151,7 +149,7 @@ class Publisher(Listener):
         try:
             if io.is_current():
                 message.park()
-            elif not message.settles_within(seconds_until(message.deadline) + _GRACE):
+            elif not message.settles_within(seconds_until(message.deadline) + STALL_GRACE):
                 raise Unconfirmed(f"{message.describe()} has no outcome: the I/O hub is stalled")
         except BaseException:
             if io.is_current():
@@ -246,7 +244,7 @@ class Publisher(Listener):
         wire, self.wire, self._confirms = self.wire, None, Confirms()
         if isinstance(error, ChannelError) and wire is not None:
             wire.session.exchanges.intersection_update([""])  # one of them may be what has gone
-            self.sockets.events.log(logging.WARNING, "a publish was refused: %r", str(error))
+            self.sockets.events.log(logging.WARNING, "a publish was refused: %s", error)
         # Sending again what made the broker close the wire would only close the next one.
         if not (self._republish and isinstance(error, ConnectionLost)):
             for message in written:
@@ -304,11 +302,13 @@ class Publisher(Listener):
         self.pump()
         return all(each.settles_within(seconds_until(deadline)) for each in self._pending())
 
-    def stop_taking(self) -> None:
-        """The start of a close: refuse new publishes, and wait out no outage for the old ones."""
-        self.queue.close("the channel was closed")
+    def stop_waiting(self) -> None:
+        """The start of a close: from now on, wait out no outage."""
         self._is_finishing = True
         self.review()
+
+    def stop_taking(self) -> None:
+        self.queue.close("the channel was closed")
 
     def close(self) -> None:
         self.stop_taking()

@@ -48,6 +48,11 @@ class Replay:
         else:
             self._line.close()
 
+    def bring_back(self, queue: Node) -> None:
+        """Restore one auto-delete queue that went with its consumer's wire."""
+        self._restore(self._with_what_may_have_gone([queue]))
+        self._line.close()
+
     def _keep_trying(self) -> None:
         failures = 0
         try:
@@ -113,7 +118,7 @@ class Replay:
         if step not in self._reported:
             self._reported.add(step)
             self._sockets.last_error = error
-            self._sockets.events.log(logging.WARNING, "recovery was refused: %r", str(error))
+            self._sockets.events.log(logging.WARNING, "recovery was refused: %s", error)
 
     def _request(self, method: Method) -> Any:
         with self._sockets.watchdog(self._session):

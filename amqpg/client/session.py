@@ -66,14 +66,17 @@ class Session:
     # Wire channels
 
     def open_wire(self) -> Wire:
+        while not self._free_numbers and len(self._wires) >= self._channel_max:
+            closing = next((wire for wire in self._wires.values() if wire.error), None)
+            if closing is None:
+                raise ChannelError(
+                    Reply.RESOURCE_ERROR.value,
+                    f"all {self._channel_max} wire channels of this connection are in use; "
+                    "share one Channel between callers, and close those that you are done with",
+                )
+            closing.released.park()
         if self.error is not None:
             raise self.error
-        if not self._free_numbers and len(self._wires) >= self._channel_max:
-            raise ChannelError(
-                Reply.RESOURCE_ERROR.value,
-                f"all {self._channel_max} wire channels of this connection are in use; "
-                "share one Channel between callers, and close those that you are done with",
-            )
         number = self._free_numbers.popleft() if self._free_numbers else len(self._wires) + 1
         wire = self._wires[number] = Wire(self, number)
         wire.request(methods.ChannelOpen())

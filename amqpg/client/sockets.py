@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,7 +26,7 @@ from amqpg.client.topology import Topology
 from amqpg.client.url import Address
 from amqpg.client.waiting import Changes, Errand, Expired
 from amqpg.client.workers import Notifier
-from amqpg.errors import Closed, ConnectError, ConnectionLost, Error, Timeout
+from amqpg.errors import ChannelError, Closed, ConnectError, ConnectionLost, Error, Timeout
 from amqpg.net.hub import io_hub, seconds_until
 from amqpg.net.transport import Transport
 
@@ -264,7 +264,7 @@ class Sockets:
             self._replay.run()
         elif (other := self.consuming.session) is not None:
             # The other socket may be dead without knowing it, and the topology gone with it.
-            with self.watchdog(other):
+            with self.watchdog(other), suppress(ChannelError):
                 other.open_wire().close()
 
     def _note_transport(self, transport: Transport) -> None:
@@ -355,12 +355,13 @@ class Sockets:
 
     def close(self, deadline: float) -> None:
         self._stop(Closed("the connection was closed"))
-        sessions = [link.session for link in self._links if link.session is not None]
-        self.consuming.is_ready = self.publishing.is_ready = False
-        for session in sessions:
-            session.say_goodbye()
-        for session in sessions:
-            session.ended.wait(seconds_until(deadline))
+        for link in self._links:
+            if link.is_ready and link.session is not None:
+                link.is_ready = False
+                link.session.say_goodbye()
+        for link in self._links:
+            if link.session is not None:
+                link.session.ended.wait(seconds_until(deadline))
         self._fail(Closed("the connection was closed"))
         self.events.release()
 

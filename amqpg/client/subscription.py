@@ -11,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from amqpg.client.delivery import Delivery, Intake
+from amqpg.client.replay import Replay
 from amqpg.client.session import Session
 from amqpg.client.topology import Node, Queue, name_of
 from amqpg.client.waiting import Changes
@@ -146,7 +147,8 @@ class Subscription:
                 self._busy_on = None
         return None
 
-    def _keep_trying(self, session: Session) -> None:
+    def _keep_trying(self, session: Session, took_queue: bool = False) -> None:
+        """`took_queue` says that the queue is auto-delete, and may have gone with our wire."""
         failures = 0
         try:
             while not self.is_active:
@@ -158,6 +160,9 @@ class Subscription:
                 except ChannelError as error:
                     self._report(error)
                     failures += 1
+                    if took_queue and isinstance(error, NotFound):
+                        took_queue = False
+                        Replay(self._sockets, session).bring_back(self.node)
         except Error:  # the session ended; recovery resumes us on the next one
             pass
         finally:
@@ -167,8 +172,8 @@ class Subscription:
     def _report(self, error: Error) -> None:
         sockets = self._sockets
         self.last_error = sockets.last_error = error
-        message = "not consuming from %r, will try again: %r"
-        sockets.events.log(logging.WARNING, message, self.node.name, str(error))
+        message = "not consuming from %r, will try again: %s"
+        sockets.events.log(logging.WARNING, message, self.node.name, error)
         sockets.events.call(sockets.settings.on_consumer_error, self._consumer, error)
 
     # Losing the feed
@@ -184,7 +189,8 @@ class Subscription:
             if isinstance(error, ChannelError):
                 self._report(error)
                 self._busy_on = feed.wire.session
-                self._sockets.io.spawn(self._keep_trying, feed.wire.session)
+                took_queue = self.node.is_auto_delete and feed.wire.error is not None
+                self._sockets.io.spawn(self._keep_trying, feed.wire.session, took_queue)
 
     def _review(self) -> None:
         failure = self._sockets.failure

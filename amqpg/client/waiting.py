@@ -13,6 +13,8 @@ from amqpg.net.hub import IOHub, Signal, seconds_until
 T = TypeVar("T")
 
 FOREVER = float("inf")
+#: Where the I/O hub keeps a deadline, the caller waits this much longer, in case it has stalled.
+STALL_GRACE = 2.0
 
 
 class Expired(Exception):

@@ -124,16 +124,19 @@ class Wiring:
         if not (self.publisher.flush(deadline) and self.side_publisher.flush(deadline)):
             raise Expired
 
-    def stop_consumers(self) -> None:
+    def begin_close(self) -> None:
+        self.is_closing = True
         for subscription in list(self.subscriptions):
             subscription.stop()
+        for publisher in self._publishers():
+            publisher.stop_waiting()
 
     def await_consumers(self, deadline: float) -> bool:
         return all(each.finished.wait(seconds_until(deadline)) for each in list(self.subscriptions))
 
     def close(self, deadline: float) -> None:
         """Two closes may run side by side: each step does no harm twice."""
-        self.stop_consumers()
+        self.begin_close()
         self.await_consumers(deadline)
         self.stop_publishers()
         for wire in self.shut(deadline):

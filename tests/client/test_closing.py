@@ -186,3 +186,20 @@ def test_reset_starts_afresh_at_another_url(proxy, proxied, url, queue, eventual
     assert proxy.connections == 1
     with pytest.raises((amqpg.NotFound, amqpg.ResourceLocked)):
         proxied.get(old)
+
+
+def test_a_handler_that_publishes_does_not_delay_a_close_during_an_outage(
+    close, proxy, proxied, queue, fill, eventually
+):
+    started, go = Event(), Event()
+    fill(queue, ["one"])
+    proxied.consume(
+        queue, lambda _: (started.set(), go.wait(), proxied.publish("", queue, timeout=600))
+    )
+    started.wait()
+    proxy.refuse()
+    proxy.cut()
+    go.set()
+    eventually(lambda: proxy.refused)
+    with gevent.Timeout(10):
+        close(timeout=600)

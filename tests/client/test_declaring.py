@@ -158,3 +158,8 @@ def test_wire_channels_are_reused_and_running_out_names_the_mend(connect, url, q
     with pytest.raises(amqpg.ChannelError, match=r"all 4 wire channels.*close those"):
         for _ in range(5):
             connection.channel().get(queue)
+
+
+def test_a_name_cannot_forge_a_log_line():
+    error = amqpg.NotFound(404, "no queue 'a\nERROR b'")
+    assert "\n" not in str(error) and "\n" in error.reply_text

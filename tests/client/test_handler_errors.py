@@ -252,3 +252,18 @@ def test_a_copy_keeps_the_message_and_renames_what_would_harm_it(connect, channe
     assert all(each.startswith("x-original-") for each in headers)
     with pytest.raises(amqpg.Unroutable):
         copier.publish_copy(dead, "", name())
+
+
+def test_a_handler_that_is_killed_gives_its_message_back(proxy, proxied, queue, fill, eventually):
+    workers = []
+
+    def handle(delivery):
+        workers.append(gevent.getcurrent())
+        if not delivery.redelivered:
+            Event().wait()
+
+    consumer = proxied.consume(queue, handle, concurrency=1)
+    fill(queue, ["one"])
+    eventually(lambda: workers)[0].kill()
+    eventually(lambda: len(workers) == 2)
+    assert consumer.cancel() and b".dead" not in proxy.sent

@@ -8,6 +8,7 @@ from gevent.event import Event
 from gevent.queue import Queue
 
 import amqpg
+from amqpg.broker import Broker
 from amqpg.codec import methods
 
 
@@ -276,21 +277,29 @@ def test_a_cancel_by_the_broker_is_reported_and_resubscribed(
     assert channel.declare_queue(queue).consumer_count == 1
 
 
-def test_a_consumers_wire_that_the_broker_closes_reopens(troubles, eventually):
-    from amqpg.broker import Broker
+@pytest.mark.parametrize("auto_delete", [False, True])
+def test_a_consumers_wire_that_the_broker_closes_reopens(troubles, eventually, auto_delete):
+    def note(consumer, error):
+        troubles.append(error)
 
     with (
         Broker.in_memory(port=0, consumer_timeout=0.05) as broker,
-        amqpg.Connection(
-            broker.url, on_consumer_error=lambda *both: troubles.append(both)
-        ) as connection,
+        amqpg.Connection(broker.url, on_consumer_error=note) as connection,
     ):
         channel, held = connection.channel(), []
-        channel.consume(channel.declare_queue("slow"), held.append, ack="manual")
-        channel.publish("", "slow")
-        eventually(lambda: len(held) > 1 and troubles)
-        assert held[1].redelivered and not held[0].ack()
-        assert isinstance(troubles[0][1], amqpg.PreconditionFailed)
+        queue = channel.declare_queue("slow", auto_delete=auto_delete)
+        channel.bind_queue(queue, "amq.fanout")
+        consumer = channel.consume(queue, held.append, ack="manual")
+        channel.publish("amq.fanout", "", "too slow")
+        eventually(lambda: troubles)
+        assert isinstance(troubles[0], amqpg.PreconditionFailed) and not held[0].ack()
+
+        def arrives():
+            if consumer.is_active:
+                channel.publish("amq.fanout", "", "later", mandatory=False)
+            return "later" in [each.text for each in held]
+
+        eventually(arrives)
 
 
 def test_an_ack_from_before_the_drop_is_never_sent(proxy, proxied, queue, fill, drop, eventually):

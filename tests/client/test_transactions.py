@@ -65,7 +65,7 @@ def test_a_commit_that_is_cut_off_is_all_or_nothing(
 
 
 def test_transactions_give_their_wires_back(connect, url, queue, ready):
-    channel = connect(url + "?channel_max=3").channel()
+    channel = connect(url + "?channel_max=1").channel()
     for _ in range(10):
         with channel.transaction() as tx:
             tx.publish("", queue)
