@@ -171,15 +171,18 @@ class Connection:
                         if parser.payload == methods.ConnectionCloseOk.ID:
                             return
                         if parser.payload.startswith(methods.ConnectionClose.ID):
-                            self._say_last(methods.ConnectionCloseOk())
-                            return
+                            self.link.send(0, methods.ConnectionCloseOk())
+                            self._await_hang_up()
                 parser.feed(self.link.transport.read())
         except DecodeError:
             self._linger()
 
     def _linger(self) -> None:
-        """Read on for a moment: closing over unread bytes resets, and may destroy our answer."""
         self.link.abort_after(_LINGER, "malformed input")
+        self._await_hang_up()
+
+    def _await_hang_up(self) -> None:
+        """Read to the end: closing over unread bytes resets, and may destroy our answer."""
         while True:
             self.link.transport.read()
 
@@ -192,12 +195,9 @@ class Connection:
         link.end_batch()
         self._reason = self._reason or "closed by the client"
         self._release()
-        link.abort_after(self._context.settings.close_timeout, "the close-ok was not read")
-        self._say_last(methods.ConnectionCloseOk())
-
-    def _say_last(self, method: Any) -> None:
-        self.link.send(0, method)
-        self.link.wait(lambda: not self.link.transport.pending)
+        link.abort_after(self._context.settings.close_timeout, "the client did not hang up")
+        link.send(0, methods.ConnectionCloseOk())
+        self._await_hang_up()
 
     def _release(self) -> None:
         """Give back all that the client holds."""

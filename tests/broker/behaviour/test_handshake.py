@@ -1,3 +1,4 @@
+import socket
 import time
 
 import pika.data
@@ -110,6 +111,15 @@ def test_a_secret_can_be_renewed(peer):
 
 def test_a_close_is_answered(peer):
     assert isinstance(peer.call(Connection.Close(200, "bye", 0, 0)), Connection.CloseOk)
+
+
+def test_a_repeated_close_meets_no_reset(peer):
+    close = Connection.Close(200, "bye", 0, 0)
+    peer.call(close)
+    for _ in range(3):
+        peer.send(close)
+    peer.socket.shutdown(socket.SHUT_WR)
+    assert peer.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0
 
 
 def test_all_that_came_before_a_close_takes_effect(dial, queue, arrivals):
