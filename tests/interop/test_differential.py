@@ -1,7 +1,9 @@
 """Random operations, played in step on our broker and on RabbitMQ, look the same from outside.
 
 RabbitMQ's queues run side by side, so the script avoids what that leaves to chance. Each queue has
-one channel for gets, one for its only consumer, and a dead queue of its own.
+one channel for gets, one for its only consumer, and a dead queue of its own. No prefetch is
+shared, since there the room that a requeue frees races with the requeued message.
+
 Set AMQPG_TEST_SEEDS to play more scripts.
 """
 
@@ -127,8 +129,6 @@ class Script:
             yield step(None, "declare", queue, durable=True)
         for queue in self.queues:
             yield step(None, "declare", queue, self.arguments[queue], durable=True)
-            # Only now: RabbitMQ miscounts a shared limit that is set with gets outstanding.
-            yield step(f"{queue} consumer", "qos", self.pick(0, 0, 3), shared=True)
         for exchange in self.exchanges:
             yield self.declare_exchange(exchange)
         for number in range(STEPS):
