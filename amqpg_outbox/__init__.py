@@ -1,5 +1,12 @@
 """A transactional outbox and an idempotent subscriber, on SQLAlchemy and amqpg."""
 
+from importlib.util import find_spec
+
+if find_spec("sqlalchemy") is None:
+    raise ModuleNotFoundError(
+        "the outbox needs SQLAlchemy 2; install amqpg with its extra [outbox]"
+    )
+
 from amqpg_outbox.amqp_sink import AmqpSink
 from amqpg_outbox.dead_queue import DeadQueue
 from amqpg_outbox.dead_table import DeadEvent, DeadTable

@@ -41,17 +41,21 @@ class AmqpSink(Sink):
         answers = self._publish_together(envelopes)
         # A message that is too large, or has a forbidden routing key, makes the broker close the
         # channel on all that were in flight. Only sending them singly shows which one it was.
-        if len(envelopes) > 1:
-            for index, answer in enumerate(answers):
-                if _objection(answer):
-                    [answers[index]] = self._publish_together([envelopes[index]])
-        return [_verdict(answer) for answer in answers]
+        verdicts = [_verdict(answer) for answer in answers]
+        outage = None
+        for index, answer in enumerate(answers):
+            if answer is not None and _objection(answer) and len(envelopes) > 1:
+                verdicts[index] = outage or _verdict(self._publish_together([envelopes[index]])[0])
+                if not isinstance(verdicts[index], Refused | Undeliverable):
+                    outage = verdicts[index]
+        return verdicts
 
     def _publish_together(self, envelopes: Sequence[Envelope]) -> list[_Answer]:
         channel = self._open_channel()
         deadline = time.monotonic() + self._timeout
         sent = [self._send(channel, envelope, deadline) for envelope in envelopes]
-        return [_await(confirmation) for confirmation in sent]
+        # The last is usually confirmed last, so waiting for it first takes a single wake-up.
+        return [_await(confirmation) for confirmation in reversed(sent)][::-1]
 
     def _send(
         self, channel: amqpg.Channel, envelope: Envelope, deadline: float

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
 from amqpg_outbox import drivers, sqlite
-from amqpg_outbox.background import FAILURES
+from amqpg_outbox.background import FAILURES, inherited
 from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
@@ -20,9 +21,12 @@ from amqpg_outbox.inbox import Inbox
 Handler = Callable[[Session, Event], object]
 SessionFactory = Callable[[], Session | scoped_session[Any]]
 
+_PLAIN_FUNCTION = "the handler must be a plain function of a session and an event"
 _ENDING_METHODS = ("commit", "rollback", "close", "reset", "invalidate")
 _POSTGRESQL_CONFLICTS = ("40001", "40P01")  # could not serialize; deadlock
 _MYSQL_CONFLICTS = (1020, 1205, 1213)  # changed since read; lock wait time-out; deadlock
+
+_sessions_in_use: dict[Session, object] = {}
 
 
 class Ending(enum.Enum):
@@ -47,8 +51,8 @@ class Attempts:
         context: drivers.Context,
         session_factory: SessionFactory | None,
     ) -> None:
-        if not callable(handler) or _only_pretends_to_run(handler):
-            raise TypeError("the handler must be a plain function of a session and an event")
+        if not callable(handler) or inspect.iscoroutinefunction(handler):
+            raise TypeError(_PLAIN_FUNCTION)
         if session_factory is None and "bind_key" in inbox.tables.processed.metadata.info:
             raise SetupError(
                 "with Flask-SQLAlchemy, pass session_factory=db.session and "
@@ -62,7 +66,7 @@ class Attempts:
         self._session_factory = session_factory
 
     def run(self, engine: sa.Engine, event: Event) -> Outcome:
-        claimed = False
+        claimed = committing = False
         try:
             with self._context(), self._session(engine) as session:
                 connection = session.connection(bind_arguments={"clause": self._inbox.insert})
@@ -71,17 +75,21 @@ class Attempts:
                     return Outcome(Ending.DUPLICATE)
                 claimed = True
                 with _kept_open(session, connection):
-                    self._handler(session, event)
+                    _require_finished(self._handler(session, event))
                     session.flush()
                 # A database error that the handler swallowed may have ended the transaction.
                 # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would
                 # commit only the later writes.
                 if not self._inbox.holds(connection, self._subscriber, event):
                     raise TransactionEnded("the database rolled back the handler's transaction")
+                committing = True
                 session.commit()
                 return Outcome(Ending.DONE)
         except FAILURES as error:
-            return Outcome(_classify(error) if claimed else Ending.UNAVAILABLE, error)
+            ending = _classify(error) if claimed else Ending.UNAVAILABLE
+            if committing and ending is Ending.UNAVAILABLE:  # it may fail like that every time
+                ending = Ending.INTERRUPTED
+            return Outcome(ending, error)
         # Only a context that swallows exceptions gets here, and that must not pass for success.
         ending = Ending.FAILED if claimed else Ending.UNAVAILABLE
         return Outcome(ending, SetupError("context() swallowed an exception"))
@@ -90,17 +98,28 @@ class Attempts:
     def _session(self, engine: sa.Engine) -> Iterator[Session]:
         made = Session(engine) if self._session_factory is None else self._session_factory()
         session = made() if isinstance(made, scoped_session) else made
-        if "commit" in vars(session):  # another handler is inside _kept_open with it
+        token, pid = object(), os.getpid()
+        if _sessions_in_use.setdefault(session, token) is not token:
             raise SetupError("session_factory must give each handler a session of its own")
         try:
             if not session.in_transaction():
                 session.begin()
             yield session
         finally:
-            # After a failed commit, close() alone would pool the connection with its work in it.
-            with contextlib.suppress(sa.exc.SQLAlchemyError):
-                session.rollback()
-            session.close()
+            try:
+                if os.getpid() == pid:
+                    _release(session)
+                else:
+                    inherited.append(session)
+            finally:
+                del _sessions_in_use[session]
+
+
+def _release(session: Session) -> None:
+    # After a failed commit, close() alone would pool the connection with its work still in it.
+    with contextlib.suppress(sa.exc.SQLAlchemyError):
+        session.rollback()
+    session.close()
 
 
 @contextlib.contextmanager
@@ -165,10 +184,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _only_pretends_to_run(handler: object) -> bool:
-    """Calling one of these does nothing yet, and would be taken for success."""
-    return (
-        inspect.iscoroutinefunction(handler)
-        or inspect.isgeneratorfunction(handler)
-        or inspect.isasyncgenfunction(handler)
-    )
+def _require_finished(result: object) -> None:
+    """A coroutine or a generator has done none of its work, and must not pass for success."""
+    if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError(_PLAIN_FUNCTION)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import time
@@ -11,8 +12,14 @@ import gevent
 
 import amqpg
 
+log = logging.getLogger("amqpg_outbox")
+
 # What users' code may raise. gevent's time-out is not an Exception, yet is an ordinary failure.
 FAILURES = (Exception, gevent.Timeout)
+
+# A forked child kills the workers that it inherits. Their database connections are the parent's,
+# and collecting them would send a rollback, so they are kept here.
+inherited: list[object] = []
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
@@ -45,6 +52,11 @@ class Background:
         def run() -> None:
             try:
                 work()
+            except gevent.GreenletExit as kill:
+                inherited.append(kill)  # its traceback holds the worker's connections
+                raise
+            except Exception:
+                log.exception("the %s stops on an unexpected error", self._what)
             finally:
                 stopping.set()
                 ended.set()

@@ -25,6 +25,7 @@ class PrivateConnection:
 
     def __init__(self, engine: sa.Engine) -> None:
         self._shared = sqlite.shares_one_connection(engine)
+        self._application = engine
         self._engine = engine if self._shared else _beside(engine)
         self._connection: sa.Connection | None = None
 
@@ -48,6 +49,10 @@ class PrivateConnection:
             self._engine.dispose()
 
     def _connect(self) -> sa.Connection:
+        if not hasattr(self._engine.dialect, "default_isolation_level"):
+            # An engine's first connection examines the server, and only others from the same
+            # pool wait for that. Since nothing has connected yet, that pool has room.
+            self._application.connect().close()
         self._connection = connection = self._engine.connect()
         if connection.dialect.name != "sqlite":
             if connection.dialect.name in MYSQL:

@@ -20,6 +20,7 @@ from amqpg_outbox.event import MAX_FIELD_BYTES
 # RabbitMQ 4 drops a quorum queue's message after 20 returns unless told otherwise, and a restart
 # or a look at the dead queue is a return. Its "no limit" of -1 is unknown to RabbitMQ 3.
 _QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+_CLASSIC = {"x-queue-type": "classic"}  # a virtual host's default may be quorum, with that limit
 _AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
 
 
@@ -60,7 +61,7 @@ class Topology:
         return self._retry_queue(self._delays_ms[attempt - 1])
 
     def declare(self, channel: amqpg.Channel) -> None:
-        kind: dict[str, Any] = _QUORUM if self._quorum else {}
+        kind: dict[str, Any] = _QUORUM if self._quorum else _CLASSIC
         channel.declare_queue(self.dead_queue, arguments=kind)
         channel.declare_queue(self.queue, arguments=kind)
         back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": self.queue}

@@ -183,6 +183,7 @@ def _start(cleanup, database_url, directory, rabbitmq):
 def _await_effects(shop, count):
     """It fails only when nothing at all has happened for a long time."""
     while (now := shop.count(shop.effects_table)) < count:
+        time.sleep(0.03)  # counting without a rest would starve the work
         eventually(lambda now=now: shop.count(shop.effects_table) > now, PATIENCE, interval=0.03)
 
 

@@ -7,7 +7,7 @@ import pytest
 import amqpg
 from amqpg.broker import Broker
 from amqpg_outbox import AmqpSink, DeadTable
-from tests.outbox.conftest import on_sqlite
+from tests.outbox.conftest import on_our_broker, on_sqlite
 from tests.outbox.shop import first_arrivals
 from tests.support.rabbitmq import RabbitMQ
 
@@ -84,6 +84,30 @@ def test_a_deleted_exchange_is_declared_again(shop, bus, eventually):
         bus.channel.delete_exchange(bus.exchange)
         shop.add(2)
         eventually(lambda: shop.status().dead == 1)  # its bindings went with it
+
+
+@on_sqlite
+def test_an_exchange_that_exists_with_other_arguments_is_used_as_it_is(shop, bus):
+    bus.channel.declare_exchange(bus.exchange, "topic", arguments={"alternate-exchange": "spare"})
+    subscriber = shop.subscriber(bus)
+    subscriber.declare()
+    shop.add(1)
+    assert (shop.relay(bus.sink()).run_once(), subscriber.drain()) == (1, 1)
+
+
+@on_sqlite
+@on_our_broker
+def test_a_blocked_broker_is_an_outage(shop, bus, alarm, eventually):
+    bus.bind()
+    shop.add(1)
+    with shop.relay(bus.sink(timeout=0.5)) as relay:
+        eventually(lambda: not shop.pending())
+        with alarm():
+            shop.add(2)
+            eventually(lambda: isinstance(relay.last_error, amqpg.PublishError))
+            assert [event.attempt for event in shop.pending()] == [1]
+        eventually(lambda: not shop.pending())
+    assert {delivery.json() for delivery in bus.take()} == {1, 2}
 
 
 @on_sqlite

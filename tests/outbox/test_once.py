@@ -264,9 +264,29 @@ def test_a_handler_that_would_not_really_run_is_refused(shop, bus):
     def generator(session, event):
         yield
 
-    for handler in (coroutine, generator):
-        with pytest.raises(TypeError, match="plain function"):
-            shop.subscriber(bus, handler)
+    with pytest.raises(TypeError, match="plain function"):
+        shop.subscriber(bus, coroutine)
+    subscriber = shop.subscriber(bus, lambda session, event: generator(session, event))
+    subscriber.declare()
+    bus.send("a")
+    subscriber.drain()
+    assert "plain function" in bus.take(bus.dead)[0].headers["x-error"]
+
+
+@on_our_broker
+@on_postgresql
+def test_two_handlers_never_share_a_session(shop, bus, caplog, eventually):
+    def handler(session, event):
+        shop.record(session, event)
+        eventually(lambda: "a session of its own" in caplog.text)
+        assert event.payload == "good"
+
+    only = Session(shop.engine)
+    with shop.subscriber(bus, handler, session_factory=lambda: only):
+        bus.send("bad")
+        bus.send("good")
+        eventually(lambda: shop.effects() and bus.depth(bus.dead))
+    assert shop.effects() == ["good"]
 
 
 @on_our_broker

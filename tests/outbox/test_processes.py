@@ -2,12 +2,14 @@
 
 import json
 import signal
+import subprocess
+import sys
 import textwrap
 
 import pytest
 from opentelemetry import trace
 
-from tests.outbox.conftest import on_our_broker, on_postgresql, on_sqlite
+from tests.outbox.conftest import on_our_broker, on_servers, on_sqlite
 from tests.support.scripts import Script
 
 PRELUDE = """
@@ -107,26 +109,45 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
 
 
 @on_our_broker
-@on_postgresql
-def test_a_forked_child_leaves_its_parents_relay_alone(shop, bus, script, eventually):
+@on_servers
+def test_a_forked_child_leaves_its_parents_lease_and_transaction_alone(shop, script):
     source = """
+        import gc
+        attempts, release = [], threading.Event()
+
+        def handler(session, event):
+            record(session, event)
+            attempts.append(event.attempt)
+            release.wait()
+
         def relays():
             with engine.connect() as look:
                 return look.scalars(sa.select(outbox.tables.relays.c.id)).all()
 
-        with relay:
-            until(relays)
+        with subscribe(handler, retry_delays=[0.01]), relay:
+            add(1)
+            until(lambda: attempts)
             before = relays()
             if not (child := os.fork()):
                 time.sleep(0.05)  # gives the inherited greenlets their turn
+                gc.collect()
                 os._exit(0 if relay.stop(0) else 1)
             assert os.waitpid(child, 0)[1] == 0
             assert relays() == before
-            add(1)
-            until(lambda: channel.declare_queue(QUEUE, passive=True).message_count == 1)
+            release.set()
+            add(2)
+            until(lambda: len(attempts) >= 2)
+        say(attempts)
     """
     with script(source) as program:
-        program.finish()
+        assert program.finish() == ["[1, 1]"]
+    assert sorted(shop.effects()) == ["1", "2"]
+
+
+def test_without_sqlalchemy_the_import_names_the_extra():
+    source = "import sys; sys.modules['sqlalchemy'] = None; import amqpg_outbox"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert done.stderr.endswith("install amqpg with its extra [outbox]\n")
 
 
 def test_a_driver_that_would_block_the_hub_is_refused_with_the_mend(tmp_path):

@@ -9,8 +9,9 @@ from gevent.event import Event
 from sqlalchemy.orm import Session
 
 from amqpg_outbox import DeadTable, Refused, Relay, Undeliverable
+from amqpg_outbox.tables import lane_of
 from amqpg_outbox.wakeups import Sleeper
-from tests.outbox.conftest import on_postgresql, on_servers, on_sqlite
+from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers, on_sqlite
 from tests.outbox.shop import ListSink, Shop, first_arrivals
 from tests.support.proxy import Proxy
 
@@ -80,6 +81,49 @@ def test_an_open_transaction_delays_nobody_and_its_lower_id_is_not_passed_over(s
         slow.commit()
     assert relay.run_once() == 2
     assert set(sink.confirmed[-2:]) == {"first", "last"}
+
+
+@on_mariadb
+def test_a_relay_that_waits_blocks_no_insert_and_survives_a_deadlock(
+    shop, sink, caplog, eventually
+):
+    events = shop.outbox.tables.events
+    shop.add(1, 2)
+    waiting = "SELECT count(*) FROM information_schema.processlist WHERE db = database() AND "
+    waiting += "info LIKE 'DELETE FROM outbox_events%%' AND time_ms > 100"
+    with shop.engine.connect() as rival, gevent.Timeout(30):
+        # MariaDB ends a deadlock by rolling back the transaction that has written less.
+        rival.execute(shop.effects_table.insert(), [{"value": "weight"}] * 50)
+        rival.execute(events.select().where(events.c.id == 2).with_for_update())
+        with shop.relay(sink):
+            eventually(lambda: rival.exec_driver_sql(waiting).scalar())
+            shop.add(*range(3, 20))
+            rival.execute(events.select().where(events.c.id == 1).with_for_update())
+            rival.commit()
+            eventually(lambda: not shop.pending())
+    assert "Deadlock" in caplog.text
+    assert sorted(sink.confirmed) == list(range(1, 20))
+
+
+@on_postgresql
+def test_a_backlog_that_the_statistics_do_not_know_is_read_once(shop, sink, eventually):
+    def rows_read():
+        query = "SELECT seq_tup_read + idx_tup_fetch, n_tup_del FROM pg_stat_user_tables "
+        with shop.engine.connect() as connection:
+            read, deleted = connection.exec_driver_sql(
+                f"{query} WHERE relname = 'outbox_events'"
+            ).one()
+        return deleted == 4000 and read
+
+    rows = [
+        {"lane": lane_of(str(number % 40)), "event_id": "e", "event_type": "a"}
+        | {"payload": "0", "created_ms": 0}
+        for number in range(4000)
+    ]
+    with shop.engine.begin() as connection:
+        connection.execute(shop.outbox.tables.events.insert(), rows)
+    assert shop.relay(sink).run_once() == 4000
+    assert eventually(rows_read) < 8 * 4000
 
 
 def test_a_refused_event_backs_off_and_holds_back_only_its_key(shop, sink, eventually):

@@ -137,6 +137,39 @@ def test_a_delivery_is_not_acked_while_its_copy_is_refused(shop, bus, caplog, ev
     eventually(lambda: bus.depth() == 1)
 
 
+@on_our_broker
+@on_sqlite
+def test_a_message_whose_headers_leave_no_room_for_the_error_is_parked_as_it_is(shop, bus):
+    subscriber = shop.subscriber(bus, failing(shop, []), retry_delays=[1000])
+    subscriber.declare()
+    bus.send("a", headers={"padding": "x" * 130_500})
+    subscriber.drain()
+    assert [list(parked.headers) for parked in bus.take(bus.dead)] == [["padding"]]
+
+
+@on_sqlite
+def test_an_event_whose_connection_dropped_is_redelivered_and_not_also_copied(
+    shop, bus, proxy, eventually
+):
+    attempts = []
+
+    def handler(session, event):
+        attempts.append(event.attempt)
+        if len(attempts) == 1:
+            proxy.cut()
+            eventually(lambda: connection.last_error)
+            raise RuntimeError("too late")
+        shop.record(session, event)
+
+    with (
+        amqpg.Connection(proxy.url) as connection,
+        shop.subscriber(bus, handler, connection=connection),
+    ):
+        bus.send("a")
+        eventually(shop.effects)
+    assert (attempts, bus.depth(bus.dead), bus.depth()) == ([1, 1], 0, 0)
+
+
 @on_sqlite
 def test_parked_events_can_be_listed_replayed_and_discarded(shop, bus, name):
     attempts, bystander = [], name("bystander")

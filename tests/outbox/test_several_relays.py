@@ -1,5 +1,6 @@
 import contextlib
 
+import gevent
 import sqlalchemy as sa
 from gevent.event import Event
 
@@ -98,6 +99,20 @@ def test_a_relay_that_cannot_reach_its_sink_leaves_the_work_to_others(shop, sink
         eventually(lambda: shares(shop) == [32, 32])
         shop.add(*range(50))
         eventually(lambda: len(sink.confirmed) == 50)
+
+
+@on_servers
+def test_connections_wait_until_a_new_engine_has_met_its_database(shop, make_engine):
+    new = make_engine()
+    initialize = new.dialect.initialize
+
+    def slowly(connection):
+        gevent.sleep(0.2)
+        initialize(connection)
+
+    new.dialect.initialize = slowly
+    runs = [gevent.spawn(Relay(shop.outbox, new, ListSink()).run_once) for _ in range(2)]
+    assert [run.get(timeout=30) for run in runs] == [0, 0]
 
 
 def test_an_exhausted_pool_costs_a_relay_nothing(shop, sink, make_engine, eventually):
