@@ -138,6 +138,18 @@ def test_a_shared_prefetch_spans_the_channel(channel, new_queue):
     assert channel.receive().text == "f"
 
 
+def test_a_shared_prefetch_combines_with_an_earlier_one_and_ends_with_a_later(channel, queue):
+    channel.fill(queue, "abcde")
+    channel.qos(2)
+    channel.qos(3, shared=True)
+    for tag in "xy":
+        channel.consume(queue, consumer_tag=tag)
+    assert takers(channel.take(3)) == "xxy"
+    assert channel.depth(queue) == 2
+    channel.qos(2)
+    assert takers(channel.take(1)) == "y"
+
+
 def test_prefetch_limits_neither_gets_nor_no_ack_consumers(channel, queue):
     channel.fill(queue, "abcde")
     channel.qos(1)

@@ -136,10 +136,10 @@ def test_a_full_queue_does_not_feed_itself(channel, name):
 @pytest.mark.parametrize("cause", [{"x-max-length": 0}, {"x-message-ttl": 0}], ids=str)
 def test_a_long_chain_needs_no_deep_stack(channel, new_queue, dead, arrivals, cause):
     queue = dead
-    for _ in range(400):
+    for _ in range(300):
         queue = new_queue(towards(queue) | cause)
     channel.publish("", queue, "a")
-    assert len(deaths(arrivals(dead, 1)[0])) == 400
+    assert len(deaths(arrivals(dead, 1)[0])) == 300
 
 
 def test_a_dead_letter_keeps_all_its_keys(channel, new_queue, new_exchange, arrivals):

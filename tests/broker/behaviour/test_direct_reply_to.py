@@ -1,4 +1,4 @@
-from pika.spec import Queue
+from pika.spec import Basic, Queue
 
 from tests.broker.behaviour.outcomes import closes_channel
 
@@ -36,6 +36,12 @@ def test_a_reply_to_a_caller_that_left_is_dropped(channel, stranger, queue):
     assert stranger.publish("", old, "late")
     stranger.publish("", ask(channel, stranger, queue), "fresh")
     assert channel.receive().text == "fresh"
+
+
+def test_a_mandatory_reply_is_both_delivered_and_returned(channel, stranger, queue):
+    channel.consume(REPLY_TO, no_ack=True)
+    stranger.publish("", ask(channel, stranger, queue), "answer", mandatory=True)
+    assert channel.receive().text == stranger.receive(Basic.Return).text == "answer"
 
 
 def test_the_pseudo_queue_can_be_declared(channel):

@@ -14,7 +14,7 @@ def test_the_broker_introduces_itself(dial, kind):
     assert (start.version_major, start.version_minor) == (0, 9)
     assert set(start.mechanisms.split()) == {b"PLAIN", b"AMQPLAIN"}
     assert start.server_properties["product"] == ("RabbitMQ" if kind == "rabbitmq" else "amqpg")
-    # Each of these has tests in this package.
+    # Each of these has tests in this folder.
     assert start.server_properties["capabilities"] == {
         "authentication_failure_close": True,
         "basic.nack": True,

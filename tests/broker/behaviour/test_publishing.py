@@ -2,7 +2,7 @@ from datetime import datetime, timezone
 from decimal import Decimal
 
 import pytest
-from pika.spec import Basic, BasicProperties, Confirm
+from pika.spec import Basic, BasicProperties, Confirm, Connection
 
 from tests.broker.behaviour.outcomes import closes_channel
 
@@ -119,6 +119,14 @@ def test_only_unrouted_mandatory_messages_return(channel, queue, new_queue, name
     assert not channel.publish("", new_queue(FULL), mandatory=True)
     channel.sync()
     assert not channel.inbox
+
+
+def test_an_alarm_is_announced_to_a_publisher(peer, channel, queue, alarm):
+    with alarm():
+        peer.write(channel.encode("", queue, "a"))
+        assert peer.read_method() == Connection.Blocked("low on memory")
+    assert peer.read_method() == Connection.Unblocked()
+    assert outcomes(channel, 1) == [True]
 
 
 def test_a_user_id_must_be_the_publishers(channel, stranger, queue):
