@@ -3,17 +3,9 @@
 Importing this patches nothing, starts nothing and opens no socket.
 """
 
-from amqpg.client.channel import Channel
-from amqpg.client.confirmation import Confirmation
-from amqpg.client.connection import Connection
-from amqpg.client.consumer import Consumer
-from amqpg.client.delivery import Delivery
-from amqpg.client.failures import OnError
-from amqpg.client.message import Returned
-from amqpg.client.settings import Backoff
-from amqpg.client.tls import TLS
-from amqpg.client.topology import Queue
-from amqpg.client.transaction import Transaction
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from amqpg.codec.properties import Properties
 from amqpg.errors import (
     AccessRefused,
@@ -40,6 +32,44 @@ from amqpg.errors import (
 )
 from amqpg.net.hub import Signal, spawn_worker
 from amqpg.version import __version__
+
+if TYPE_CHECKING:
+    from amqpg.client.channel import Channel
+    from amqpg.client.confirmation import Confirmation
+    from amqpg.client.connection import Connection
+    from amqpg.client.consumer import Consumer
+    from amqpg.client.delivery import Delivery
+    from amqpg.client.failures import OnError
+    from amqpg.client.message import Returned
+    from amqpg.client.settings import Backoff
+    from amqpg.client.tls import TLS
+    from amqpg.client.topology import Queue
+    from amqpg.client.transaction import Transaction
+else:
+    # The client loads when it is first named, so that a broker's process does not carry it.
+    _MODULES = {
+        "Channel": "channel",
+        "Confirmation": "confirmation",
+        "Connection": "connection",
+        "Consumer": "consumer",
+        "Delivery": "delivery",
+        "OnError": "failures",
+        "Returned": "message",
+        "Backoff": "settings",
+        "TLS": "tls",
+        "Queue": "topology",
+        "Transaction": "transaction",
+    }
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'amqpg' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"amqpg.client.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "TLS",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import shutil
 from collections.abc import Callable
@@ -93,5 +92,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def _return_freed_memory() -> None:
     """glibc keeps freed memory resident, which would hold the alarm up after the queues drain."""
+    import ctypes
+
     if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

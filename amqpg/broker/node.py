@@ -35,6 +35,9 @@ class Node:
     def __init__(self, io: IOHub, settings: Settings, gate: Gate, events: Emitter) -> None:
         self.io = io
         self.started_at = time.time()
+        # Freeing one large block teaches glibc to keep freed memory of that order. Otherwise each
+        # large message is faulted in page by page, which costs more than all its copying.
+        bytes(4 << 20)
         self._loop: Any = io.hub.loop
         # Wall time at the start, so that downtime counts; then monotonic, so that no step does.
         self._epoch = time.time() - time.monotonic()
