@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 
-from tests.benchmarks import brokers, clients, delays, growth, machine, relays, results
+from tests.benchmarks import backlog, brokers, clients, delays, growth, machine, relays, results
 from tests.benchmarks.rig import Rig
 
 ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | growth.ROWS | delays.ROWS
@@ -16,7 +16,9 @@ ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | growth.ROWS | delays.ROWS
 
 def parse_options():
     parser = argparse.ArgumentParser(
-        prog="python -m tests.benchmarks", description=__doc__, epilog=f"Rows: {', '.join(ROWS)}."
+        prog="python -m tests.benchmarks",
+        description=__doc__,
+        epilog=f"Rows: {', '.join(ROWS)}. `backlog` runs alone, and only when it is named first.",
     )
     parser.add_argument("rows", nargs="*", help="names of rows, or their beginnings; default: all")
     parser.add_argument("--quick", action="store_true", help="a tenth of the work, in one round")
@@ -47,11 +49,14 @@ def run(names, rig):
 
 
 def main():
-    options = parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers' files go
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    if sys.argv[1:2] == ["backlog"]:
+        backlog.main(sys.argv[2:])
+        return
 
+    options = parse_options()
     setting = machine.describe()
     setting["Size"] = "quick, too small to quote" if options.quick else "full"
     with Rig(quick=options.quick, rounds=options.rounds) as rig:

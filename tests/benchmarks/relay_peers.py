@@ -1,4 +1,4 @@
-"""txoutbox and faststream-outbox, tuned, on uvloop and asyncpg.
+"""txoutbox and faststream-outbox, on uvloop and asyncpg.
 
 Each fills its table, reports the table's name, and relays until it is killed. Like ours, each
 publishes a mandatory, persistent message with the same properties, and deletes the row once that
@@ -27,15 +27,20 @@ WORKERS = 64
 
 
 def with_txoutbox(database_url, broker_url, events):
-    uvloop.run(_txoutbox(database_url.replace("+psycopg", ""), broker_url, Events(*events)))
+    config = txoutbox.RelayConfig(batch_size=BATCH, concurrency=Events(*events).keys)
+    uvloop.run(_txoutbox(database_url, broker_url, Events(*events), config))
+
+
+def with_default_txoutbox(database_url, broker_url, events):
+    uvloop.run(_txoutbox(database_url, broker_url, Events(*events), txoutbox.RelayConfig()))
 
 
 def with_faststream(database_url, broker_url, events):
-    uvloop.run(_faststream(database_url.replace("psycopg", "asyncpg"), broker_url, Events(*events)))
+    uvloop.run(_faststream(database_url, broker_url, Events(*events)))
 
 
-async def _txoutbox(database_url, broker_url, events):
-    pool = await asyncpg.create_pool(database_url, min_size=2)
+async def _txoutbox(database_url, broker_url, events, config):
+    pool = await asyncpg.create_pool(database_url.replace("+psycopg", ""), min_size=2)
     storage = PostgresStorage(pool, delete_on_ack=True)
     await storage.create_schema()
     async with pool.acquire() as database, database.transaction():
@@ -63,7 +68,6 @@ async def _txoutbox(database_url, broker_url, events):
             wait=False,  # for the socket, that is; it still waits for the confirm
         )
 
-    config = txoutbox.RelayConfig(batch_size=BATCH, concurrency=events.keys)
     report(storage.table)
     await txoutbox.Relay(storage, publish, config=config).run()
 
@@ -71,7 +75,7 @@ async def _txoutbox(database_url, broker_url, events):
 async def _faststream(database_url, broker_url, events):
     metadata = sa.MetaData()
     table = make_outbox_table(metadata, table_name="outbox")
-    engine = create_async_engine(database_url, pool_size=WORKERS + 2)
+    engine = create_async_engine(database_url.replace("psycopg", "asyncpg"), pool_size=WORKERS + 2)
     outbox = OutboxBroker(engine, outbox_table=table, logger=None, apply_types=False)
     rabbit = RabbitBroker(
         broker_url, default_channel=Channel(on_return_raises=True), logger=None, apply_types=False

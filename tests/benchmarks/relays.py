@@ -21,7 +21,12 @@ from tests.support.waiting import eventually
 KEYS = 200
 OURS = "relay_ours.relay"
 FASTSTREAM = "relay_peers.with_faststream"  # which has no keys, and so no order to check
-RELAYS = {US: OURS, "txoutbox": "relay_peers.with_txoutbox", "faststream-outbox": FASTSTREAM}
+RELAYS = {
+    US: OURS,
+    "txoutbox, tuned": "relay_peers.with_txoutbox",
+    "txoutbox, defaults": "relay_peers.with_default_txoutbox",
+    "faststream-outbox, tuned": FASTSTREAM,
+}
 
 
 def compare(rig):
