@@ -20,15 +20,15 @@ def main(url):
 
     with amqpg.Connection(url) as connection:
         channel = connection.channel()
-        channel.declare_queue("quickstart.greetings")
+        channel.declare_queue("examples.greetings")
 
         names = ["world", "gevent", "AMQP"]
         for name in names:
             # This returns once the broker has confirmed the message, and raises otherwise.
-            channel.publish("", "quickstart.greetings", json={"name": name})
+            channel.publish("", "examples.greetings", json={"name": name})
         print(f"The broker confirmed {len(names)} messages.")
 
-        channel.consume("quickstart.greetings", greet)
+        channel.consume("examples.greetings", greet)
         for _ in names:
             print(greeted.get(timeout=30))
 
