@@ -14,6 +14,7 @@ from amqpg.client.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.subscription import Subscription
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, EncodeError, Error, Unroutable
+from amqpg.net.hub import INTERRUPTS
 
 if TYPE_CHECKING:
     from amqpg.client.wiring import Wiring
@@ -60,6 +61,8 @@ class ErrorPolicy:
         try:
             how = self._carry_out(choice, delivery, error)
         except Error as failure:
+            if not no_ack and intake.wire.error is not None:
+                return
             fate = "it is lost, as it came with no ack" if no_ack else "it goes back to the queue"
             log.error("could not park %r, so %s: %s", delivery, fate, failure)
             self._pause(delivery)
@@ -74,7 +77,7 @@ class ErrorPolicy:
             choice = self._choice(delivery, error)
             if not (choice is None or isinstance(choice, OnError)):
                 raise TypeError(f"on_error must return an OnError or None, not {choice!r}")
-        except (KeyboardInterrupt, SystemExit):
+        except INTERRUPTS:
             delivery.nack()
             raise
         except BaseException:

@@ -47,7 +47,7 @@ class Preparation:
                 self._prepare(messages[0])
         finally:
             self._is_running = False
-        self._publisher.pump()
+            self._sockets.io.call_soon(self._publisher.pump)
 
     def _prepare(self, head: Publish) -> None:
         publisher, sockets = self._publisher, self._sockets

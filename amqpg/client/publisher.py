@@ -28,7 +28,7 @@ from amqpg.codec import methods
 from amqpg.codec.content import encode_route, frame_publish
 from amqpg.codec.frames import OVERHEAD
 from amqpg.errors import ChannelError, ConnectionLost, EncodeError, Error, Unconfirmed
-from amqpg.net.hub import let_others_run, seconds_until
+from amqpg.net.hub import INTERRUPTS, let_others_run, seconds_until
 
 #: Beyond this much unsent on the socket, messages stay queued, where they are safely `NotSent`.
 _HIGH_WATER = 2**18
@@ -63,7 +63,7 @@ class Publisher(Listener):
     ) -> None:
         self.sockets = sockets
         self.outcomes = outcomes
-        self.queue = SendQueue(sockets.settings.max_buffer)
+        self.queue = SendQueue(sockets.settings.max_buffer, self._pump_soon)
         self.wire: Wire | None = None
         self._confirm = confirm
         self._republish = republish
@@ -121,10 +121,12 @@ class Publisher(Listener):
         if not self.queue.add(message):
             sockets = self.sockets
             raise message.failure(f"the buffer stayed full: {sockets.trouble()}", sockets.cause())
+        return message
+
+    def _pump_soon(self) -> None:
         if not self._is_pump_due:
             self._is_pump_due = True
             self.sockets.io.call_soon(self.pump)
-        return message
 
     def _goes_straight_out(self, exchange: str, header_size: int) -> bool:
         """Whether a message that gets no confirm is as good as written, so none need wait."""
@@ -168,7 +170,7 @@ class Publisher(Listener):
         self._is_pump_due = False
         try:
             self._is_held = not self._write_queued()
-        except KeyboardInterrupt:  # it may have come between a write and the count of it
+        except INTERRUPTS:  # it may have come between a write and the count of it
             if self.wire is not None:
                 self.wire.session.drop("a write was interrupted")
             raise
@@ -189,8 +191,9 @@ class Publisher(Listener):
             messages.popleft()
             if message.done:
                 freed += message.empty()
+        is_empty = not messages
         self.queue.free(freed)
-        return not messages
+        return is_empty
 
     def _clear_way(self, message: Publish) -> Wire | None:
         wire = self.wire

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from amqpg.client.confirmation import Publish
-from amqpg.client.waiting import FOREVER, Changes
+from amqpg.client.waiting import FOREVER
 from amqpg.errors import Closed
-from amqpg.net.hub import native_rlock
+from amqpg.net.hub import Signal, native_rlock, seconds_until
 
 
 class SendQueue:
@@ -16,17 +17,28 @@ class SendQueue:
     A message counts against the bound until it is `free`d, so unconfirmed ones count too.
     """
 
-    __slots__ = ("messages", "sequence", "first_deadline", "_lock", "_room", "_spare", "_closed")
+    __slots__ = (
+        "messages",
+        "sequence",
+        "first_deadline",
+        "_on_added",
+        "_lock",
+        "_spare",
+        "_waiting",
+        "_closed",
+    )
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, on_added: Callable[[], None]) -> None:
         self.messages: deque[Publish] = deque()
         #: The number of the latest message.
         self.sequence = 0
         #: No message's deadline comes before this.
         self.first_deadline = FOREVER
+        self._on_added = on_added
         self._lock = native_rlock()
-        self._room = Changes()
         self._spare = limit
+        # Room goes to these in turn, or one caller's flood would starve all the others.
+        self._waiting: OrderedDict[Publish, Signal] = OrderedDict()
         self._closed: str | None = None
 
     def add(self, message: Publish) -> bool:
@@ -34,29 +46,38 @@ class SendQueue:
 
         Any room admits any message, so a large one neither starves nor is refused.
         """
-        while True:
+        with self._lock:
+            if self._closed is not None:
+                raise Closed(self._closed)
+            if self._spare > 0:
+                self._admit(message)
+                return True
+            admitted = self._waiting[message] = Signal()
+        try:
+            admitted.wait(seconds_until(message.deadline))
+        finally:
             with self._lock:
-                if self._closed is not None:
-                    raise Closed(self._closed)
-                if self._spare > 0:
-                    self._spare -= message.size
-                    self.sequence = message.sequence = self.sequence + 1
-                    if message.deadline < self.first_deadline:
-                        self.first_deadline = message.deadline
-                    self.messages.append(message)
-                    return True
-            if not self._room.wait(self._can_answer, message.deadline):
-                return False
+                self._waiting.pop(message, None)
+        if not message.sequence and self._closed is not None:
+            raise Closed(self._closed)
+        return message.sequence > 0
 
-    def _can_answer(self) -> bool:
-        return self._spare > 0 or self._closed is not None
+    def _admit(self, message: Publish) -> None:
+        self._spare -= message.size
+        self.sequence = message.sequence = self.sequence + 1
+        if message.deadline < self.first_deadline:
+            self.first_deadline = message.deadline
+        self.messages.append(message)
+        self._on_added()
 
     def free(self, size: int) -> None:
         if size:
             with self._lock:
                 self._spare += size
-            if self._spare > 0:
-                self._room.notify()
+                while self._waiting and self._spare > 0:
+                    message, admitted = self._waiting.popitem(last=False)
+                    self._admit(message)
+                    admitted.set()
 
     def put_back(self, messages: list[Publish]) -> None:
         self.messages.extendleft(reversed(messages))
@@ -79,7 +100,8 @@ class SendQueue:
         """Refuse all further messages."""
         with self._lock:
             self._closed = self._closed or reason
-        self._room.notify()
+            while self._waiting:
+                self._waiting.popitem()[1].set()
 
     def disown(self, reason: str) -> None:
         self._lock = native_rlock()

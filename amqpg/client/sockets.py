@@ -27,7 +27,7 @@ from amqpg.client.url import Address
 from amqpg.client.waiting import Changes, Errand, Expired
 from amqpg.client.workers import Notifier
 from amqpg.errors import ChannelError, Closed, ConnectError, ConnectionLost, Error, Timeout
-from amqpg.net.hub import io_hub, seconds_until
+from amqpg.net.hub import INTERRUPTS, io_hub, seconds_until
 from amqpg.net.transport import Transport
 
 if TYPE_CHECKING:
@@ -209,6 +209,9 @@ class Sockets:
                 failures = failures + 1 if errors else 0
                 if errors and self._stops_after(errors, failures):
                     break
+        except INTERRUPTS:
+            self.io.call_soon(self._start_dialling)
+            raise
         finally:
             self._dialler, self._is_dialling = None, False
             if self.failure is None and self._drop is None:
@@ -234,6 +237,8 @@ class Sockets:
         return errors
 
     def _open(self, link: Link, address: Address) -> None:
+        if link.session is not None:
+            link.session.drop("opening it was interrupted")
         handshake = Handshake(address, self.settings, link.role)
         handshake.run(self._note_transport)
         session = link.session = Session(handshake, self._on_session_change)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from greenlet import GreenletExit
-
 from amqpg.errors import Closed
 from amqpg.net.hub import IOHub, Signal, seconds_until
 
@@ -85,7 +83,7 @@ class Errand(Generic[T]):
             self._result = self._work()
         except Exception as error:
             self._error = error
-        except (GreenletExit, KeyboardInterrupt):
+        except BaseException:
             self._error = Closed("the call was cut short by a fork or an interrupt")
             raise
         finally:

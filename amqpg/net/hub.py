@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +33,10 @@ thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
 native_lock: Callable[[], LockType] = monkey.get_original("_thread", "allocate_lock")
 native_rlock: Callable[[], RLock] = monkey.get_original("_thread", "RLock")
 _start_thread: Callable[..., int] = monkey.get_original("_thread", "start_new_thread")
+
+#: What a signal handler may raise in any greenlet of the main thread. Clean up and raise it on, so
+#: that gevent carries it to the main greenlet.
+INTERRUPTS = (KeyboardInterrupt, SystemExit)
 
 _LONGEST_WAIT = 1e9  # seconds; native locks refuse much more
 
@@ -55,15 +60,13 @@ class Signal:
         self._flag = True
         while self._waiters:
             try:
-                hub, waiter = self._waiters.pop(0)
+                io, waiter = self._waiters.pop(0)
             except IndexError:  # another thread took the last one
                 return
-            if hub is None:
+            if io is None:
                 waiter.release()
-            elif hub.thread_ident == thread_id():
-                hub.loop.run_callback(waiter.switch, None)
             else:
-                hub.loop.run_callback_threadsafe(waiter.switch, None)
+                io.call_soon(waiter.switch, None)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it is set; False if `timeout` seconds pass first. Other greenlets run on."""
@@ -77,18 +80,23 @@ class Signal:
         if self._flag:
             return True
         hub: Any = get_hub_if_exists()
-        timer = None
+        timer = io = guest = None
         waiter: Any
         if hub is None:  # no hub, so no greenlet to starve
             waiter = native_lock()
             waiter.acquire()
         else:
             waiter = Waiter(hub)
+            io = _process.door_of(hub)
+            if (
+                io is None
+            ):  # a lasting door would keep the hub of a finished thread from being freed
+                io = guest = IOHub()
             if timeout >= 0:
                 timer = hub.loop.timer(timeout)
                 # The loop's clock is stale if this greenlet has been computing.
                 timer.start(waiter.switch, None, update=True)
-        entry = (hub, waiter)
+        entry = (io, waiter)
         try:
             self._waiters.append(entry)
             if not self._flag:
@@ -100,6 +108,8 @@ class Signal:
             if timer is not None:
                 timer.stop()
                 timer.close()
+            if guest is not None:
+                guest.close()
             if not self._flag:
                 try:
                     self._waiters.remove(entry)
@@ -111,19 +121,41 @@ class Signal:
 class IOHub:
     """A gevent hub, with a door for other threads. Make it on the hub's own thread."""
 
-    __slots__ = ("hub", "thread")
+    # Not the loop's own `run_callback_threadsafe`: on libev that changes the count of active
+    # watchers while the loop, which runs without the GIL, changes it too. A lost update ends in
+    # a false LoopExit. Sending to an async watcher is all that another thread may do to a loop.
+    __slots__ = ("hub", "thread", "_calls", "_bell")
 
     def __init__(self) -> None:
         self.hub: Hub = gevent.get_hub()
         self.thread = thread_id()
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._bell: Any = self.hub.loop.async_(ref=False)
+        self._bell.start(self._answer)
+
+    def close(self) -> None:
+        self._bell.stop()
 
     def is_current(self) -> bool:
         """Whether the caller shares the hub's thread, and so may touch what lives there."""
         return self.thread == thread_id()
 
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:
-        """Have the hub call `function`, which must not block. Calls keep their order."""
-        self.hub.loop.run_callback_threadsafe(function, *args)
+        """Have the hub call `function`, which must not block. One thread's calls keep order."""
+        if self.thread == thread_id():
+            self.hub.loop.run_callback(function, *args)
+        else:
+            self._calls.append((function, args))
+            self._bell.send()
+
+    def _answer(self) -> None:
+        try:
+            for _ in range(len(self._calls)):
+                function, args = self._calls.popleft()
+                self.hub.loop.run_callback(function, *args)
+        finally:
+            if self._calls:  # Ctrl-C must not strand them
+                self._bell.send()
 
     def spawn(self, function: Callable[..., object], *args: Any) -> None:
         """Start a greenlet on the hub, from anywhere. A forked child kills its copy."""
@@ -146,7 +178,7 @@ class IOHub:
                 results.append(function(*args))
             except BaseException as error:
                 errors.append(error)
-                if isinstance(error, KeyboardInterrupt):  # the main greenlet must hear of it
+                if isinstance(error, INTERRUPTS) and self is _process.main:
                     raise
             finally:
                 finished.set()
@@ -168,6 +200,11 @@ class _Process:
         self.private: IOHub | None = None
         self.starting = native_lock()
         self.greenlets: set[gevent.Greenlet[..., Any]] = set()
+
+    def door_of(self, hub: Hub) -> IOHub | None:
+        if self.main is not None and self.main.hub is hub:
+            return self.main
+        return self.private if self.private is not None and self.private.hub is hub else None
 
 
 _process = _Process(gevent.hub.MAIN_THREAD_IDENT)  # type: ignore[attr-defined]

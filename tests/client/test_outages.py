@@ -292,3 +292,16 @@ def test_during_an_alarm(watched, events, alarm, queue, name, fill, ready, take,
     assert [outcome(each) for each in (*written, patient)] == [None] * 3
     eventually(lambda: events.count("unblocked") == 2 and not connection.is_blocked)
     assert take(target) == ["before", "written", "written", "patient"]
+
+
+def test_dialling_goes_on_after_ctrl_c_lands_in_it(proxied, queue, monkeypatch):
+    def interrupt(address):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("amqpg.client.handshake.dial", interrupt)
+    monkeypatch.setattr(gevent.get_hub(), "exception_stream", None)
+    confirmation = proxied.publish_nowait("", queue)
+    with pytest.raises(KeyboardInterrupt):
+        confirmation.wait()
+    confirmation.wait()

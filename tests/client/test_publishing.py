@@ -1,3 +1,4 @@
+import itertools
 import logging
 from datetime import datetime, timezone
 from decimal import Decimal
@@ -296,6 +297,31 @@ def test_the_buffer_is_bounded(proxy, connect, queue, ready):
     proxy.restore()
     waiting.get()
     assert ready(queue) == 12
+
+
+def test_a_flood_does_not_starve_other_publishers(connect, queue):
+    channel = connect(max_buffer=5000).channel()
+
+    def flood():
+        while True:
+            channel.publish_nowait("", "nowhere", mandatory=False)
+
+    flooding = gevent.spawn(flood)
+    gevent.sleep(0)
+    turns = [channel.publish_nowait("", queue).sequence for _ in range(20)]
+    flooding.kill()
+    assert max(later - earlier for earlier, later in itertools.pairwise([0, *turns])) < 50
+
+
+def test_a_close_ends_the_wait_for_room(proxy, connect, queue):
+    channel = connect(proxy.url, max_buffer=1).channel()
+    proxy.black_hole()
+    channel.publish_nowait("", queue)
+    waiting = gevent.spawn(pytest.raises, amqpg.Closed, channel.publish, "", queue, timeout=600)
+    gevent.idle()
+    with pytest.raises(amqpg.NotSent):
+        channel.close(timeout=0.01)
+    waiting.get(timeout=10)
 
 
 def test_what_a_full_socket_holds_back_is_not_sent(proxy, connect, queue, ready):

@@ -57,6 +57,19 @@ def test_call_soon_keeps_order_across_threads():
     assert io.run(seen.copy) == list(range(2000))
 
 
+def test_another_thread_leaves_the_loops_count_of_watchers_alone():
+    """The loop changes that count without the GIL, so a second writer would corrupt it."""
+    io, signal, crossed = hub.io_hub(), hub.Signal(), hub.native_lock()
+    waiting = gevent.spawn(signal.wait)
+    gevent.sleep(0)
+    before = io.hub.loop.activecnt
+    crossed.acquire()
+    hub.start_native_thread(lambda: (io.call_soon(int), signal.set(), crossed.release()))
+    crossed.acquire()
+    assert io.hub.loop.activecnt == before
+    assert waiting.get(timeout=30)
+
+
 def test_a_signal_wakes_greenlets_and_threads_alike():
     signal = hub.Signal()
     waiting = [gevent.spawn(signal.wait), gevent.get_hub().threadpool.spawn(signal.wait)]
