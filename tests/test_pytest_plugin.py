@@ -12,6 +12,12 @@ import pytest
 import amqpg
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
+PATCH_IN_WORKERS = """
+def pytest_collection():
+    from gevent import monkey
+
+    monkey.patch_all(thread=False)
+"""
 
 CLIENTS = """
 import asyncio, time
@@ -73,8 +79,8 @@ def suite(tmp_path):
 
 @pytest.mark.parametrize(
     ("conftest", "flags"),
-    [("", []), (PATCH, []), ("", ["-n", "2"])],
-    ids=["unpatched", "patched", "xdist"],
+    [("", []), (PATCH, []), ("", ["-n", "2"]), (PATCH_IN_WORKERS, ["-n", "2"])],
+    ids=["unpatched", "patched", "xdist", "patched-xdist"],
 )
 def test_each_test_gets_a_clean_broker_for_any_client(suite, conftest, flags):
     assert suite(*flags, conftest=conftest, test_clients=CLIENTS) == 4

@@ -84,7 +84,9 @@ def _write(delivery: amqpg.Delivery) -> None:
         while data:
             data = data[os.write(sys.stdout.fileno(), data) :]
     except OSError as error:
-        raise Failure(f"cannot write: {error.strerror}; the rest stays in the queue") from None
+        raise Failure(
+            f"cannot write: {error.strerror}; what was not written is not acked"
+        ) from None
 
 
 def _record(delivery: amqpg.Delivery) -> dict[str, Any]:

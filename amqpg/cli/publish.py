@@ -101,6 +101,8 @@ def publish(
     """
     if whole and body is not None:
         raise click.UsageError("--whole reads standard input, so give no BODY")
+    if body is None and sys.stdin is None:
+        raise click.UsageError("standard input is closed, so give a BODY")
     if declare and (exchange or not routing_key):
         raise click.UsageError("--declare needs a queue's name as the key, and no --exchange")
     with connected(url, timeout) as channel:

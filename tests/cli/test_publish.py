@@ -48,6 +48,13 @@ def test_a_line_that_is_not_text_is_named_and_whole_sends_it(cli, filled, drain)
     assert [(d.body, d.persistent) for d in drain(queue)] == [(b"a", True), (stdin, False)]
 
 
+@on_ours
+def test_closed_streams_are_refused(cli):
+    closed = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
+    assert "input is closed" in cli("publish", "-k", "q", before=closed, code=2)[1]
+    assert "output is closed" in cli("consume", "q", before=closed, code=1)[1]
+
+
 def test_a_message_that_goes_nowhere_is_a_failure(cli, name):
     assert "line 1" in cli("publish", "-k", name(), stdin=b"a\nb\n", code=1)[1]
     assert "no exchange" in cli("publish", "-e", name(), "-k", "k", "body", code=1)[1]

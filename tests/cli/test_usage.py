@@ -54,9 +54,9 @@ def test_wrong_usage_is_one_line_and_exit_code_2(arguments, complaint):
 
 
 def test_a_bad_url_and_a_missing_broker_show_no_password(run):
-    _, err = run("consume", "q", "--url", "amqp://me:se#cret@127.0.0.1:1/", code=2)
-    assert "cret" not in err
     with reserved_port() as port:
+        _, err = run("consume", "q", "--url", f"amqp://me:se#cret@127.0.0.1:{port}/", code=2)
+        assert "cret" not in err
         _, err = run("consume", "q", "--url", f"amqp://me:secret@127.0.0.1:{port}/", code=3)
     assert (err.count("\n"), str(port) in err, "secret" in err) == (1, True, False)
 
