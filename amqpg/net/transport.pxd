@@ -13,6 +13,7 @@ cdef class Transport:
 
     cdef bytes _receive(self, size)
     cpdef write(self, data)
+    cdef _flush(self)
     @cython.locals(parts=list)
     cdef bint _take(self) except -1
     @cython.locals(sent=Py_ssize_t)

@@ -134,8 +134,14 @@ class Transport:
 
     def flush(self) -> None:
         """Send what the kernel takes now, and the rest when it can."""
-        if self.error is not None:
-            return
+        try:
+            if self.error is None:
+                self._flush()
+        except BaseException:  # Ctrl-C, say, just as `send` returned: how much it took is unknown
+            self.close(ConnectionAbortedError("a write was interrupted"))
+            raise
+
+    def _flush(self) -> None:
         try:
             while self._unsent or self._take():
                 self._send()
