@@ -48,6 +48,9 @@ class TLS:
         for name in ("ca", "certificate", "key", "server_name"):
             if getattr(self, name) == "":
                 raise TLSError(f"TLS {name} is empty; give it a value or leave it out")
+            # Taken for a path, a private key would be quoted in "no such file".
+            if "-----BEGIN" in str(getattr(self, name)):
+                raise TLSError(f"TLS {name} is the path of a PEM file, not its text")
         if self.server_name is not False and not isinstance(self.server_name, str | None):
             raise TLSError("TLS server_name is a host name, or False to send and check none")
         if self.context is not None:

@@ -307,6 +307,7 @@ def test_amqps_to_a_plain_port_fails_at_once_and_sends_no_login(proxy):
         (lambda: TLS(verify="ca.pem"), "pass ca="),
         (lambda: TLS(server_name=""), "is empty"),
         (lambda: TLS(ca=""), "is empty"),
+        (lambda: TLS(key="-----BEGIN PRIVATE KEY-----"), "^TLS key is the path .* not its text$"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
