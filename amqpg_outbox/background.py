@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import gevent
 
 import amqpg
+from amqpg_outbox.errors import describe
 
 log = logging.getLogger("amqpg_outbox")
 
@@ -33,6 +34,7 @@ class Background:
         self._what = what
         self._pid = os.getpid()
         self._ended: list[amqpg.Signal] = []
+        self._failure: Exception | None = None
 
     @property
     def has_started(self) -> bool:
@@ -44,7 +46,7 @@ class Background:
             raise RuntimeError(f"this {self._what} is running already")
         if self._ended:
             self.stopping, self._ended = amqpg.Signal(), []
-        self._pid = os.getpid()
+        self._pid, self._failure = os.getpid(), None
 
     def spawn(self, work: Callable[[], object]) -> None:
         ended, stopping = amqpg.Signal(), self.stopping
@@ -55,14 +57,21 @@ class Background:
             except gevent.GreenletExit as kill:
                 inherited.append(kill)  # its traceback holds the worker's connections
                 raise
-            except Exception:
-                log.exception("the %s stops on an unexpected error", self._what)
+            except Exception as error:
+                self._failure = error
+                unexpected = not isinstance(error, amqpg.Error)
+                log.error("the %s stops: %r", self._what, describe(error), exc_info=unexpected)
             finally:
                 stopping.set()
                 ended.set()
 
         self._ended.append(ended)
         amqpg.spawn_worker(run)
+
+    def raise_failure(self) -> None:
+        """Raise what ended the work, if it was not a request to stop."""
+        if self._failure is not None:
+            raise self._failure
 
     def wait(self, timeout: float | None) -> bool:
         """Whether all workers ended in time. Those from before a fork do not count."""

@@ -30,7 +30,7 @@ _PATIENCE = 60.0  # a handler that hangs must not stop every subscriber for good
 
 
 class Redelivery:
-    """The attempts at one redelivered event. They count as one start, even through an outage."""
+    """The attempts at one redelivered event. Those that an outage cuts off count as one start."""
 
     def __init__(
         self, inbox: Inbox, subscriber: str, engine: sa.Engine, event: Event, max_crashes: int
@@ -48,12 +48,12 @@ class Redelivery:
             outcome = self._run_noted(attempt)
         except sa.exc.SQLAlchemyError as error:
             return Outcome(Ending.UNAVAILABLE, error)
-        if outcome.ending not in (Ending.UNAVAILABLE, Ending.INTERRUPTED):
-            try:
-                with self._engine.begin() as connection:
-                    self._inbox.note_end(connection, self._subscriber, self._event)
-            except sa.exc.SQLAlchemyError as error:
-                log.info("a row in started_events is left for the purge: %r", describe(error))
+        try:
+            with self._engine.begin() as connection:
+                self._inbox.note_end(connection, self._subscriber, self._event)
+            self._noted = False
+        except sa.exc.SQLAlchemyError as error:
+            log.info("a row stays in started_events for now: %r", describe(error))
         return outcome
 
     def _run_noted(self, attempt: Callable[[], Outcome]) -> Outcome:

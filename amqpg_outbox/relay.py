@@ -76,6 +76,7 @@ class Relay:
         if listens and engine.driver != "psycopg":
             raise SetupError("notify=True needs psycopg 3, with a postgresql+psycopg:// URL")
         self._background.reset()
+        self.last_error = None
         stopping, channel = self._background.stopping, self._outbox.tables.events.name
         self._outbox.doorbell.sleepers.add(self._sleeper)
         telemetry.backlogs[self] = (self._outbox.name, lambda: self._measure_backlog(engine))
@@ -95,9 +96,10 @@ class Relay:
         return self._background.wait(timeout)
 
     def run(self) -> None:
-        """Work until a stop is requested."""
+        """Work until a stop is requested. Raises `ConnectionLost` if the connection gives up."""
         with self:
             self.wait()
+        self._background.raise_failure()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until the relay has stopped. False if `timeout` seconds pass first."""
@@ -132,6 +134,8 @@ class Relay:
             courier.close()
         except FAILURES as error:
             log.warning("the relay stopped without handing over: %r", describe(error))
+        if isinstance(self.last_error, amqpg.ConnectionLost):
+            raise self.last_error
 
     def _deliver_until(self, stopping: amqpg.Signal, courier: Courier) -> None:
         rest, outage = _SHORTEST_POLL, pauses()
@@ -143,8 +147,7 @@ class Relay:
                 found = courier.sweep(stopping)
             except FAILURES as error:
                 self.last_error = error
-                if isinstance(error, amqpg.Closed):
-                    log.warning("the relay stops, because its connection was closed")
+                if isinstance(error, amqpg.Closed | amqpg.ConnectionLost):  # both are for good
                     return
                 log.warning("the relay pauses: %r", describe(error))
                 stopping.wait(next(outage))

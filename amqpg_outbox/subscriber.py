@@ -106,7 +106,7 @@ class Subscriber:
                 concurrency=1 if engine.name == "sqlite" else self._concurrency,
                 prefetch=self._prefetch,
             )
-        self._background.spawn(lambda: self._watch(consumer))
+        self._background.spawn(consumer.wait)  # it also ends with its connection
         self._background.spawn(lambda: self._close_when(stopping, consumer, channel))
         self._background.spawn(lambda: self._purge_until(stopping, engine))
 
@@ -121,9 +121,13 @@ class Subscriber:
         return self._background.wait(timeout)
 
     def run(self) -> None:
-        """Work until a stop is requested, of the subscriber or of its connection."""
+        """Work until a stop is requested, of the subscriber or of its connection.
+
+        Raises `ConnectionLost` if the connection gives up reconnecting.
+        """
         with self:
             self._background.stopping.wait()
+        self._background.raise_failure()
 
     def drain(self) -> int:
         """Declare, then handle what is in the queue now, in the caller, one event at a time.
@@ -161,13 +165,6 @@ class Subscriber:
             *(self._inbox, self.name, self._attempts, self._topology, self._max_crashes),
             *(engine, channel, pause),
         )
-
-    def _watch(self, consumer: amqpg.Consumer) -> None:
-        """The consumer also ends with its connection, and then so does the subscriber."""
-        try:
-            consumer.wait()
-        except amqpg.Error as error:
-            log.error("%r stops: %r", self.name, describe(error))
 
     def _close_when(
         self, stopping: amqpg.Signal, consumer: amqpg.Consumer, channel: amqpg.Channel

@@ -1,5 +1,6 @@
 """Trouble that is the database's and not the event's pauses a subscriber, and costs no attempt."""
 
+import pytest
 import sqlalchemy as sa
 
 from tests.outbox.conftest import on_our_broker, on_postgresql, on_servers, on_sqlite
@@ -60,6 +61,21 @@ def test_a_subscriber_stops_promptly_in_an_outage_and_loses_nothing(shop, bus, c
     eventually(lambda: bus.depth() == 1)
     shop.metadata.create_all(shop.engine)
     subscriber.drain()
+    assert shop.effects() == ["a"]
+
+
+@on_sqlite
+def test_restarts_during_an_outage_are_not_taken_for_crashes(shop, bus):
+    def handler(session, event):
+        raise sa.exc.TimeoutError("the pool is exhausted")
+
+    starved = shop.subscriber(bus, handler, max_crashes=3)
+    starved.declare()
+    bus.send("a")
+    for _ in range(4):
+        with pytest.raises(sa.exc.TimeoutError):
+            starved.drain()
+    shop.subscriber(bus, max_crashes=3).drain()
     assert shop.effects() == ["a"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from gevent.event import Event
 
 import amqpg
-from amqpg_outbox import DeadQueue, PermanentFailure
+from amqpg_outbox import AmqpSink, DeadQueue, PermanentFailure
 from tests.outbox.conftest import on_our_broker, on_sqlite
 
 
@@ -228,6 +228,29 @@ def test_a_subscriber_ends_with_its_connection(shop, bus, url, eventually):
         eventually(shop.effects)
         connection.request_stop()
         running.get(timeout=30)
+
+
+@on_our_broker
+@on_sqlite
+def test_run_raises_when_the_connection_gives_up(shop, bus, proxy, eventually):
+    with amqpg.Connection(proxy.url, reconnect=False) as connection:
+        subscriber = shop.subscriber(bus, connection=connection)
+        relay = shop.relay(AmqpSink(connection, bus.exchange))
+        subscriber.declare()
+
+        def run(service):
+            try:
+                service.run()
+            except amqpg.ConnectionLost:
+                return "raised"
+
+        running = [gevent.spawn(run, service) for service in (subscriber, relay)]
+        shop.add("a")
+        eventually(lambda: shop.effects() and not shop.pending())
+        proxy.cut()
+        shop.add("b")
+        assert [service.get(timeout=30) for service in running] == ["raised"] * 2
+    assert [event.attempt for event in shop.pending()] == [1]
 
 
 @on_our_broker
