@@ -12,6 +12,7 @@ cdef class Route:
 @cython.final
 cdef class Router:
     cdef dict _exchanges, _queues, _routes
+    cdef long long _weight
     cdef readonly long long version
 
     @cython.locals(route=Route, middle=Py_ssize_t)

@@ -11,7 +11,10 @@ from amqpg.codec.properties import decode_header
 if TYPE_CHECKING:
     from amqpg.broker.model.queue import Queue
 
-_MAX_ROUTES = 4096
+# The cache holds this many routes, and two more for each queue, so that a publisher going round all
+# the queues finds them there. A route to many queues counts as several.
+_SPARE_ROUTES = 4096
+_QUEUES_PER_ROUTE = 32
 
 
 class Route:
@@ -29,17 +32,19 @@ class Route:
 
 
 class Router:
-    __slots__ = ("_exchanges", "_queues", "_routes", "version")
+    __slots__ = ("_exchanges", "_queues", "_routes", "_weight", "version")
 
     def __init__(self, exchanges: dict[str, Exchange], queues: dict[str, Queue]) -> None:
         self._exchanges = exchanges
         self._queues = queues
         self._routes: dict[bytes, Route] = {}
+        self._weight = 0
         self.version = 0
 
     def forget_routes(self) -> None:
         """Call on every change of topology."""
         self._routes.clear()
+        self._weight = 0
         self.version += 1
 
     def route(self, address: bytes) -> Route | None:
@@ -50,8 +55,9 @@ class Router:
             exchange = self._exchanges.get(address[1:middle].decode("utf-8", "surrogateescape"))
             if exchange is None:
                 return None
-            if len(self._routes) >= _MAX_ROUTES:
-                self._routes.clear()
+            if self._weight >= _SPARE_ROUTES + 2 * len(self._queues):
+                self.forget_routes()
+            self._weight += 1
             key = address[middle + 1 :].decode("utf-8", "surrogateescape")
             route = self._routes[address] = Route(address, exchange, key, self.version)
         return route
@@ -77,6 +83,7 @@ class Router:
         queues = list(found)
         if headers is None and not more_keys:
             route.queues = queues
+            self._weight += len(queues) // _QUEUES_PER_ROUTE
         return queues
 
     def _destinations(
