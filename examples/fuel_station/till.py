@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -141,8 +142,12 @@ if __name__ == "__main__":
     parser.add_argument("directory", type=Path, help="where to keep sales made offline")
     options = parser.parse_args()
     url = os.environ.get("AMQP_URL", "")
-    if not urlsplit(url).username:
+    if not re.fullmatch(r"amqps?://[a-z0-9-]+:\w+@.+", url):
         parser.error("set AMQP_URL to the URL that `enrol NAME` shows at the server's console")
+    try:
+        amqpg.Connection(url)  # This only reads the URL.
+    except amqpg.URLError as error:
+        parser.error(f"AMQP_URL: {error}")
     logging.basicConfig(level=logging.ERROR)  # An outage is routine here, and warns at each try.
     with Till(options.directory, url) as till:
         console.run(

@@ -152,3 +152,10 @@ def test_a_till_needs_its_key_and_can_act_only_as_itself(station):
         with pytest.raises(amqpg.AccessRefused):
             channel.get("commands")
     assert "version 2" not in station.server.output
+
+
+@pytest.mark.parametrize("url", [None, "amqp://till-1:key@[127.0.0.1/"])
+def test_a_till_without_a_usable_url_says_so(checkout, url):
+    till = checkout.start("fuel_station/till.py", "sales", url=url)
+    till.finish(code=2)
+    assert "AMQP_URL" in till.errors

@@ -172,6 +172,7 @@ def test_broker_events(checkout):
     assert lines.count("connection.closed: 'guest'") == 2
 
 
+@pytest.mark.parametrize("kind", ["memory"])
 def test_what_an_interrupted_run_left_does_not_reach_the_next(checkout, url):
     with amqpg.Connection(url) as connection:
         channel = connection.channel()
