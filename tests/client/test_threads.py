@@ -196,3 +196,29 @@ def test_ctrl_c_interrupts_each_kind_of_wait_and_breaks_nothing(start, proxy, mo
         # gevent prints a KeyboardInterrupt that arrives while its hub runs.
         script.finish(tracebacks=mode == "patched")
     assert proxy.connections == 2
+
+
+def test_ctrl_c_in_the_middle_of_a_write_costs_a_reconnect_and_no_more(start):
+    # A patched process hears a signal in whichever greenlet runs, most often as `send` returns.
+    source = """
+        import _socket
+        class Socket(_socket.socket):
+            def send(self, data):
+                sent = super().send(data)
+                if b"interrupted" in bytes(data) and not signalled:
+                    signalled.append(True)
+                    signal.raise_signal(signal.SIGINT)
+                return sent
+
+        signalled, _socket.socket = [], Socket
+        channel.declare_queue(QUEUE)
+        try:
+            channel.publish("", QUEUE, "interrupted")
+        except KeyboardInterrupt:
+            channel.publish("", QUEUE, "next")
+        connection.close()
+        say("closed")
+    """
+    with start(source, "patched", republish_unconfirmed=True) as script:
+        assert script.finish(tracebacks=True) == ["closed"]
+        assert "KeyboardInterrupt" in script.errors
