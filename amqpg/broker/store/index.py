@@ -82,8 +82,8 @@ class Index:
             blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
             low = high
 
-    def remove(self, start: int, stop: int) -> list[Slots]:
-        """Take out and return whatever lies at these positions."""
+    def remove(self, start: int, stop: int) -> list[tuple[array[int], array[int]]]:
+        """Take out whatever lies at these positions, and return its addresses and lengths."""
         blocks = self.blocks
         first = at = bisect_left(blocks, start, key=_last_position)
         removed, kept = [], []
@@ -91,14 +91,11 @@ class Index:
             block = blocks[at]
             at += 1
             low, high = bisect_left(block.positions, start), bisect_left(block.positions, stop)
-            if high - low == len(block.lengths):
-                removed.append(block)
-                continue
-            kept.append(block)
             if low < high:
-                removed.append(Slots())
-                removed[-1].copy_from(block, low, high)
+                removed.append((block.addresses[low:high], block.lengths[low:high]))
                 block.delete(low, high)
+            if block.lengths:
+                kept.append(block)
         blocks[first:at] = kept
         return removed
 

@@ -40,7 +40,7 @@ UNWRITTEN_LIMIT = 16 << 20
 _LINGER_SECONDS = 0.05
 #: After this many bytes of transient messages, their lanes must decide whether to page.
 _REVIEW_BYTES = 1 << 20
-_MEASURE_SECONDS = 1.0
+MEASURE_SECONDS = 1.0
 _UNLIMITED = 1 << 62
 
 
@@ -89,8 +89,9 @@ class Journal:
         self._writing: Commit | None = None
         self._writing_size = 0
         self._stall: str | None = None
-        self._linger: Any = self._loop.timer(_LINGER_SECONDS, ref=False)
-        self._recheck: Any = self._loop.timer(_MEASURE_SECONDS, ref=False)
+        # Each use takes a new timer. One that has expired would fire at once if started again.
+        self._linger: Any = self._loop.timer(0)
+        self._recheck: Any = self._loop.timer(0)
 
         self._writer = Writer(directory, segments.head.name)
         self.workers = Workers(io, self._fail, self._stalled)
@@ -111,6 +112,7 @@ class Journal:
         """Have the next seal ask the lane for its changes."""
         self._touched.append(lane)
         if not self._linger.active and not self.closing:
+            self._linger = self._loop.timer(_LINGER_SECONDS, ref=False)
             self._linger.start(self._soon)
 
     def count(self, message: Message, size: int, recorded: bool) -> None:
@@ -219,6 +221,7 @@ class Journal:
             lack = self._lack_of_room() if self._room < 0 else None
             self._refuse(self._store.failure or self._stall or lack)
         if self._store.refusal and not self._recheck.active and not self.closing:
+            self._recheck = self._loop.timer(MEASURE_SECONDS, ref=False)
             self._recheck.start(self.workers.writing.submit, self._writer.measure, self._measured)
         self._update_congestion()
 

@@ -78,8 +78,8 @@ class Ledger:
         for at in range(0, len(bounds), 2):
             self.gone.add(bounds[at], bounds[at + 1])
             if self.index.blocks:
-                for slots in self.index.remove(bounds[at], bounds[at + 1]):
-                    segments.release(slots.addresses, slots.lengths)
+                for addresses, lengths in self.index.remove(bounds[at], bounds[at + 1]):
+                    segments.release(addresses, lengths)
         self._summary = None
 
     def progress(self, bounds: list[int], returns: dict[int, int]) -> bytes:

@@ -27,10 +27,11 @@ from amqpg.broker.store.ledger import Ledger
 _ENTRY_OVERHEAD = 400
 #: About what the log adds to them.
 _STORED_OVERHEAD = 80
-#: Each front may take LANE_MEMORY until all together take TOTAL_MEMORY.
+#: Each front may take LANE_MEMORY until all together take TOTAL_MEMORY. An idle lane stops at half
+#: of that, since it may keep what it has for ever.
 LANE_MEMORY = 4 << 20
 TOTAL_MEMORY = 32 << 20
-#: Beyond that, this much for a lane that is being consumed, and nothing for an idle one.
+#: A lane that is being consumed may always take this much.
 BUSY_MEMORY = 32 << 10
 
 
@@ -148,7 +149,7 @@ class PagedLane(Lane):
             self._settle(self.cursor, entry.position)
         self.cursor = entry.position + 1
         if self.paged and self.load is None and 2 * self.resident < self.window:
-            self.window = min(2 * self.window, max(self._allowance(), BUSY_MEMORY))
+            self.window = min(2 * self.window, self._allowance(True))
             self._read(self.window - self.resident)
         return entry
 
@@ -251,8 +252,8 @@ class PagedLane(Lane):
     def seal(self, commit: Commit) -> None:
         """Put the changes since the last seal into the commit, and page out what does not fit."""
         ledger, journal = self.ledger, self.journal
-        if self.resident > BUSY_MEMORY or self.cursor == self.sealed_cursor:
-            self._shed(self._allowance())
+        if self.resident:
+            self._shed(self._allowance(self.cursor != self.sealed_cursor))
         self.sealed_cursor = self.cursor
         self._report_memory()
 
@@ -298,8 +299,11 @@ class PagedLane(Lane):
         self.progressed = False
         self.on_loaded = _ignore
 
-    def _allowance(self) -> int:
-        return LANE_MEMORY if self.journal.resident - self.reported < TOTAL_MEMORY else 0
+    def _allowance(self, busy: bool) -> int:
+        others = self.journal.resident - self.reported
+        if busy:
+            return LANE_MEMORY if others < TOTAL_MEMORY else BUSY_MEMORY
+        return LANE_MEMORY if 2 * others < TOTAL_MEMORY else 0
 
     def _shed(self, allowance: int) -> None:
         fresh, placed_below = self.fresh, self.ledger.placed_below

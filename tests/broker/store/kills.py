@@ -98,17 +98,17 @@ class Ledger:
                 channel.ack(message.tag)
 
     def transact(self, peer):
-        while True:
-            channel = peer.channel(1)
-            channel.call(Tx.Select())
-            with contextlib.suppress(ChannelClosed):  # the store is full
-                while True:
-                    name = str(len(self.transactions))
-                    self.transactions[name] = False
-                    channel.fill("pairs", [name, name])
-                    channel.call(Tx.Commit())
-                    self.transactions[name] = True
-                    gevent.sleep(0.01)
+        channel = peer.channel()
+        channel.call(Tx.Select())
+        with contextlib.suppress(ChannelClosed):  # the store is full
+            for _ in range(100):  # nothing consumes these, so a slow machine must not make more
+                name = str(len(self.transactions))
+                self.transactions[name] = False
+                channel.fill("pairs", [name, name])
+                channel.call(Tx.Commit())
+                self.transactions[name] = True
+                gevent.sleep(0.01)
+        peer.read_method()  # until the kill
 
     def audit(self, channel):
         found = {
@@ -132,6 +132,7 @@ class Ledger:
 
 def until_killed(url, work):
     with contextlib.suppress(HungUp, ConnectionError), Peer(url) as peer:
+        peer.socket.settimeout(None)
         work(peer.open())
 
 

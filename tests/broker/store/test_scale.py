@@ -1,8 +1,10 @@
 """Backlogs live on the disk, and the disk holds little more than the backlogs."""
 
 import gc
+import time
 import tracemalloc
 
+import gevent
 import pytest
 
 from amqpg.broker.model.message import Entry
@@ -86,6 +88,18 @@ def test_a_consumer_that_keeps_up_is_served_from_memory(modest, path):
             lane.forget(entry)
 
 
+def test_idle_queues_leave_memory_for_a_consumer_that_lags_a_little(modest, path):
+    with Driver(path) as driver:
+        for number in range(10):
+            driver.publish(*numbered(0, 200), queue=str(number))
+        lane = driver.lane()
+        for body in numbered(0, 100):
+            lane.append(message(body, persistent=False))
+        lane.take()
+        driver.sync()
+        assert all(lane.take() for _ in range(99))
+
+
 def test_a_large_message_in_many_queues_is_written_once_and_read_once(modest, path):
     with Driver(path) as driver:
         large = message(bytes(1 << 20))
@@ -157,3 +171,25 @@ def test_restarts_do_not_pile_up_files(path, eventually):
     with Driver(path) as driver:
         eventually(lambda: len(logs(path)) < 20)
         assert driver.bodies() == numbered(0, 40)
+
+
+def test_acks_wait_for_company_and_are_then_written_unasked(path, eventually):
+    with Driver(path) as driver:
+        driver.publish(*numbered(0, 3))
+        for _ in range(3):
+            started = time.monotonic()
+            gevent.sleep(0.001)  # timers count from the loop's last look at the clock
+            driver.lane().forget(driver.take(driver.lane()))
+            eventually(lambda: not driver.store.has_unsynced(), interval=0.001)
+            waited = time.monotonic() - started
+        assert waited >= 0.05
+
+
+def test_a_full_store_looks_at_the_disk_only_now_and_then(disk, path, monkeypatch, eventually):
+    monkeypatch.setattr(journal, "MEASURE_SECONDS", 0.05)
+    looks, look = [], disk.fstatvfs
+    monkeypatch.setattr(disk, "fstatvfs", lambda fd: looks.append(time.monotonic()) or look(fd))
+    disk.free = 0
+    with Driver(path):
+        eventually(lambda: len(looks) > 8)
+    assert looks[-1] - looks[1] > 0.1

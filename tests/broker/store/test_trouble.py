@@ -144,6 +144,7 @@ def test_a_full_disk_nacks_and_the_broker_resumes_when_there_is_room(
     assert channel.get("q", no_ack=True).text == "before"
     disk.before = lambda call, role: None
     eventually(lambda: channel.publish("", "q", "after"))
+    channel.peer.drop()
     broker.restart()
     assert [message.body for message in broker.peek("q")] == [b"in doubt", b"after"]
 
