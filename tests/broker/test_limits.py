@@ -118,6 +118,14 @@ def test_uncommitted_bytes_are_limited_for_each_connection(start, connect):
     assert first.depth(queue) == 6
 
 
+def test_hidden_routing_keys_count_as_uncommitted_bytes(start, connect):
+    channel = connect(start(max_transaction_bytes=25_000)).open().channel()
+    channel.call(Tx.Select())
+    channel.fill("nowhere", "abc", headers={"BCC": ["k" * 200] * 50})
+    with pytest.raises(ChannelClosed, match="max_transaction_bytes"):
+        channel.call(Tx.Commit())
+
+
 @pytest.mark.parametrize(
     ("arguments", "outcomes", "kept"),
     [
@@ -197,3 +205,18 @@ def test_running_out_of_descriptors_does_not_end_the_accept_loop():
         with Peer(url) as peer:
             assert peer.open().channel().declare("alive") == "alive"
         assert server.communicate("")[1] == ""
+
+
+@pytest.mark.parametrize("no_ack", [False, True])
+def test_a_dead_consumer_takes_no_more_than_was_on_its_way(start, connect, eventually, no_ack):
+    broker = start()
+    doomed, other = (connect(broker).open().channel(confirm=True) for _ in range(2))
+    doomed.peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    doomed.consume(doomed.declare("jobs"), no_ack=no_ack)
+    other.fill("jobs", [bytes(100_000)] * 200)
+    waiting = other.depth("jobs")
+    doomed.ack(0, multiple=True)  # something to read, so that a write meets the reset first
+    doomed.peer.drop()
+    eventually(lambda: len(broker.stats()["connections"]) == 1)
+    untouched = [message for message in broker.peek("jobs") if not message.redelivered]
+    assert len(untouched) > waiting / 2 > 25

@@ -46,6 +46,8 @@ class WireConsumer(Consumer):
         link = deliveries.link
         if link.closing or 0 < self.prefetch <= self.held:
             return False
+        if link.transport.error is not None:  # its buffer never fills, and would swallow the queue
+            return False
         if 0 < deliveries.shared_prefetch <= deliveries.held and not self.no_ack:
             deliveries.over_prefetch[self] = None
             return False

@@ -25,7 +25,7 @@ class Transaction:
         self._size = 0
 
     def publish(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
-        size = len(message.body) + len(message.header) + _OVERHEAD
+        size = len(message.body) + len(message.header) + len(message.blind_keys) + _OVERHEAD
         limit = self._link.context.settings.max_transaction_bytes
         if self._link.uncommitted + size > limit:
             text = f"uncommitted publishes exceed max_transaction_bytes ({limit})"
@@ -35,7 +35,8 @@ class Transaction:
         self._publishes.append((message, queues, mandatory))
 
     def settle(self, entries: dict[int, Entry], kind: Kind, requeue: bool) -> None:
-        self._settlements.append((entries, kind, requeue))
+        if entries:
+            self._settlements.append((entries, kind, requeue))
 
     def commit(self) -> None:
         """Apply everything without yielding, which makes it one commit of the store."""
