@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+
+import gevent
 
 from amqpg.broker.events import Emitter, Event, Kind
 from amqpg.net.hub import Signal, let_others_run, native_lock, spawn_worker
 
 log = logging.getLogger("amqpg.broker")
 
-#: How many events are handled before the broker, which may share the hub, gets a turn.
-_BATCH = 512
+#: Seconds of handling after which the broker, which may share the hub, gets a turn.
+_TURN = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,7 @@ class Notifier:
             self.dropped += 1
             return
         self._ring.append(event)
-        if self._worker is None:
+        if self._worker is None or not self._worker.hired:
             worker = self._worker = _Worker()
             spawn_worker(lambda: self._work(worker))
         self._worker.more.set()
@@ -79,11 +82,12 @@ class Notifier:
                     if worker.finishing:
                         return
                     more.park()
-                for _ in range(_BATCH):
-                    if self._ring and worker.hired:
-                        self._handle(self._ring.popleft())
+                turn_ends = time.monotonic() + _TURN
+                while self._ring and worker.hired and time.monotonic() < turn_ends:
+                    self._handle(self._ring.popleft())
                 let_others_run()
         finally:
+            worker.hired = False  # if Ctrl-C or a handler's exit ended it, the next event hires one
             worker.done.set()
 
     def _handle(self, event: Event) -> None:
@@ -91,7 +95,7 @@ class Notifier:
             if event.kind in subscription.kinds and subscription in self._subscriptions:
                 try:
                     subscription.handler(event)
-                except Exception:
+                except (Exception, gevent.Timeout):
                     self.failed += 1
                     log.exception("the event handler %r raised", subscription.handler)
 

@@ -1,8 +1,10 @@
 import dataclasses
 import time
 
+import gevent
 import pytest
 from gevent.event import Event as Gate
+from gevent.monkey import get_original
 
 from amqpg.broker import Kind, events
 
@@ -101,9 +103,36 @@ def test_a_slow_handler_loses_the_newest_events_and_holds_up_nothing(start, conn
     eventually(lambda: seen == [0, 1, 2, 3, 4, 5])
 
 
-def test_a_raising_handler_is_counted_and_spares_the_others(start, connect, eventually):
+def test_a_handler_that_never_yields_lets_the_broker_run_between_events(start, connect, eventually):
+    broker, seen, sleep = start(), [], get_original("time", "sleep")
+    slow = broker.subscribe(lambda event: (seen.append(event), sleep(0.01)), "message.published")
+    channel = connect(broker).open().channel()
+    channel.peer.write(channel.encode("", "nowhere") * 100)
+    eventually(lambda: seen)
+    channel.sync()
+    slow.unsubscribe()
+    assert len(seen) < 100
+
+
+def test_events_go_on_after_a_handler_ends_its_worker(start, connect, eventually):
+    def leave(event):
+        seen.append(event)
+        raise gevent.GreenletExit
+
     broker, seen = start(), []
-    broker.subscribe(lambda event: 1 / 0, ["connection.opened"])
+    broker.subscribe(leave, "connection.opened")
+    for count in (1, 2):
+        connect(broker)
+        eventually(lambda count=count: len(seen) == count)
+
+
+@pytest.mark.parametrize("error", [LookupError, gevent.Timeout])
+def test_a_raising_handler_is_counted_and_spares_the_others(start, connect, eventually, error):
+    def fail(event):
+        raise error
+
+    broker, seen = start(), []
+    broker.subscribe(fail, ["connection.opened"])
     broker.subscribe(seen.append, ["connection.opened"])
     connect(broker), connect(broker)
     eventually(lambda: len(seen) == 2)
