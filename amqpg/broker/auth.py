@@ -51,11 +51,11 @@ Authorizer = Callable[[Access], bool]
 
 @dataclass(frozen=True)
 class Permissions:
-    """Regular expressions, searched for in a name. The empty one allows nothing."""
+    """Regular expressions, searched for in a name. An empty or omitted one allows nothing."""
 
-    configure: str = ".*"
-    write: str = ".*"
-    read: str = ".*"
+    configure: str = ""
+    write: str = ""
+    read: str = ""
 
     def __post_init__(self) -> None:
         for action, pattern in vars(self).items():

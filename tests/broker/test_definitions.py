@@ -222,7 +222,8 @@ def test_an_export_refuses_what_json_would_change(start, value):
 def test_rabbitmq_imports_our_export_and_we_load_its_own(start, tmp_path, document):
     document["users"] = [user for user in document["users"] if user["name"] == "guest"]
     document["permissions"] = [p for p in document["permissions"] if p["user"] == "guest"]
-    till = User("till", "till-secret", permissions={"shop": Permissions(r"^till\.")}, tags=("x",))
+    permissions = {"shop": Permissions(r"^till\.", ".*", ".*")}
+    till = User("till", "till-secret", permissions=permissions, tags=("x",))
     ours = start(definitions=document, users=[till])
     with login(ours.port, "guest:guest") as connection:
         channel = connection.channel()

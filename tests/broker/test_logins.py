@@ -181,3 +181,12 @@ def test_an_impersonator_may_give_any_user_id(start, connect):
     broker = start(users=[User("app", "secret", tags=("impersonator",))])
     channel = connect(broker).open(**as_user("app")).channel(confirm=True)
     assert channel.publish("", "nowhere", user_id="another")
+
+
+def test_a_permission_that_is_not_given_is_not_held(start, connect):
+    reader = User("app", "secret", permissions={"/": Permissions(read=".*")})
+    peer = connect(start(users=[reader])).open(**as_user("app"))
+    with pytest.raises(ChannelClosed, match="403"):
+        peer.channel().delete("jobs")
+    with pytest.raises(ChannelClosed, match="403"):
+        peer.channel(confirm=True).publish("", "jobs")

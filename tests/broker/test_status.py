@@ -18,7 +18,7 @@ PATHS = ["/", "/stats.json", "/history.json", "/metrics", "/definitions.json"]
 USERS = [
     User("guest", "guest"),
     User("root", "pass:wörd"),
-    User("ann", "secret", permissions={"ann": Permissions()}),
+    User("ann", "secret", permissions={"ann": Permissions(".*", ".*", ".*")}),
     User("nowhere", "secret", permissions={}),
 ]
 

@@ -129,7 +129,7 @@ def test_a_login_carries_over_to_the_pages_own_requests(start, page):
     broker = start(
         status_port=0,
         status_host="0.0.0.0",
-        users=[User("ann", "secret", permissions={"a": Permissions()})],
+        users=[User("ann", "secret", permissions={"a": Permissions(".*", ".*", ".*")})],
         vhosts=["a", "b"],
         definitions={"queues": [{"vhost": name, "name": name} for name in "ab"]},
     )

@@ -52,7 +52,7 @@ def test_a_broker_that_is_down_fails_the_handshake(checkout):
 
 
 def test_a_missing_permission_is_named(checkout):
-    user = User("app", "hunter2", permissions={"/": Permissions(write="")})
+    user = User("app", "hunter2", permissions={"/": Permissions(configure=".*", read=".*")})
     with Broker.in_memory(port=0, users=[user]) as broker:
         [failure] = failures(checkout, f"amqp://app:hunter2@127.0.0.1:{broker.port}/")
         assert failure.startswith("FAIL topology: AccessRefused")

@@ -62,7 +62,8 @@ def export(vhosts: Collection[VirtualHost], users: Iterable[User]) -> dict[str, 
 
 
 def _permissions(user: User, vhost: str) -> Permissions | None:
-    return Permissions() if user.permissions is None else user.permissions.get(vhost)
+    everything = Permissions(".*", ".*", ".*")
+    return everything if user.permissions is None else user.permissions.get(vhost)
 
 
 def _without(entry: dict[str, Any], key: str) -> dict[str, Any]:
