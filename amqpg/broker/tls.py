@@ -30,6 +30,12 @@ class BrokerTLS:
     login_by_certificate: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("certificate", "key", "client_ca"):
+            # Taken for a path, a private key would be quoted in "no such file".
+            if "-----BEGIN" in str(getattr(self, name)):
+                raise TLSError(f"TLS {name} is the path of a PEM file, not its text")
+        if not (type(self.port) is int and 0 <= self.port < 2**16):
+            raise BrokerError(f"the TLS port must be from 0 to 65535, not {self.port!r}")
         if self.login_by_certificate and self.client_ca is None:
             raise BrokerError("login_by_certificate needs client_ca, to check certificates with")
 

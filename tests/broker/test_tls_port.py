@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from pika.credentials import ExternalCredentials
 from pika.exceptions import AMQPConnectionError
 
-from amqpg.broker import Broker, BrokerTLS, User
+from amqpg.broker import Broker, BrokerError, BrokerTLS, User
 from amqpg.errors import TLSError
 
 
@@ -85,6 +85,18 @@ def test_a_bad_file_fails_the_start(tls, options):
         Broker.in_memory(port=0, tls=tls(**options)).start()
 
 
+@pytest.mark.parametrize("option", ["certificate", "key", "client_ca"])
+def test_pem_text_in_place_of_a_path_is_refused_unquoted(files, option):
+    with pytest.raises(TLSError, match=f"^TLS {option} is the path of a PEM file, not its text$"):
+        BrokerTLS(**{"certificate": "cert.pem", option: (files / "key.pem").read_text()})
+
+
+@pytest.mark.parametrize("port", [70000, -1, None])
+def test_a_bad_port_is_refused(port):
+    with pytest.raises(BrokerError, match="the TLS port must be from 0 to 65535"):
+        BrokerTLS("cert.pem", port=port)
+
+
 def test_nothing_older_than_tls_1_2_is_spoken(tls):
     assert tls().context().minimum_version == ssl.TLSVersion.TLSv1_2
 
@@ -109,6 +121,20 @@ def test_a_certificate_logs_in_only_where_asked_for(start, tls, files, authority
     for broker, identity in ((asked, other), (unasked, app)):
         with pytest.raises(AMQPConnectionError):
             round_trip(broker, identity, credentials=ExternalCredentials())
+
+
+def test_a_new_secret_is_judged_with_the_certificate(start, tls, files, authority):
+    broker = start(
+        tls=tls(client_ca=files / "ca.pem"), authenticator=lambda login: bool(login.certificate)
+    )
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
+    authority.issue_cert("app").configure_cert(context)
+    secure = pika.SSLOptions(context, "127.0.0.1")
+    where = pika.ConnectionParameters("127.0.0.1", broker.tls_port, ssl_options=secure)
+    with pika.BlockingConnection(where) as connection:
+        connection.update_secret("a new token", "renewal")
+        assert connection.channel().is_open
 
 
 def test_a_stalled_tls_handshake_holds_up_no_one_and_is_cut_off(start, tls, round_trip):

@@ -137,7 +137,8 @@ class Connection:
     def _update_secret(self, secret: bytes) -> None:
         link = self.link
         assert link.user is not None
-        login = Login(link.user, secret.decode("utf-8", "surrogateescape"), link.host)
+        password = secret.decode("utf-8", "surrogateescape")
+        login = Login(link.user, password, link.host, link.certificate())
         if not self._context.gate.admits(login):
             raise Refusal(Reply.NOT_ALLOWED, "New secret was refused")
         if not link.closing:

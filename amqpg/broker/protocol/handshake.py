@@ -47,8 +47,7 @@ class Handshake:
         self._parser = parser
         self._context = link.context
         self._settings = link.context.settings
-        cipher = link.transport.cipher
-        self._certificate = cipher.peer_certificate() if cipher else None
+        self._certificate = link.certificate()
         self._mechanisms = ["PLAIN", "AMQPLAIN"]
         if by_certificate and self._certificate:
             self._mechanisms.append("EXTERNAL")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gevent
@@ -74,6 +74,11 @@ class Link:
         self._permits: set[Access] = set()
         self._changed: Event | None = None
         self._deadline: Any = None
+
+    def certificate(self) -> Mapping[str, Any] | None:
+        """The client's verified certificate, if it showed one."""
+        cipher = self.transport.cipher
+        return cipher.peer_certificate() if cipher else None
 
     # Writing
 
