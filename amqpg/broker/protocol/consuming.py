@@ -53,7 +53,8 @@ def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
     queue = _readable_queue(channel, request.queue)
     if queue.options.quorum and deliveries.shared_prefetch:
         raise Refusal(Reply.NOT_IMPLEMENTED, f"{queue} does not support global qos")
-    consumer = WireConsumer(deliveries, queue, tag, request.no_ack, request.exclusive)
+    exclusive = request.exclusive and not queue.options.quorum  # RabbitMQ's ignore the flag
+    consumer = WireConsumer(deliveries, queue, tag, request.no_ack, exclusive)
     consumer.priority = Arguments(request.arguments, str(queue)).typed("x-priority", int) or 0
     deliveries.add(consumer)
     if not request.no_wait:

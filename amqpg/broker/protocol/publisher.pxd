@@ -11,6 +11,7 @@ from amqpg.codec.tables cimport short_string_end
 
 cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED
 cdef list _NO_KEYS
+cdef bytes _REPLY_PREFIX
 
 
 @cython.final

@@ -21,6 +21,7 @@ from amqpg.codec.tables import short_string_end
 from amqpg.errors import DecodeError
 
 _NO_KEYS: list[str] = []
+_REPLY_PREFIX = DIRECT_REPLY.encode()
 
 
 class Publisher:
@@ -177,6 +178,9 @@ class Publisher:
         if services.events.active:
             self._report(Kind.MESSAGE_PUBLISHED, message, False, None)
         outcome = ACCEPTED
+        if message.address.startswith(_REPLY_PREFIX, 2):  # a direct reply with CC or BCC
+            deliver_reply = self._reply_target(message)
+            outcome = ACCEPTED if deliver_reply is None else deliver_reply(message)
         for queue in queues:
             outcome |= queue.offer(message)
         return outcome
@@ -189,13 +193,16 @@ class Publisher:
                     return True
         return False
 
+    def _reply_target(self, message: Message) -> Any:
+        return None if message.exchange else self._link.vhost.reply_targets.get(message.routing_key)
+
     def _handle_unrouted(self, message: Message, mandatory: bool) -> int:
         link = self._link
-        exchange, key = message.exchange, message.routing_key
-        deliver_reply = None if exchange else link.vhost.reply_targets.get(key)
+        deliver_reply = self._reply_target(message)
         self._report(Kind.MESSAGE_PUBLISHED, message, deliver_reply is None, None)
         outcome: int = ACCEPTED if deliver_reply is None else deliver_reply(message)
         if mandatory:  # as in RabbitMQ, even a direct reply that was delivered
+            exchange, key = message.exchange, message.routing_key
             link.send(self._number, methods.BasicReturn(Reply.NO_ROUTE, "NO_ROUTE", exchange, key))
             link.reply(encode_content(self._number, message.header, message.body, link.frame_max))
         return outcome

@@ -44,6 +44,12 @@ def test_a_mandatory_reply_is_both_delivered_and_returned(channel, stranger, que
     assert channel.receive().text == stranger.receive(Basic.Return).text == "answer"
 
 
+def test_a_reply_with_a_copy_reaches_both(channel, stranger, queue):
+    channel.consume(REPLY_TO, no_ack=True)
+    stranger.publish("", ask(channel, stranger, queue), "answer", headers={"CC": [queue]})
+    assert channel.receive().text == stranger.get(queue).text == "answer"
+
+
 def test_the_pseudo_queue_can_be_declared(channel):
     reply = channel.call(Queue.Declare(queue=REPLY_TO))
     assert (reply.queue, reply.message_count, reply.consumer_count) == (REPLY_TO, 0, 1)

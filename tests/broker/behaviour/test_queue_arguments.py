@@ -120,6 +120,14 @@ def test_a_quorum_queue_must_be_lasting(channel, name, flags, fault):
         channel.declare(queue, QUORUM, **flags)
 
 
+def test_a_quorum_queue_ignores_that_a_consumer_is_exclusive(channel, stranger, new_queue):
+    queue = new_queue({"x-queue-type": "quorum"})
+    channel.consume(queue, exclusive=True)
+    stranger.consume(queue)
+    channel.fill(queue, "ab")
+    assert {channel.receive().text, stranger.receive().text} == {"a", "b"}
+
+
 def test_a_quorum_queue_needs_a_name(channel):
     with closes_channel(406):
         channel.declare("", QUORUM, durable=True)
