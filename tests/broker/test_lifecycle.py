@@ -9,6 +9,7 @@ import psutil
 import pytest
 from pika.spec import Connection
 
+import amqpg
 from amqpg.broker import Broker, BrokerError
 from tests.support.peer import ChannelClosed, ConnectionClosed, HungUp, Peer
 
@@ -164,3 +165,16 @@ def test_peek_shows_messages_and_leaves_them(start):
             channel.basic_publish("", "jobs", b"a", pika.BasicProperties(priority=priority))
         assert [message.properties.priority for message in broker.peek("jobs")] == [3, 1]
         assert channel.queue_declare("jobs", passive=True).method.message_count == 2
+
+
+def test_both_ends_send_without_delay(start):
+    broker = start()
+    with amqpg.Connection(broker.url) as connection:
+        connection.channel().declare_queue("jobs")
+        options = {}
+        for end in psutil.Process().net_connections():
+            if end.raddr and broker.port in (end.laddr.port, end.raddr.port):
+                with socket.fromfd(end.fd, end.family, end.type) as copy:
+                    options[end] = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+    assert len(options) >= 2
+    assert all(options.values())

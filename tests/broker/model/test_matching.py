@@ -1,4 +1,5 @@
 import functools
+import sys
 from types import SimpleNamespace
 
 from hypothesis import given, seed, settings
@@ -41,3 +42,24 @@ def test_the_trie_agrees_with_the_definition(kept, removed, key):
         topic.remove(binding)
     expected = {b for b in staying if matches(split(b.spec.routing_key), split(key))}
     assert set(topic.match(key, {})) == expected
+
+
+def test_bindings_that_do_not_match_cost_nothing():
+    def steps(strangers):
+        topic, seen = Topic(), []
+        for pattern in ["a.*.#", *(f"#.{n}.*" for n in range(strangers))]:
+            topic.add(Binding(pattern))
+
+        def trace(frame, event, argument):
+            seen.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            assert len(topic.match("a.b.c", {})) == 1
+        finally:
+            sys.settrace(before)
+        return len(seen)
+
+    assert steps(2000) == steps(1) > 0
