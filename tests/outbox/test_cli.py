@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import signal
@@ -6,10 +7,11 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from tqdm import tqdm
 
 from amqpg_outbox import Refused, Undeliverable
-from amqpg_outbox.cli import main
-from tests.outbox.conftest import on_our_broker, on_servers, on_sqlite
+from amqpg_outbox.cli import main, output
+from tests.outbox.conftest import on_our_broker, on_postgresql, on_servers, on_sqlite
 from tests.outbox.shop import Shop
 from tests.support.processes import reserved_port
 
@@ -83,6 +85,27 @@ def test_the_dead_table_can_be_listed_replayed_and_discarded(cli, shop, sink):
     assert "only 1 of those 2" in cli("dead", "discard", ids[0], "missing", code=1)
     assert cli("dead", "replay", "--all", "--json") == {"replayed": 249}
     assert [event.id for event in shop.pending()] == ids[1:]
+
+
+@on_sqlite
+def test_long_work_shows_progress(cli, shop, sink, monkeypatch):
+    screen = io.StringIO()
+    at_once = {"file": screen, "disable": False, "delay": 0, "mininterval": 0}
+    monkeypatch.setattr(output, "tqdm", lambda **options: tqdm(**options | at_once))
+    sink.judge = lambda payload: Undeliverable("no queue")
+    shop.add(*range(250))
+    shop.relay(sink).run_once()
+    assert cli("dead", "discard", "--all") == "discarded 250\n"
+    assert "200/250" in screen.getvalue()
+
+
+@on_postgresql
+def test_the_tables_can_live_in_a_schema(cli, engine):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA billing")
+    cli("create-tables", "--schema", "billing")
+    assert cli("status", "--json", OUTBOX_SCHEMA="billing")["pending"] == 0
+    assert "no table outbox_events" in cli("status", code=1)
 
 
 @on_sqlite
@@ -183,6 +206,6 @@ def test_mistakes_get_one_line_with_the_mend(cli, engine, tmp_path):
             (f"postgresql+psycopg://u:s3cret@127.0.0.1:{port}/db", "refused"),
             (f"mysql+pymysql://u:s3cret@127.0.0.1:{port}/db", "refused"),
         ]:
-            output = cli("status", DATABASE_URL=url, code=1 + (complaint == "percent-encode"))
-            assert complaint in output.splitlines()[-1]
-            assert "s3cret" not in output
+            said = cli("status", DATABASE_URL=url, code=1 + (complaint == "percent-encode"))
+            assert complaint in said.splitlines()[-1]
+            assert "s3cret" not in said
