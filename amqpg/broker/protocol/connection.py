@@ -101,7 +101,7 @@ class Connection:
                 raise Interrupted
             link.end_batch()
             if link.has_published and link.services.store.congested:
-                link.wait_for_store()
+                link.wait_for_store(link.wait_while_open)
             link.has_published = False
             parser.feed(link.transport.read(READ_SIZE + parser.missing))
             link.now = link.services.timers.clock()
@@ -189,12 +189,10 @@ class Connection:
 
     def _answer_close(self) -> None:
         link = self.link
-        try:
-            link.wait_for_store()  # a clean close leaves nothing of the client's work in doubt
-        except Interrupted:
-            pass
-        link.end_batch()
+        link.closing = True  # the client discards whatever is delivered from now on
         self._reason = self._reason or "closed by the client"
+        link.wait_for_store(link.wait)  # a clean close leaves nothing of its work in doubt
+        link.end_batch()
         self._release()
         link.abort_after(self._context.settings.close_timeout, "the client did not hang up")
         link.send(0, methods.ConnectionCloseOk())

@@ -130,12 +130,12 @@ class Link:
     def wait_for_sync(self) -> None:
         """Return once all that the store has recorded is on the disk."""
         store = self.services.store
-        if store.failure is not None or not self.wait_for_store():
+        if store.failure is not None or not self.wait_for_store(self.wait_while_open):
             why = store.failure or store.refusal
             raise Refusal(Reply.INTERNAL_ERROR, f"cannot write to the disk: {why}")
 
-    def wait_for_store(self) -> bool:
-        """Wait for the store's next sync, and return whether it worked."""
+    def wait_for_store(self, wait: Callable[[Callable[[], object]], None]) -> bool:
+        """Wait, in the given way, for the store's next sync. Return whether it worked."""
         if not self.services.store.has_unsynced():
             return True
         outcome: list[bool] = []
@@ -146,7 +146,7 @@ class Link:
 
         self.end_batch()  # so that earlier confirms go out before the answer that waits here
         self.services.store.when_synced(on_synced)
-        self.wait_while_open(lambda: outcome)
+        wait(lambda: outcome)
         return outcome[0]
 
     def wait_for_reader(self) -> None:

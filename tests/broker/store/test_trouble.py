@@ -4,13 +4,13 @@ import errno
 import socket
 
 import pytest
-from pika.spec import Basic, Exchange, Queue, Tx
+from pika.spec import Basic, Connection, Exchange, Queue, Tx
 
 from amqpg.broker import Broker
 from amqpg.broker.store import journal, records
 from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, message
-from tests.support.peer import Closed, Peer
+from tests.support.peer import Closed, Peer, method_frame
 
 
 @pytest.fixture
@@ -118,6 +118,19 @@ def test_a_durable_reply_waits_for_the_sync(disk, channel, stranger, method):
         assert held.reached.wait(30)
         assert is_silent(other, stranger)
     assert other.reply().NAME == method.NAME + "Ok"
+
+
+def test_a_close_waits_for_the_sync_and_takes_no_deliveries_meanwhile(disk, channel, stranger):
+    channel.consume(stranger.declare("news"), no_ack=True)
+    with HeldSync(disk) as held:
+        close = method_frame(0, Connection.Close(200, "bye", 0, 0))
+        channel.peer.write(channel.encode("", "q", "last") + close)
+        assert held.reached.wait(30)
+        stranger.publish("", "news", "for the next consumer", delivery_mode=1)
+        assert is_silent(channel, stranger)
+    assert channel.receive(Basic.Ack).delivery_tag == 1
+    assert isinstance(channel.peer.read_method(), Connection.CloseOk)
+    assert stranger.bodies("news") == ["for the next consumer"]
 
 
 def test_a_slow_disk_holds_publishers_back(disk, path, monkeypatch):
