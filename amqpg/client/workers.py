@@ -92,7 +92,8 @@ class Workers:
     def _wake(self) -> None:
         with self._lock:
             if self._idle:
-                self._idle.pop().set()
+                self._idle[-1].set()  # before the pop, so that Ctrl-C cannot strand the worker
+                self._idle.pop()
             elif self._count < self._size:
                 self._count += 1
                 try:
