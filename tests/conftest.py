@@ -22,6 +22,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     workers.use_native_locks()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    return workers.sendable((yield))
+
+
 @pytest.fixture(params=["memory", pytest.param("rabbitmq", marks=pytest.mark.interop)])
 def kind(request):
     """Which broker `url` names: "memory", "disk" or "rabbitmq". Parametrize it to choose."""

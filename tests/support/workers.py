@@ -1,8 +1,4 @@
-"""Lets an xdist worker run in a monkey-patched process.
-
-A worker gets its tests from a native thread that predates the patching, through a queue that is
-made after it. That queue's lock and event would be gevent's, which do not work across threads.
-"""
+"""What an xdist worker needs to run these tests."""
 
 import _thread
 import time
@@ -26,5 +22,20 @@ class _PolledEvent:
 
 
 def use_native_locks():
+    """Tests come from a native thread that predates the patching, through a queue made after it.
+
+    That queue's lock and event would be gevent's, which do not work across threads.
+    """
     MainThreadOnlyExecModel.RLock = _thread.RLock
     MainThreadOnlyExecModel.Event = _PolledEvent
+
+
+def sendable(data):
+    """Escape lone surrogates, which tests feed to logs, and on which a worker dies."""
+    if isinstance(data, str):
+        return data.encode("utf-8", "backslashreplace").decode()
+    if isinstance(data, dict):
+        return {key: sendable(value) for key, value in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(sendable, data))
+    return data
