@@ -56,7 +56,8 @@ class Listener(StreamServer):
                 log.error("cannot accept connections for now: %s", error)
             self._failing = True
             self.stop_accepting()
-            self._pause.start(self.start_accepting)
+            self._pause = self.loop.timer(_PAUSE)  # one that has fired would fire again at once
+            self._pause.start(self.start_accepting, update=True)
             return None
         self._failing = False
         return accepted

@@ -1,9 +1,12 @@
+import errno
 import socket
 import struct
 import subprocess
 import sys
+import time
 
 import pytest
+from gevent.server import StreamServer
 from pika.spec import Basic, Tx
 
 from amqpg.broker.protocol import link
@@ -182,6 +185,21 @@ def test_a_client_that_reads_no_answers_is_not_read_either(start, connect, event
     assert write_buffers(broker)[0] < link.REPLY_BUFFER + 1_100_000
     assert connect(broker).open().channel().depth("jobs") > 10
     assert [len(channel.reply().body) for _ in range(50)] == [1_000_000] * 50
+
+
+def test_a_failing_accept_is_tried_again_after_a_pause(start, connect, monkeypatch, eventually):
+    tries = []
+
+    def fail(server):
+        tries.append(time.monotonic())
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StreamServer, "do_read", fail)
+        peer = connect(start())
+        eventually(lambda: len(tries) >= 3)
+    assert tries[2] - tries[1] > 0.05
+    peer.open()
 
 
 def test_running_out_of_descriptors_does_not_end_the_accept_loop():

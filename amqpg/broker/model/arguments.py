@@ -146,11 +146,16 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
         raise arguments.invalid("x-dead-letter-routing-key", "it needs x-dead-letter-exchange")
     for key in _CLASSIC_ONLY if options.quorum else _QUORUM_ONLY:
         if key in spec.arguments:
-            text = f"invalid arg '{key}' for {subject} of queue type rabbit_{kind}_queue"
-            raise Refusal(Reply.PRECONDITION_FAILED, text)
+            raise wrong_queue_type(key, subject, options.quorum)
     if options.quorum:
         _check_quorum_flags(spec, subject)
     return options
+
+
+def wrong_queue_type(key: str, subject: str, quorum: bool) -> Refusal:
+    kind = "quorum" if quorum else "classic"
+    text = f"invalid arg '{key}' for {subject} of queue type rabbit_{kind}_queue"
+    return Refusal(Reply.PRECONDITION_FAILED, text)
 
 
 def _check_quorum_flags(spec: QueueSpec, subject: str) -> None:

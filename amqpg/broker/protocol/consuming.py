@@ -6,7 +6,7 @@ import secrets
 from typing import TYPE_CHECKING
 
 from amqpg.broker.events import Kind
-from amqpg.broker.model.arguments import Arguments
+from amqpg.broker.model.arguments import Arguments, wrong_queue_type
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.protocol.declaring import queue_name
@@ -54,6 +54,8 @@ def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
     if queue.options.quorum and deliveries.shared_prefetch:
         raise Refusal(Reply.NOT_IMPLEMENTED, f"{queue} does not support global qos")
     exclusive = request.exclusive and not queue.options.quorum  # RabbitMQ's ignore the flag
+    if "x-stream-offset" in request.arguments:
+        raise wrong_queue_type("x-stream-offset", str(queue), queue.options.quorum)
     consumer = WireConsumer(deliveries, queue, tag, request.no_ack, exclusive)
     consumer.priority = Arguments(request.arguments, str(queue)).typed("x-priority", int) or 0
     deliveries.add(consumer)

@@ -183,6 +183,12 @@ def test_a_consumer_priority_must_be_a_number(channel, queue):
         channel.consume(queue, {"x-priority": "high"})
 
 
+def test_a_stream_offset_is_refused(channel, queue):
+    subject = f"queue '{queue}' in vhost '/' of queue type rabbit_classic_queue"
+    with closes_channel(406, f"invalid arg 'x-stream-offset' for {subject}"):
+        channel.consume(queue, {"x-stream-offset": "first"})
+
+
 def test_a_single_active_consumer_gets_all_until_it_leaves(channel, new_queue):
     queue = new_queue(SINGLE_ACTIVE)
     for tag in "xy":
