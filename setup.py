@@ -76,7 +76,7 @@ setup(
         "Topic :: System :: Networking",
         "Typing :: Typed",
     ],
-    packages=find_packages(include=["amqpg*", "pytest_amqpg*"]),
+    packages=find_packages(include=["amqpg*"]),
     include_package_data=True,
     install_requires=[
         "click>=8.1",
@@ -93,7 +93,7 @@ setup(
     },
     entry_points={
         "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],
-        "pytest11": ["amqpg = pytest_amqpg"],
+        "pytest11": ["amqpg = amqpg.pytest_plugin"],
     },
     ext_modules=hot_modules(),
     cmdclass={"build_ext": CompileAllOrNothing},

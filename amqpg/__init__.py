@@ -6,7 +6,6 @@ Importing this patches nothing, starts nothing and opens no socket.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from amqpg.codec.properties import Properties
 from amqpg.errors import (
     AccessRefused,
     AuthenticationError,
@@ -30,7 +29,6 @@ from amqpg.errors import (
     Unroutable,
     URLError,
 )
-from amqpg.net.hub import Signal, spawn_worker
 from amqpg.version import __version__
 
 if TYPE_CHECKING:
@@ -45,26 +43,32 @@ if TYPE_CHECKING:
     from amqpg.client.tls import TLS
     from amqpg.client.topology import Queue
     from amqpg.client.transaction import Transaction
+    from amqpg.codec.properties import Properties
+    from amqpg.net.hub import Signal, spawn_worker
 else:
-    # The client loads when it is first named, so that a broker's process does not carry it.
+    # Each loads when it is first named. So a broker's process does not carry the client, and
+    # pytest, which imports the plugin at every start, does not load gevent.
     _MODULES = {
-        "Channel": "channel",
-        "Confirmation": "confirmation",
-        "Connection": "connection",
-        "Consumer": "consumer",
-        "Delivery": "delivery",
-        "OnError": "failures",
-        "Returned": "message",
-        "Backoff": "settings",
-        "TLS": "tls",
-        "Queue": "topology",
-        "Transaction": "transaction",
+        "Channel": "client.channel",
+        "Confirmation": "client.confirmation",
+        "Connection": "client.connection",
+        "Consumer": "client.consumer",
+        "Delivery": "client.delivery",
+        "OnError": "client.failures",
+        "Returned": "client.message",
+        "Backoff": "client.settings",
+        "TLS": "client.tls",
+        "Queue": "client.topology",
+        "Transaction": "client.transaction",
+        "Properties": "codec.properties",
+        "Signal": "net.hub",
+        "spawn_worker": "net.hub",
     }
 
     def __getattr__(name):
         if name not in _MODULES:
             raise AttributeError(f"module 'amqpg' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"amqpg.client.{_MODULES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"amqpg.{_MODULES[name]}"), name)
         return value
 
     def __dir__():

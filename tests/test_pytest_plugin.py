@@ -91,8 +91,8 @@ def test_it_imports_nothing_heavy_until_it_is_used(suite):
         import sys
 
         def test_unused():
-            assert "pytest_amqpg" in sys.modules
-            assert not {"amqpg", "gevent"} & set(sys.modules)
+            loaded = {name for name in sys.modules if name.startswith(("amqpg", "gevent"))}
+            assert loaded == {"amqpg", "amqpg.errors", "amqpg.pytest_plugin", "amqpg.version"}
     """
     assert suite(test_unused=source) == 1
 

@@ -1,7 +1,7 @@
 """pytest fixtures that give each test an AMQP broker of its own.
 
-pytest imports this at every start, and before a suite can monkey-patch. That is why it stands
-outside the amqpg package, whose import loads gevent, and why it imports the broker so late.
+pytest imports this at every start, and before a suite can monkey-patch. That is why it
+imports the broker so late.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_amqpg.broker import FixtureBroker
+    from amqpg.pytest_plugin.broker import FixtureBroker
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,7 +35,7 @@ def amqp_broker(
     request: pytest.FixtureRequest, amqp_broker_options: dict[str, Any]
 ) -> Iterator[FixtureBroker]:
     """A new, empty, running broker. What is durable survives its `restart()`."""
-    from pytest_amqpg.broker import FixtureBroker
+    from amqpg.pytest_plugin.broker import FixtureBroker
 
     # A thread of its own lets it serve clients that block, or that run another event loop.
     options = {"port": 0, "io_thread": True, "disk_free_limit": 0, **amqp_broker_options}
