@@ -199,6 +199,10 @@ class Outcomes:
                 self._kept.pop(confirmation, None)
             confirmation._seen = True
 
+    @property
+    def has_unseen(self) -> bool:
+        return self._unseen > 0
+
     def take_unseen(self) -> Error | None:
         """The first failure that nobody has looked at. It speaks for the others too."""
         with self._lock:

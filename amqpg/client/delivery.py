@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
     from typing_extensions import Unpack
 
+    from amqpg.client.channel import Channel
     from amqpg.client.wiring import Wiring
 
 ACK, REQUEUE, REJECT = 0, 1, 2
@@ -29,7 +30,10 @@ class Delivery(Message):
     settled before or its wire channel has closed, in which case the broker delivers it again.
     """
 
-    __slots__ = ("tag", "redelivered", "queue", "_intake")
+    __slots__ = ("tag", "redelivered", "queue", "_intake", "_channel")
+
+    #: Set on what `get` and `call` return, to keep it open. A subscription does that for its own.
+    _channel: Channel | None
 
     def __init__(
         self, intake: Intake, queue: str, method: bytes, tag_at: int, header: bytes, body: bytes
@@ -70,8 +74,10 @@ class Delivery(Message):
         if not self.reply_to:
             raise EncodeError("the message has no reply_to, so there is nowhere to reply")
         properties.setdefault("correlation_id", self.correlation_id)
+        channel = self._intake.wiring.channel()
+        assert channel is not None
         # Never mandatory: RabbitMQ delivers a mandatory direct reply and also returns it.
-        self._intake.wiring.channel.publish(
+        channel.publish(
             "",
             self.reply_to,
             body,

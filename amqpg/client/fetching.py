@@ -52,6 +52,8 @@ class Getter:
                 persist = self._wiring.sockets.persist
                 return persist(lambda session: self._get(session, queue, deadline), deadline)
             finally:
+                if self._intake is not None and self._intake.wire.error is not None:
+                    self._intake = None  # its error's traceback would keep the Channel open
                 self._turn.release()
 
         return self._wiring.run(f"a get from {name_of(queue)!r}", timeout, work, _put_back)
@@ -74,6 +76,7 @@ class Getter:
             raise intake.wire.error
         method, header, body = reply
         delivery = Delivery(intake, name, method, 4, header, body)
+        delivery._channel = wiring.channel()
         intake.owe(delivery)
         return delivery
 
@@ -120,11 +123,21 @@ def stream(
     timeout: float | None,
     options: dict[str, Any],
 ) -> Generator[Delivery, None, None]:
+    """Subscribes at the first step."""
     tray = _Tray()
     subscription = Subscription(wiring, queue, tray, no_ack=False, **options)
     tray.changes = subscription.changes
+    return _iterate(wiring.sockets, subscription, tray, idle_timeout, timeout)
+
+
+def _iterate(
+    sockets: Sockets,
+    subscription: Subscription,
+    tray: _Tray,
+    idle_timeout: float,
+    timeout: float | None,
+) -> Generator[Delivery, None, None]:
     subscription.start(timeout)
-    sockets = wiring.sockets
     seconds = sockets.settings.seconds(timeout)
     was_left_early = True
     try:

@@ -7,10 +7,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from time import monotonic
 from types import FrameType
 
+from amqpg.client.confirmation import Outcomes
 from amqpg.client.settings import Settings
 from amqpg.client.sockets import Sockets
 from amqpg.client.waiting import STALL_GRACE
@@ -22,12 +24,15 @@ log = logging.getLogger("amqpg")
 
 #: Even a close whose time is up gives the last acks this long to reach the broker.
 _LAST_WORDS = 0.1
+_MOST_LEFT_BEHIND = 100
 
 
 class Lifetime:
     def __init__(self, settings: Settings) -> None:
         self.sockets = Sockets(settings)
         self.wirings: set[Wiring] = set()
+        #: The latest collected Channels' failures that nobody looked at, for `close` to raise.
+        self.left_behind: deque[Outcomes] = deque(maxlen=_MOST_LEFT_BEHIND)
         self.is_stop_requested = False
         self.is_closing = False
         self.is_shut = False
@@ -62,6 +67,7 @@ class Lifetime:
             self.closed,
             list(self.wirings.copy()),
             deadline,
+            self.left_behind.copy(),
         )
 
     # On the I/O hub
@@ -103,15 +109,17 @@ def close_and_wait(
     closed: Signal,
     wirings: list[Wiring],
     deadline: float,
+    left_behind: Iterable[Outcomes] = (),
 ) -> Error | None:
     """Have the I/O hub `close`, and return a publish failure that nobody has looked at.
 
     A handler does not wait: the close waits for it, so that its own ack counts.
     """
+    outcomes = [*left_behind, *(wiring.outcomes for wiring in wirings)]
 
     def close_and_log() -> None:
         close()
-        if error := _take_unseen(wirings):
+        if error := _take_unseen(outcomes):
             sockets.events.log(logging.ERROR, "a publish failed before the close: %s", error)
 
     if not closed.is_set():
@@ -120,13 +128,13 @@ def close_and_wait(
             return None
         sockets.io.spawn(close)
         closed.wait(seconds_until(deadline) + STALL_GRACE)
-    for wiring in wirings:
-        wiring.outcomes.callbacks.catch_up(deadline)
-    return _take_unseen(wirings)
+    for each in outcomes:
+        each.callbacks.catch_up(deadline)
+    return _take_unseen(outcomes)
 
 
-def _take_unseen(wirings: list[Wiring]) -> Error | None:
-    errors = [wiring.outcomes.take_unseen() for wiring in wirings]
+def _take_unseen(outcomes: list[Outcomes]) -> Error | None:
+    errors = [each.take_unseen() for each in outcomes]
     return next(filter(None, errors), None)
 
 

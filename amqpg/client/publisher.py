@@ -305,6 +305,12 @@ class Publisher(Listener):
         self.pump()
         return all(each.settles_within(seconds_until(deadline)) for each in self._pending())
 
+    def await_returns(self, deadline: float) -> None:
+        """Without confirms, only the answer to a later request shows that no return is due."""
+        wire = self.wire
+        if not self._confirm and wire is not None and wire.session.blocked is None:
+            wire.send(methods.BasicQos()).wait(seconds_until(deadline))
+
     def stop_waiting(self) -> None:
         """The start of a close: from now on, wait out no outage."""
         self._is_finishing = True

@@ -81,6 +81,7 @@ class Caller(Publisher):
         reply = Delivery(self._intake, DIRECT_REPLY_TO, method, 5 + method[4], header, body)
         call = self._calls.pop(reply.correlation_id, None)
         if call is not None:
+            reply._channel = self._wiring.channel()
             call.reply = reply
             call.changes.notify()
 

@@ -65,6 +65,7 @@ class Subscription:
         self.finished = Signal()
         self.changes = Changes()
         self._wiring = wiring
+        self._channel = wiring.channel()  # keeps it open
         self._sockets = wiring.sockets
         self._queue = queue
         self._prefetch = prefetch

@@ -31,6 +31,7 @@ class Transaction:
 
     def __init__(self, wiring: Wiring, timeout: float | None) -> None:
         self._wiring = wiring
+        self._channel = wiring.channel()  # keeps it open
         self._timeout = wiring.sockets.settings.seconds(timeout)
         self._publisher: _OneWire | None = None
 

@@ -223,6 +223,8 @@ class Line:
                 raise Expired
             return wire.request(method)
         finally:
+            if self._wire is not None and self._wire.error is not None:
+                self._wire = None  # its error's traceback would keep the caller's Channel open
             self._turn.release()
 
     def close(self) -> None:

@@ -2,12 +2,17 @@
 
 Publishes, declarations, gets and each consumer have separate wires, each opened on first need.
 A refusal closes a wire, which loses its pending confirms and redelivers all that it held.
+
+A wiring knows its Channel only weakly, and closes once that is collected. So whatever can start
+more work (a subscription, a transaction, a fetched delivery) holds on to the Channel.
 """
 
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from amqpg.client.confirmation import Outcomes
@@ -17,7 +22,7 @@ from amqpg.client.message import Returned
 from amqpg.client.publisher import Publisher
 from amqpg.client.rpc import Caller
 from amqpg.client.subscription import Subscription
-from amqpg.client.waiting import Expired
+from amqpg.client.waiting import FOREVER, Expired
 from amqpg.client.wire import Line, Wire
 from amqpg.codec.method import Method
 from amqpg.errors import Closed, Error
@@ -38,7 +43,7 @@ class Wiring:
         confirm: bool,
         on_return: Callable[[Returned], object] | None,
     ) -> None:
-        self.channel = channel
+        self.channel = weakref.ref(channel, self._on_collected)
         self.lifetime = lifetime
         self.sockets = sockets = lifetime.sockets
         self.outcomes = Outcomes()
@@ -99,7 +104,19 @@ class Wiring:
     def is_in_handler(self) -> bool:
         return any(each.buffer.is_inside() for each in self.subscriptions.copy())
 
+    def _on_collected(self, reference: object) -> None:
+        """The collector may call this anywhere, so it takes no lock and never waits."""
+        if not (self.is_closing or self.lifetime.is_closing):
+            self.sockets.io.call_soon(self.sockets.io.spawn, self._close_unwanted)
+
     # On the I/O hub
+
+    def _close_unwanted(self) -> None:
+        # Nobody is waiting for this close, so each publish may take its own time, outage or not.
+        self.flush(FOREVER)
+        if self.outcomes.has_unseen:
+            self.lifetime.left_behind.append(self.outcomes)
+        self.close(monotonic() + self.sockets.settings.timeout)
 
     def enrol(self, subscription: Subscription) -> None:
         if self.is_closing or self.lifetime.is_closing:
@@ -153,6 +170,7 @@ class Wiring:
         """Wait for the last confirms, then start to close every wire. Returns those to wait for."""
         self.publisher.flush(deadline)
         self.side_publisher.flush(deadline)
+        self.publisher.await_returns(deadline)
         self.is_shut = True
         if self.subscriptions:
             message = "closing with handlers still running; the broker redelivers their messages"

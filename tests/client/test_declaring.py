@@ -156,8 +156,8 @@ def test_wire_channels_are_reused_and_running_out_names_the_mend(connect, url, q
         with connection.channel() as channel:
             channel.get(queue)
     with pytest.raises(amqpg.ChannelError, match=r"all 4 wire channels.*close those"):
-        for _ in range(5):
-            connection.channel().get(queue)
+        for channel in [connection.channel() for _ in range(5)]:
+            channel.get(queue)
 
 
 def test_a_name_cannot_forge_a_log_line():
