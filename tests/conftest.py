@@ -6,6 +6,7 @@ monkey.patch_all()
 
 import contextlib
 import os
+import signal
 import uuid
 
 import gevent
@@ -17,6 +18,9 @@ from tests.support.rabbitmq import RabbitMQ
 
 # pytest-timeout raises in whichever greenlet is running. This carries it on to the test's.
 gevent.get_hub().SYSTEM_ERROR += (pytest.fail.Exception,)
+
+# A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     workers.use_native_locks()
