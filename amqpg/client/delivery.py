@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from amqpg.client.channel import Channel
     from amqpg.client.wiring import Wiring
 
-ACK, REQUEUE, REJECT = 0, 1, 2
+ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE = 0, 1, 2, 3
 
 
 class Delivery(Message):
@@ -58,8 +58,8 @@ class Delivery(Message):
         return self._intake.settle(self.tag, REQUEUE if requeue else REJECT)
 
     def reject(self, requeue: bool = False) -> bool:
-        """`nack`, with the other default."""
-        return self.nack(requeue)
+        """Like `nack`, but a quorum queue counts a requeue against its delivery limit."""
+        return self._intake.settle(self.tag, REJECT_AND_REQUEUE if requeue else REJECT)
 
     def reply(
         self,
@@ -136,8 +136,10 @@ class Intake(Listener):
             return
         if how == ACK:
             frame = frame_ack(wire.number, tag)
+        elif how == REQUEUE:  # RabbitMQ 4.3 drops what is rejected too often, not what is nacked
+            frame = methods.BasicNack(tag, requeue=True).frame(wire.number)
         else:
-            frame = methods.BasicReject(tag, how == REQUEUE).frame(wire.number)
+            frame = methods.BasicReject(tag, how == REJECT_AND_REQUEUE).frame(wire.number)
         wire.session.transport.write(frame)
         self._unwritten -= 1
         if self._is_retiring and not self._unwritten:

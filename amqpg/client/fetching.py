@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from amqpg.client.telemetry import instruments
 from amqpg.client.topology import Queue, name_of
 from amqpg.client.waiting import FOREVER, Changes, Expired
 from amqpg.codec import methods
-from amqpg.errors import ConnectionLost, Timeout
+from amqpg.errors import AccessRefused, ConnectionLost, Timeout
 from amqpg.net.hub import seconds_until
 
 if TYPE_CHECKING:
@@ -65,7 +66,9 @@ class Getter:
             intake.listen()
             wiring.check_open(intake.wire)
         elif intake.is_holding:  # a 404 here would redeliver what other callers hold
-            wiring.line.request(session, methods.QueueDeclare(queue=name, passive=True), deadline)
+            look = methods.QueueDeclare(queue=name, passive=True)
+            with suppress(AccessRefused):  # a user may be allowed to read what it may not look at
+                wiring.line.request(session, look, deadline)
         if not seconds_until(deadline):
             raise Expired
         reply = intake.wire.request(methods.BasicGet(queue=name))

@@ -6,6 +6,7 @@ import pytest
 from gevent.event import Event
 
 import amqpg
+from amqpg.codec.methods import BasicNack, BasicReject, QueueDeclare
 
 
 class Gate:
@@ -121,6 +122,21 @@ def test_manual_deliveries_are_settled_once_later_from_anywhere(
     assert eventually(lambda: take(queue)) == ["requeued"]
 
 
+def test_only_a_reject_tells_the_broker_that_a_delivery_failed(
+    proxy, proxied, queue, fill, ready, eventually
+):
+    fill(queue, ["rejected", "nacked", "never started"])
+    deliveries = proxied.deliveries(queue)
+    rejected, nacked = next(deliveries), next(deliveries)
+    eventually(lambda: b"never started" in proxy.received)
+    proxied.declare_queue(queue)
+    proxied.connection.drain()
+    assert rejected.reject(requeue=True) and nacked.nack()
+    eventually(lambda: ready(queue) == 3)
+    said = [BasicReject(1, True), BasicNack(2, False, True), BasicNack(3, False, True)]
+    assert all(method.encode() in proxy.sent for method in said)
+
+
 def test_a_handler_may_settle_for_itself(channel, queue, fill, eventually):
     seen = []
     consumer = channel.consume(queue, lambda each: seen.append(each.reject()), concurrency=1)
@@ -202,6 +218,17 @@ def test_get_on_a_missing_queue_redelivers_nobody_elses_message(channel, queue, 
     with pytest.raises(amqpg.NotFound):
         channel.get(name())
     assert channel.get(queue) is None
+
+
+def test_get_needs_no_permission_to_look_at_the_queue(channel, queue, fill, monkeypatch):
+    # RabbitMQ 4.3.0 refuses a passive declare to a user who may only read. Any version refuses
+    # this declare with the same code.
+    fill(queue, ["held", "next"])
+    frame, refused = QueueDeclare.frame, QueueDeclare(queue="amq.reserved")
+    with monkeypatch.context() as patch:
+        patch.setattr(QueueDeclare, "frame", lambda method, number: frame(refused, number))
+        held = channel.get(queue)
+        assert channel.get(queue).text == "next" and held.ack()
 
 
 def test_deliveries_end_when_idle_and_can_still_be_settled(channel, queue, fill, take):
