@@ -4,8 +4,9 @@ A return carries no tag, but it comes before its message's confirm. So returns w
 confirm asks for one with the same exchange, routing key, body and properties. Messages that are
 alike in all four are interchangeable, and the count of failures among them is exact.
 
-A broker's plugin may change the properties. If a return then fits several messages equally badly,
-all of them are `Unconfirmed`: a dropped message is never reported as confirmed.
+A return has lost its BCC, and a broker's plugin may change the other properties. If it then fits
+several messages that differ, all of them are `Unconfirmed`: a dropped message is never reported as
+confirmed.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from collections import Counter
 from amqpg.client.confirmation import Publish
 from amqpg.codec.content import encode_route
 from amqpg.codec.properties import decode_header, encode_header
+from amqpg.codec.tables import encode_table
 from amqpg.errors import Error, Nacked, Unroutable
 
 DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
@@ -23,12 +25,14 @@ DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 class _Lookalikes:
     """The open publishes that share a route and a body, counted by their properties."""
 
-    __slots__ = ("key", "open", "returned", "in_doubt_below")
+    __slots__ = ("key", "open", "returned", "bcc", "in_doubt_below")
 
     def __init__(self, key: tuple[bytes, bytes]) -> None:
         self.key = key
         self.open: Counter[bytes] = Counter()
         self.returned: Counter[bytes] = Counter()
+        #: The BCC that those with the same properties share; None if they differ in it.
+        self.bcc: dict[bytes, bytes | None] = {}
         self.in_doubt_below = 0
 
 
@@ -54,8 +58,8 @@ class Confirms:
         group = self._groups.get((encode_route(exchange, routing_key, True), body))
         if group is None:
             return
-        properties = _comparable(header) if len(group.open) > 1 else next(iter(group.open))
-        if properties in group.open:
+        properties = _comparable(header)[0] if len(group.open) > 1 else next(iter(group.open))
+        if group.bcc.get(properties) is not None:
             group.returned[properties] += 1
         else:
             group.in_doubt_below = self._next_tag
@@ -63,9 +67,12 @@ class Confirms:
     def _sort(self) -> None:
         for tag in range(max(self._unsorted_tag, self._oldest_tag), self._next_tag):
             if message := self.messages.get(tag):
-                key, properties = (message.route, message.body), _comparable(message.header)
+                key = message.route, message.body
+                properties, bcc = _comparable(message.header)
                 group = self._groups.get(key) or self._groups.setdefault(key, _Lookalikes(key))
                 group.open[properties] += 1
+                if group.bcc.setdefault(properties, bcc) != bcc:
+                    group.bcc[properties] = None
                 self._sorted[tag] = group, properties
         self._unsorted_tag = self._next_tag
 
@@ -97,7 +104,7 @@ class Confirms:
         group, properties = self._sorted.pop(tag)
         group.open[properties] -= 1
         if not group.open[properties]:
-            del group.open[properties]
+            del group.open[properties], group.bcc[properties]
         if not group.open:
             del self._groups[group.key]
         if acked and properties in group.returned:
@@ -107,15 +114,18 @@ class Confirms:
             mend = "bind a queue for it, or pass mandatory=False"
             return Unroutable(f"no queue took {message.describe()}; {mend}")
         if tag < group.in_doubt_below:
-            return message.failure("the broker returned it, or one like it, changed", None)
+            return message.failure("the broker returned it, or one just like it", None)
         return None
 
 
-def _comparable(header: bytes) -> bytes:
-    """Without what every broker changes: BCC, the headers' encoding, a direct reply address."""
+def _comparable(header: bytes) -> tuple[bytes, bytes]:
+    """The properties without what every broker changes; and, apart, the BCC that it removes.
+
+    It also changes the headers' encoding and a direct reply address.
+    """
     size, properties = decode_header(header)
     headers = properties.headers or {}
     properties.headers = {name: headers[name] for name in sorted(headers) if name != "BCC"}
     if (properties.reply_to or "").startswith(DIRECT_REPLY_TO):
         properties.reply_to = DIRECT_REPLY_TO
-    return encode_header(size, properties)
+    return encode_header(size, properties), encode_table({"BCC": headers.get("BCC")})

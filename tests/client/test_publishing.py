@@ -193,6 +193,27 @@ def test_a_return_whose_properties_the_broker_changed_is_never_taken_for_a_confi
         assert [outcome(each) for each in confirmations] == expected
 
 
+def test_a_return_that_only_bcc_could_place_is_never_taken_for_a_confirm():
+    def returned(**properties):
+        header = encode_header(1, amqpg.Properties(delivery_mode=2, **properties))
+        return BasicReturn(312, "NO_ROUTE", "", "q"), encode_content(1, header, b".", 4096)
+
+    with Puppet() as puppet, amqpg.Connection(puppet.url) as connection:
+        channel = connection.channel()
+
+        def outcomes(*identities):
+            confirmations = [
+                channel.publish_nowait("", "q", b".", headers={"BCC": [bcc]}, message_id=identity)
+                for bcc, identity in zip(["routed", "dropped"], identities, strict=True)
+            ]
+            puppet.await_publishes(2)
+            puppet.say(*returned(message_id=identities[1]), BasicAck(0, True))
+            return [outcome(each) for each in confirmations]
+
+        assert outcomes(None, None) == [amqpg.Unconfirmed] * 2
+        assert outcomes("1", "2") == [None, amqpg.Unroutable]
+
+
 @pytest.mark.parametrize("nonsense", [b"\x09" * 20, BasicQosOk(), b"\x03\0\x01\0\0\0\0\xce"])
 def test_a_broker_that_breaks_the_protocol_is_dropped(nonsense):
     with Puppet() as puppet, amqpg.Connection(puppet.url) as connection:
