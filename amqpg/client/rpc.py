@@ -17,6 +17,7 @@ from amqpg.client.waiting import Changes
 from amqpg.client.wire import Wire
 from amqpg.codec import methods
 from amqpg.errors import Closed, ConnectionLost, Error, Timeout, Unconfirmed
+from amqpg.net.hub import seconds_until
 
 if TYPE_CHECKING:
     from amqpg.client.wiring import Wiring
@@ -53,24 +54,24 @@ class Caller(Publisher):
         call, identity = _Call(), uuid.uuid4().hex
         expiration = min(seconds, _LONGEST_EXPIRATION)
         properties.update(reply_to=DIRECT_REPLY_TO, correlation_id=identity, expiration=expiration)
+        cut_by: BaseException | None
         try:
             self._calls[identity] = call
             wire = self.publish(exchange, routing_key, body, properties, True, seconds, True).wire
             assert wire is not None
             call.changes.wait(lambda: call.reply or wire.error, deadline)
-        except Unconfirmed:
-            if call.reply is None:  # a reply is as good as a confirm
-                raise
-            return call.reply
+            cut_by = wire.error
+        except Unconfirmed as error:  # a caller awaits the reply, and the confirm is no matter
+            cut_by = error if seconds_until(deadline) else None
         finally:
             self._calls.pop(identity, None)
         if call.reply is not None:
             return call.reply
         request = f"the call to exchange {exchange!r} with routing key {routing_key!r}"
-        if wire.error is None:
+        if cut_by is None:
             raise Timeout(f"{request} got no reply within {seconds:g} s")
-        kind = Closed if isinstance(wire.error, Closed) else ConnectionLost
-        raise kind(f"{request} was sent, but no reply can come: {wire.error}") from wire.error
+        kind = Closed if self._wiring.is_shut else ConnectionLost
+        raise kind(f"{request} was sent, but no reply can come: {cut_by}") from cut_by
 
     def set_up(self, wire: Wire) -> None:
         Publisher.set_up(self, wire)

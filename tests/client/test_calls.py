@@ -20,7 +20,7 @@ def test_many_calls_in_flight_each_get_their_own_reply(proxied, channel, queue, 
 
 def test_the_request_expires_with_the_call(channel, queue, ready, eventually):
     channel.publish("", queue, expiration=0)  # connects
-    with pytest.raises((amqpg.Timeout, amqpg.Unconfirmed)):
+    with pytest.raises(amqpg.Timeout):
         channel.call("", queue, timeout=0.2)
     eventually(lambda: ready(queue) == 0)
 
@@ -53,8 +53,7 @@ def test_a_request_that_goes_nowhere_fails_at_once(channel, name):
 def test_a_drop_fails_the_call_at_once_and_the_next_works(proxy, connect, channel, queue):
     caller, asked = connect(proxy.url, republish_unconfirmed=True).channel(), Event()
     channel.consume(queue, lambda each: each.reply("yes") if each.body else asked.set())
-    errors = (amqpg.ConnectionLost, amqpg.Unconfirmed)
-    call = gevent.spawn(pytest.raises, errors, caller.call, "", queue, timeout=600)
+    call = gevent.spawn(pytest.raises, amqpg.ConnectionLost, caller.call, "", queue, timeout=600)
     asked.wait()
     proxy.cut()
     call.get(timeout=10)
@@ -62,11 +61,27 @@ def test_a_drop_fails_the_call_at_once_and_the_next_works(proxy, connect, channe
 
 
 def test_a_close_fails_the_call(channel, queue, ready, eventually):
-    errors = (amqpg.Closed, amqpg.Unconfirmed)
     caller = channel.connection.channel()
-    call = gevent.spawn(pytest.raises, errors, caller.call, "", queue, timeout=600)
+    call = gevent.spawn(pytest.raises, amqpg.Closed, caller.call, "", queue, timeout=600)
     eventually(lambda: ready(queue))
     caller.close()
+    call.get(timeout=10)
+
+
+@pytest.mark.parametrize("error", [amqpg.Timeout, amqpg.ConnectionLost, amqpg.Closed])
+def test_a_call_fails_the_same_way_before_its_confirm(
+    proxy, proxied, queue, ready, eventually, error
+):
+    with pytest.raises(amqpg.Unroutable):
+        proxied.call("", "nowhere")  # connects
+    proxy.hold("down")
+    timeout = 0.2 if error is amqpg.Timeout else 600
+    call = gevent.spawn(pytest.raises, error, proxied.call, "", queue, timeout=timeout)
+    eventually(lambda: call.ready() or ready(queue))
+    if error is amqpg.ConnectionLost:
+        proxy.cut()
+    elif error is amqpg.Closed:
+        proxied.close(timeout=0)
     call.get(timeout=10)
 
 
