@@ -37,6 +37,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -257,6 +258,7 @@ def traced(peer: _Peer, queue: str, delivery: Message) -> Iterator[Span]:
 
 # While no provider is set, the public getters search os.environ on every call, which costs a
 # good part of a publish. So watch the two variables that they read, and call them on a change.
+# The variables are private: without them every message pays for the getters, and that is all.
 _TRACE_STATE = trace.get_tracer_provider.__globals__
 _METRICS_STATE = metrics.get_meter_provider.__globals__
 _UNKNOWN = object()
@@ -278,17 +280,23 @@ def _adopt_providers() -> Instruments | None:
     global _seen
     # Read before the getters, so that a provider set meanwhile shows as another change.
     tracers, meters = _TRACE_STATE.get("_TRACER_PROVIDER"), _METRICS_STATE.get("_METER_PROVIDER")
-    tracer = trace.get_tracer_provider().get_tracer("amqpg", schema_url=_SCHEMA)
-    meter: metrics.Meter = metrics.NoOpMeter("amqpg")
-    provider = metrics.get_meter_provider()
-    if _METRICS_STATE.get("_METER_PROVIDER", _UNKNOWN) is not None:
-        meter = provider.get_meter("amqpg", schema_url=_SCHEMA)
-    tracing = not isinstance(tracer, trace.ProxyTracer | trace.NoOpTracer)
-    current = None
-    if tracing or not isinstance(meter, metrics.NoOpMeter):
-        current = Instruments(tracer if tracing else None, meter)
+    current = _instruments_of(trace.get_tracer_provider(), metrics.get_meter_provider())
     _seen = (tracers, meters, current)
     return current
+
+
+@lru_cache(maxsize=1)
+def _instruments_of(
+    tracers: trace.TracerProvider, meters: metrics.MeterProvider
+) -> Instruments | None:
+    tracer = tracers.get_tracer("amqpg", schema_url=_SCHEMA)
+    meter: metrics.Meter = metrics.NoOpMeter("amqpg")
+    if not type(meters).__module__.startswith(metrics.__name__):  # the API's own record nothing
+        meter = meters.get_meter("amqpg", schema_url=_SCHEMA)
+    tracing = not isinstance(tracer, trace.ProxyTracer | trace.NoOpTracer)
+    if tracing or not isinstance(meter, metrics.NoOpMeter):
+        return Instruments(tracer if tracing else None, meter)
+    return None
 
 
 def _extract(headers: Mapping[Any, Any] | None, into: context.Context) -> context.Context:

@@ -3,6 +3,7 @@
 import pytest
 
 import amqpg
+from amqpg.client import telemetry
 from tests.support.scripts import Script
 from tests.support.telemetry import Metrics, Spans
 
@@ -112,3 +113,18 @@ def test_a_meter_provider_set_after_connecting_is_picked_up_and_adds_no_header(
     with Script(tmp_path, source, mode="patched", url=url, queue=queue) as script:
         assert script.finish() == ["1"]
     assert [channel.get(queue).headers for _ in range(2)] == [{}, {}]
+
+
+def test_while_off_it_asks_opentelemetry_nothing(monkeypatch):
+    assert telemetry.instruments() is None
+    monkeypatch.delattr("opentelemetry.trace.get_tracer_provider")
+    assert telemetry.instruments() is None
+
+
+def test_it_does_not_depend_on_opentelemetrys_private_names(monkeypatch):
+    monkeypatch.setattr(telemetry, "_TRACE_STATE", {})
+    monkeypatch.setattr(telemetry, "_METRICS_STATE", {})
+    monkeypatch.setattr(telemetry, "_seen", telemetry._seen)
+    assert telemetry.instruments() is None
+    Metrics(monkeypatch)
+    assert telemetry.instruments() is telemetry.instruments() is not None
