@@ -24,6 +24,7 @@ gunicorn reads every global of a configuration module: name none after one of it
 from __future__ import annotations
 
 import inspect
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -70,10 +71,30 @@ def in_each_worker(job: _J) -> _J:
             f"a Consumer, such as `lambda: channel.consume(...)`; got {type(job).__name__}"
         )
     if job not in _jobs:
+        if not _jobs:
+            _report_missing_hooks()
         _jobs.append(job)
         if _crew is not None:
             _crew.add(job)
     return job
+
+
+def _report_missing_hooks() -> None:
+    """If it is gunicorn that is loading the application, look at its configuration."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "gunicorn.app.base":
+        frame = frame.f_back
+    config = getattr(frame.f_locals.get("self"), "cfg", None) if frame else None
+    for hook, effect in (("post_worker_init", "start"), ("worker_exit", "drain")):
+        if config is not None and getattr(config, hook).__module__ == "gunicorn.config":
+            logging.getLogger("gunicorn.error").error(
+                "amqpg: nothing will %s the jobs of in_each_worker, because gunicorn has no %s "
+                "hook; run it with `-c python:amqpg.gunicorn`, or import the hooks from "
+                "amqpg.gunicorn in your configuration file",
+                effect,
+                hook,
+            )
+            return
 
 
 def post_worker_init(worker: Any) -> None:

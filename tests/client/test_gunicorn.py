@@ -167,7 +167,7 @@ def test_sigterm_drains_handlers_and_requests_side_by_side(gunicorn, url, channe
         assert web.handled == {"slow-job"}
         assert web.who("service started") == web.who("service stopped") == [worker]
         assert web.who("given over a minute to stop: True") == [worker]
-        assert "still busy" not in web.log
+        assert "amqpg:" not in web.log
         assert "Traceback" not in web.log
     assert [delivery.text for delivery in iter(lambda: channel.get(queue), None)] == [
         "slow-request"
@@ -238,6 +238,20 @@ def test_a_config_file_of_ones_own_drains_a_worker_that_max_requests_retires(
         assert web.who("handled slow-job") == web.who("service stopped") == [first]
         assert "forgetful returned NoneType" in web.log
         assert web.who("forgetful started").count(first) == 1
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize(
+    ("hooks", "flags", "effect"),
+    [("worker_int", [], "start"), ("post_worker_init", ["--preload"], "drain")],
+    ids=["start", "drain"],
+)
+def test_a_missing_hook_is_reported(gunicorn, url, tmp_path, hooks, flags, effect):
+    config = tmp_path / "own.conf.py"
+    config.write_text(f"from amqpg.gunicorn import {hooks}\n")
+    with gunicorn(url, "-c", config, *flags) as web:
+        assert web.get("health") == 200
+        assert web.log.count(f"nothing will {effect} the jobs") == 1
 
 
 @pytest.mark.parametrize("kind", ["memory"])
