@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
@@ -16,10 +15,6 @@ from amqpg.cli.terminal import log_to_stderr
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PREFETCH = 200
-#: Up to so many messages are fetched one by one. A subscription is quicker, but it is sent more
-#: than it wants, and those go back marked as redelivered.
-_FEW = 1000
 _POLL_INTERVAL = 0.1
 
 
@@ -52,41 +47,25 @@ def connected(url: str, timeout: float) -> Iterator[amqpg.Channel]:
     """A channel that does not outlive a drop: whoever ran the command decides on a second try."""
     log_to_stderr("critical")  # what the client would log, it also raises
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    troubles: list[amqpg.Error] = []
-
-    def give_up(_: object, error: amqpg.Error) -> None:
-        troubles.append(error)
-        connection.request_stop()
-
     connection = amqpg.Connection(
         url,
         name=f"amqpg {click.get_current_context().info_name}",
         reconnect=False,
         timeout=timeout,
         connect_timeout=min(timeout, 10.0),
-        on_consumer_error=give_up,
     )
     with connection:
         yield connection.channel()
-    if troubles:
-        raise troubles[0]
 
 
 def take(
-    channel: amqpg.Channel, queue: str, count: int | None, idle_timeout: float | None
-) -> Generator[amqpg.Delivery, None, None]:
-    """Up to `count` deliveries. Settle them before asking for one more than that."""
-    if count is not None and count <= _FEW:
-        source = fetch(channel, queue, idle_timeout)
-    else:
-        source = channel.deliveries(queue, idle_timeout=idle_timeout, prefetch=PREFETCH)
-    with closing(source):
-        yield from islice(source, count)
-
-
-def fetch(
     channel: amqpg.Channel, queue: str, idle_timeout: float | None
-) -> Generator[amqpg.Delivery, None, None]:
+) -> Iterator[amqpg.Delivery]:
+    """Deliveries, until the queue has been empty for `idle_timeout` seconds.
+
+    A subscription would be quicker, but its end deletes an auto-delete queue with all that it
+    holds, and AMQP has no way to ask whether a queue is one.
+    """
     last = time.monotonic()
     while True:
         if (delivery := channel.get(queue)) is not None:

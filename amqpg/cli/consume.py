@@ -7,7 +7,7 @@ import json
 import math
 import os
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import fields
 from datetime import datetime
 from decimal import Decimal
@@ -19,7 +19,6 @@ import click
 import amqpg
 from amqpg.cli.connecting import (
     connected,
-    fetch,
     queue_name,
     seconds_option,
     take,
@@ -40,7 +39,8 @@ _PROPERTIES = [field.name for field in fields(amqpg.Properties) if field.name !=
 @click.option(
     "--peek",
     is_flag=True,
-    help=f"Show the first --count ({_PEEK_COUNT}) and put them back, marked as redelivered.",
+    help=f"Show the first --count ({_PEEK_COUNT}) and put them back, marked as redelivered. "
+    "That counts toward a quorum queue's delivery limit.",
 )
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 @url_option
@@ -63,17 +63,16 @@ def consume(
         raise Failure("standard output is closed, so messages would be lost")
     with connected(url, timeout) as channel, suppress(KeyboardInterrupt):
         waiting = channel.declare_queue(queue, passive=True).message_count
-        if peek:  # by get, since the end of a subscription would delete an auto-delete queue
-            for delivery in islice(fetch(channel, queue, idle_timeout or 0), count or _PEEK_COUNT):
+        if peek:
+            for delivery in islice(take(channel, queue, idle_timeout or 0), count or _PEEK_COUNT):
                 _write(delivery)
             if count is None and waiting > _PEEK_COUNT:
                 click.echo(f"showed {_PEEK_COUNT} of {waiting}; --count shows more", err=True)
             return
-        with closing(take(channel, queue, count, idle_timeout)) as deliveries:
-            for delivery in deliveries:
-                _write(delivery)
-                if not delivery.ack():
-                    raise Failure("lost the broker before an ack; that message will come again", 3)
+        for delivery in islice(take(channel, queue, idle_timeout), count):
+            _write(delivery)
+            if not delivery.ack():
+                raise Failure("lost the broker before an ack; that message will come again", 3)
 
 
 def _write(delivery: amqpg.Delivery) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import click
 
 import amqpg
 from amqpg.cli.connecting import (
-    PREFETCH,
     connected,
     declare_if_missing,
     queue_name,
@@ -21,10 +21,7 @@ from amqpg.cli.connecting import (
 )
 from amqpg.cli.terminal import Failure, counted, progress
 
-#: Below the prefetch, or the broker would wait for acks while we wait for deliveries.
-_WINDOW = PREFETCH // 2
-#: After so many seconds without a delivery, the rest has expired or gone to other consumers.
-_PATIENCE = 2.0
+_WINDOW = 100
 
 
 @click.command()
@@ -93,17 +90,16 @@ class _Mover:
         self.moved = 0
 
     def run(self, channel: amqpg.Channel, source: str, total: int) -> None:
-        with closing(take(channel, source, total, _PATIENCE)) as deliveries:
-            try:
-                for number, delivery in enumerate(deliveries, 1):
-                    copy = self._channel.publish_copy_nowait(delivery, "", self._destination)
-                    self._open.append((delivery, copy))
-                    self._settle(_WINDOW)
-                    if self._failure or number == total:
-                        break
-            except (amqpg.Error, KeyboardInterrupt) as error:
-                self._failure = error
-            self._settle(0)  # now, since closing the stream requeues what is unsettled
+        try:
+            for delivery in islice(take(channel, source, idle_timeout=0), total):
+                copy = self._channel.publish_copy_nowait(delivery, "", self._destination)
+                self._open.append((delivery, copy))
+                self._settle(_WINDOW)
+                if self._failure:
+                    break
+        except (amqpg.Error, KeyboardInterrupt) as error:
+            self._failure = error
+        self._settle(0)
         if self._failure:
             reason = str(self._failure) or "interrupted"
             outcome = f"{counted(self.moved, 'message')} moved; the rest is still in {source!r}"

@@ -17,13 +17,19 @@ def test_a_count_takes_so_many_and_does_not_touch_the_rest(cli, filled, drain):
     assert [(d.text, d.redelivered) for d in drain(queue)] == [("2", False), ("3", False)]
 
 
-def test_a_large_count_and_an_idle_timeout_share_the_queue_exactly(cli, filled, depth, eventually):
-    queue = filled(1500)
-    first, _ = cli("consume", queue, "--count", 1200)
-    eventually(lambda: depth(queue) == 300)
-    rest, _ = cli("consume", queue, "--idle-timeout", 2)
-    assert bodies(first + rest) == [str(number) for number in range(1500)]
+def test_an_idle_timeout_takes_all_and_leaves_an_auto_delete_queue(cli, filled, depth):
+    queue = filled(3, auto_delete=True)
+    assert bodies(cli("consume", queue, "--idle-timeout", 0.1)[0]) == ["0", "1", "2"]
     assert depth(queue) == 0
+
+
+def test_what_cannot_be_written_is_not_acked(spawn, url, filled, depth, eventually):
+    queue = filled(3, auto_delete=True)
+    with open(__file__, "rb") as read_only:
+        process = spawn("consume", queue, "--url", url, stdout=read_only)
+    assert process.wait(60) == 1
+    assert process.stderr.read().startswith(b"Error: cannot write")
+    eventually(lambda: depth(queue) == 3)
 
 
 def test_a_peek_leaves_everything_in_order(cli, filled, drain, depth, eventually):
@@ -52,34 +58,26 @@ def test_any_message_becomes_one_line_of_plain_json(cli, channel, filled):
     }
 
 
-def test_what_cannot_be_written_is_not_acked(spawn, url, filled, depth, eventually):
-    queue = filled(3)
-    with open(__file__, "rb") as read_only:
-        process = spawn("consume", queue, "--url", url, stdout=read_only)
-    assert process.wait(60) == 1
-    assert process.stderr.read().startswith(b"Error: cannot write")
-    eventually(lambda: depth(queue) == 3)
-
-
 @on_ours
 def test_a_kill_while_the_pipe_is_full_loses_nothing(
-    spawn, url, channel, filled, drain, eventually
+    spawn, url, server, channel, filled, drain, eventually
 ):
-    queue, sent = filled(), [str(number).ljust(20_000) for number in range(100)]
+    queue = filled(auto_delete=True)
+    sent = [str(number).ljust(20_000) for number in range(100)]
     for body in sent:
         channel.publish("", queue, body)
     process = spawn("consume", queue, "--url", url)
     out = process.stdout.readline()
     process.kill()
     out += process.stdout.read()
-    eventually(lambda: not channel.declare_queue(queue, passive=True).consumer_count)
+    eventually(lambda: "amqpg consume" not in [c["name"] for c in server.stats()["connections"]])
     written = bodies(out[: out.rindex(b"\n")])
     assert {*written, *(delivery.text for delivery in drain(queue))} == set(sent)
 
 
 @pytest.fixture
 def running(spawn, url, filled):
-    """A consumer without limits that has written its first message."""
+    """A `consume` without limits that has written its first message."""
     queue = filled(1)
     process = spawn("consume", queue, "--url", url)
     assert bodies(process.stdout.readline()) == ["0"]

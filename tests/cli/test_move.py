@@ -16,9 +16,9 @@ def numbers(*bounds):
 
 
 def test_everything_moves_in_order(cli, filled, drain, depth):
-    source, destination = filled(1100), filled()
-    assert json.loads(cli("move", source, destination, "--json")[0])["moved"] == 1100
-    assert (texts(drain(destination)), depth(source)) == (numbers(1100), 0)
+    source, destination = filled(250), filled()
+    assert json.loads(cli("move", source, destination, "--json")[0])["moved"] == 250
+    assert (texts(drain(destination)), depth(source)) == (numbers(250), 0)
 
 
 def test_some_move_to_another_broker_with_their_properties(cli, channel, filled, drain):
@@ -44,7 +44,7 @@ def test_a_missing_destination_touches_nothing(cli, filled, drain):
 
 
 def test_what_the_destination_refuses_stays_in_the_source(cli, filled, drain, depth, eventually):
-    source = filled(1100)
+    source = filled(1100, auto_delete=True)
     destination = filled(arguments={"x-max-length": 150, "x-overflow": "reject-publish"})
     assert "150 messages moved" in cli("move", source, destination, code=1)[1]
     eventually(lambda: depth(source) == 950)
