@@ -78,8 +78,8 @@ def main() -> None:
     """Run an AMQP 0-9-1 broker, or work with the queues of any.
 
     \b
-    Try it:
-      amqpg serve --status-port 15672 &
+    Try it, in two terminals:
+      amqpg serve --status-port 15672
       amqpg publish --routing-key jobs --declare 'hello'
       amqpg consume jobs --count 1
 
