@@ -100,6 +100,7 @@ class Publish(Confirmation):
         "deadline",
         "is_wanted",
         "wire",
+        "_parked",
     )
 
     def __init__(
@@ -125,6 +126,7 @@ class Publish(Confirmation):
         self.is_wanted = is_wanted
         #: The wire that it was last written to. Until there is one, it has certainly not arrived.
         self.wire: Wire | None = None
+        self._parked: Signal | None = None
 
     def describe(self) -> str:
         key = read_short_string(self.route, 7 + self.route[6])
@@ -142,8 +144,7 @@ class Publish(Confirmation):
         return error
 
     def fail(self, reason: str, cause: Error | None = None) -> None:
-        if not self.done:
-            self.end(self.failure(reason, cause))
+        self.end(None if self.done else self.failure(reason, cause))
 
     def empty(self) -> int:
         """Let go of the bytes, which a kept confirmation would pin; return the room they took."""
@@ -151,13 +152,13 @@ class Publish(Confirmation):
         return self.size
 
     def end(self, error: Error | None) -> None:
-        """On the I/O hub. Only the first outcome counts."""
-        if self.done:
-            return
-        if error is not None:
+        """On the I/O hub. The first outcome counts; a later call only finishes a cut-short wake."""
+        if error is not None and not self.done:
             self._error = error
             self._outcomes.count_failure(self, error)
         self.done = True
+        if self._parked is not None:
+            self._parked.set()
         if self._waiters:
             self._wake()
 
@@ -167,9 +168,9 @@ class Publish(Confirmation):
 
     def park(self) -> None:
         """Wait on the I/O hub's own thread, where the publisher's timer stands in for ours."""
-        signal = Signal()
-        self._enlist(signal.set)
-        signal.park()
+        self._parked = Signal()
+        if not self.done:
+            self._parked.park()
 
 
 class Outcomes:

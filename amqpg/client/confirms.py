@@ -91,13 +91,14 @@ class Confirms:
         return freed
 
     def _settle_one(self, tag: int, acked: bool) -> int:
-        message = self.messages.pop(tag, None)
+        message = self.messages.get(tag)
         if message is None:
             return 0
         error = self._claim_return(tag, message, acked) if tag in self._sorted else None
         if not acked:
             error = Nacked(f"the broker refused {message.describe()}; a queue may be full")
         message.end(error)
+        del self.messages[tag]  # last, so that the drop after a Ctrl-C still finds it
         return message.empty()
 
     def _claim_return(self, tag: int, message: Publish, acked: bool) -> Error | None:

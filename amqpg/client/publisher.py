@@ -249,8 +249,9 @@ class Publisher(Listener):
             wire.session.exchanges.intersection_update([""])  # one of them may be what has gone
             self.sockets.events.log(logging.WARNING, "a publish was refused: %s", error)
         # Sending again what made the broker close the wire would only close the next one.
-        if not (self._republish and isinstance(error, ConnectionLost)):
-            for message in written:
+        is_resent = self._republish and isinstance(error, ConnectionLost)
+        for message in written:
+            if message.done or not is_resent:
                 message.fail(str(error), error)
         self.queue.put_back(written)
         self.review()

@@ -355,6 +355,9 @@ class Sockets:
     def stop_retrying(self) -> None:
         """The start of a close: an outage, now or later, is the end."""
         self._is_closing = True
+        for link in self._links:
+            if link.session is not None:  # Ctrl-C may have cancelled a flush that was due
+                link.session.transport.flush()
         if any(self.is_down(link) for link in self._links):
             self._stop(Closed(f"the connection was closed during an outage: {self.trouble()}"))
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any
 
-from greenlet import getcurrent
+from greenlet import getcurrent, greenlet
 
 from amqpg.net.hub import Signal, let_others_run, native_rlock, seconds_until, spawn_worker
 
@@ -20,6 +20,7 @@ log = logging.getLogger("amqpg")
 #: How long a worker whose items never yield may keep the hub from its sockets.
 _TURN = 0.005
 _MOST_WAITING_LOGS = 10_000
+_RECOUNT = 0.1
 
 
 class Workers:
@@ -27,6 +28,7 @@ class Workers:
 
     __slots__ = (
         "backlog",
+        "_busy",
         "_count",
         "_idle",
         "_linger",
@@ -46,7 +48,7 @@ class Workers:
         self._lock = native_rlock()
         self._count = 0
         self._idle: list[Signal] = []
-        self._members: set[object] = set()
+        self._busy: set[greenlet] = set()
         self._vacated = Signal()
 
     def submit(self, item: Any) -> None:
@@ -66,7 +68,7 @@ class Workers:
 
     def is_inside(self) -> bool:
         """Whether the caller is one of these workers, which must not wait for itself."""
-        return getcurrent() in self._members
+        return getcurrent() in self._busy
 
     def release(self) -> None:
         """From now on, a worker with nothing to do ends."""
@@ -80,7 +82,11 @@ class Workers:
     def finish(self) -> None:
         """Release the workers, and wait until they have done every item."""
         self.release()
-        self._vacated.park()
+        # Ctrl-C can land between any two steps in this class, and leave a worker counted that is
+        # dead or will never wake. So go by who is at work, and not by the count alone.
+        while not self._vacated.wait(_RECOUNT):
+            if not self.backlog and all(worker.dead for worker in self._busy.copy()):
+                return
 
     def disown(self) -> None:
         """In a forked child: do no more work, and trust no lock."""
@@ -102,13 +108,12 @@ class Workers:
                     self._count -= 1
 
     def _serve(self) -> None:
-        self._members.add(getcurrent())
         try:
             self._drain()
             while self._rest():
                 self._drain()
         finally:
-            self._members.discard(getcurrent())
+            self._busy.discard(getcurrent())
             with self._lock:
                 self._count -= 1
                 if self.backlog:
@@ -117,13 +122,14 @@ class Workers:
                     self._vacated.set()
 
     def _drain(self) -> None:
-        backlog = self.backlog
+        backlog, worker = self.backlog, getcurrent()
+        self._busy.add(worker)
         turn_ends = monotonic() + _TURN
         while backlog:
             try:
                 item = backlog.popleft()
             except IndexError:  # another thread was quicker
-                return
+                break
             try:
                 self._work(item)
             except Exception:
@@ -131,6 +137,7 @@ class Workers:
             if backlog and monotonic() > turn_ends:
                 let_others_run()
                 turn_ends = monotonic() + _TURN
+        self._busy.discard(worker)
 
     def _rest(self) -> bool:
         """Wait for more work; False if this worker should end."""

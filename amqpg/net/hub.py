@@ -58,15 +58,21 @@ class Signal:
     def set(self) -> None:
         """Wake every waiter. It never blocks or yields, so a signal handler may call it."""
         self._flag = True
+        # Waking twice does no harm. So a waiter is woken before it leaves the list, and a second
+        # call finishes what Ctrl-C cut short.
         while self._waiters:
             try:
-                io, waiter = self._waiters.pop(0)
+                io, waiter = entry = self._waiters[0]
             except IndexError:  # another thread took the last one
                 return
-            if io is None:
-                waiter.release()
-            else:
+            if io is not None:
                 io.call_soon(waiter.switch, None)
+            else:
+                try:
+                    waiter.release()
+                except RuntimeError:  # another thread released it
+                    pass
+            self._forget(entry)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it is set; False if `timeout` seconds pass first. Other greenlets run on."""
@@ -88,9 +94,7 @@ class Signal:
         else:
             waiter = Waiter(hub)
             io = _process.door_of(hub)
-            if (
-                io is None
-            ):  # a lasting door would keep the hub of a finished thread from being freed
+            if io is None:  # a lasting door would keep a finished thread's hub from being freed
                 io = guest = IOHub()
             if timeout >= 0:
                 timer = hub.loop.timer(timeout)
@@ -111,11 +115,14 @@ class Signal:
             if guest is not None:
                 guest.close()
             if not self._flag:
-                try:
-                    self._waiters.remove(entry)
-                except ValueError:  # `set` got there first
-                    pass
+                self._forget(entry)
         return self._flag
+
+    def _forget(self, entry: Any) -> None:
+        try:
+            self._waiters.remove(entry)
+        except ValueError:  # another thread got there first
+            pass
 
 
 class IOHub:

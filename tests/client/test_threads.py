@@ -222,3 +222,51 @@ def test_ctrl_c_in_the_middle_of_a_write_costs_a_reconnect_and_no_more(start):
     with start(source, "patched", republish_unconfirmed=True) as script:
         assert script.finish(tracebacks=True) == ["closed"]
         assert "KeyboardInterrupt" in script.errors
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+def test_wherever_ctrl_c_lands_in_the_bookkeeping_a_close_can_finish(start):
+    # Python runs signal handlers as a function starts and as a built-in returns. Each round
+    # interrupts the first such place that no earlier round did.
+    source = """
+        import gevent, itertools
+        logging.disable()
+        gevent.get_hub().exception_stream = None
+        files = ("workers.py", "confirms.py", "confirmation.py", "amqpg/net/hub.py", "transport.py")
+        places = set()
+
+        def interrupt(frame, event, arg):
+            if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files):
+                place = (frame.f_code, frame.f_lineno, frame.f_back and frame.f_back.f_code)
+                if place not in places and gevent.getcurrent().parent is not None:
+                    places.add(place)
+                    raise KeyboardInterrupt
+
+        for round in itertools.count():
+            connection = amqpg.Connection(URL, timeout=600)
+            channel, handled = connection.channel(), amqpg.Signal()
+            queue = channel.declare_queue()
+
+            def handle(delivery, channel=channel, handled=handled):
+                channel.publish("", "nowhere", mandatory=False)
+                if delivery.text == "last":
+                    handled.set()
+
+            consumer = channel.consume(queue, handle, concurrency=1)
+            channel.publish("", "nowhere", mandatory=False)
+            try:
+                sys.setprofile(interrupt)
+                for text in ("first", "second", "last"):
+                    channel.publish("", queue.name, text)
+                handled.wait(20)
+            except KeyboardInterrupt:
+                pass
+            sys.setprofile(None)
+            connection.close(timeout=20)
+            assert consumer.wait(0), places
+            if len(places) == round:
+                break
+        say(round > 40)
+    """
+    with start(source, "patched") as script:
+        assert script.finish() == ["True"]
