@@ -7,6 +7,7 @@ import json
 import math
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
 from datetime import datetime
@@ -40,7 +41,7 @@ _PROPERTIES = [field.name for field in fields(amqpg.Properties) if field.name !=
     "--peek",
     is_flag=True,
     help=f"Show the first --count ({_PEEK_COUNT}) and put them back, marked as redelivered. "
-    "That counts toward a quorum queue's delivery limit.",
+    "That may count toward a quorum queue's delivery limit.",
 )
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 @url_option
@@ -64,8 +65,7 @@ def consume(
     with connected(url, timeout) as channel, suppress(KeyboardInterrupt):
         waiting = channel.declare_queue(queue, passive=True).message_count
         if peek:
-            for delivery in islice(take(channel, queue, idle_timeout or 0), count or _PEEK_COUNT):
-                _write(delivery)
+            _peek(islice(take(channel, queue, idle_timeout or 0), count or _PEEK_COUNT))
             if count is None and waiting > _PEEK_COUNT:
                 click.echo(f"showed {_PEEK_COUNT} of {waiting}; --count shows more", err=True)
             return
@@ -73,6 +73,18 @@ def consume(
             _write(delivery)
             if not delivery.ack():
                 raise Failure("lost the broker before an ack; that message will come again", 3)
+
+
+def _peek(deliveries: Iterable[amqpg.Delivery]) -> None:
+    held = []
+    try:
+        for delivery in deliveries:
+            held.append(delivery)
+            _write(delivery)
+    finally:
+        # Closing would put them back too, but RabbitMQ 4.3 exempts a nack from the delivery limit.
+        for delivery in held:
+            delivery.nack()
 
 
 def _write(delivery: amqpg.Delivery) -> None:

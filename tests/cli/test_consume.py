@@ -4,6 +4,8 @@ from decimal import Decimal
 
 import pytest
 
+from amqpg.codec.methods import BasicNack
+
 on_ours = pytest.mark.parametrize("kind", ["memory"])
 
 
@@ -38,6 +40,13 @@ def test_a_peek_leaves_everything_in_order(cli, filled, drain, depth, eventually
     assert (bodies(out), err[:17]) == ([str(n) for n in range(100)], "showed 100 of 102")
     eventually(lambda: depth(queue) == 102)
     assert [delivery.text for delivery in drain(queue)] == [str(n) for n in range(102)]
+
+
+@on_ours
+def test_a_peek_gives_back_by_nack_which_newer_quorum_queues_do_not_count(run, proxy, filled):
+    run("consume", filled(2), "--peek", "--url", proxy.url)
+    assert BasicNack(1, requeue=True).encode() in proxy.sent
+    assert BasicNack(2, requeue=True).encode() in proxy.sent
 
 
 @on_ours
