@@ -118,7 +118,6 @@ def test_a_repeated_close_meets_no_reset(peer):
     peer.call(close)
     for _ in range(3):
         peer.send(close)
-    peer.socket.shutdown(socket.SHUT_WR)
     assert peer.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0
 
 
