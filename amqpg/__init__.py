@@ -1,6 +1,8 @@
 """An AMQP 0-9-1 client for gevent and for threads. The broker is in `amqpg.broker`.
 
 Importing this patches nothing, starts nothing and opens no socket.
+
+PYTEST_DONT_REWRITE: otherwise pytest, which finds our plugin, warns if this was imported first.
 """
 
 from importlib import import_module
