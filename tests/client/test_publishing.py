@@ -291,6 +291,17 @@ def test_an_exchange_deleted_behind_our_back_fails_what_was_written_and_the_wire
     assert take(queue) == ["after"]
 
 
+def test_a_publish_to_an_internal_exchange_names_the_refusal_and_the_wire_reopens(
+    channel, queue, name, take
+):
+    channel.declare_exchange(exchange := name(), internal=True)
+    with pytest.raises(amqpg.Unconfirmed, match="internal") as caught:
+        channel.publish(exchange, "")
+    assert isinstance(caught.value.__cause__, amqpg.AccessRefused)
+    channel.publish("", queue, "after")
+    assert take(queue) == ["after"]
+
+
 def test_without_confirms_a_publish_waits_for_no_answer(
     proxy, connect, queue, name, ready, eventually, caplog
 ):
