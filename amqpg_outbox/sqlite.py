@@ -18,7 +18,7 @@ from typing import Any
 import sqlalchemy as sa
 
 _RETRY_INTERVAL = 0.002
-_MAX_COURTESY = 0.05
+_MOST_TURNS_GIVEN = 25
 
 _waiting: set[int] = set()  # the ids of this process's connections that wait for a lock
 
@@ -34,9 +34,10 @@ def wait_cooperatively(engine: sa.Engine) -> None:
 
 def let_waiters_pass() -> None:
     """Call between transactions that follow each other too closely for a sleeper to get in."""
-    deadline = time.monotonic() + _MAX_COURTESY
     time.sleep(0)
-    while _waiting and time.monotonic() < deadline:
+    for _ in range(_MOST_TURNS_GIVEN):
+        if not _waiting:
+            return
         time.sleep(_RETRY_INTERVAL)
 
 

@@ -71,13 +71,14 @@ def open_transactions(engine):
 
 @on_servers
 def test_an_open_transaction_delays_nobody_and_its_lower_id_is_not_passed_over(shop, sink):
-    relay = shop.relay(sink)
-    sink.judge = lambda payload: {1: Refused("no"), 2: Undeliverable("none")}.get(payload)
+    relay = shop.relay(sink, retry_delays=[1000])
+    verdicts = dict.fromkeys(range(25), Refused("no")) | {25: Undeliverable("none")}
+    sink.judge = verdicts.get
     with shop.engine.connect() as slow, gevent.Timeout(20):
         shop.outbox.add(slow, "a", "first")
-        shop.add(*range(30))
+        shop.add(*range(50))
         shop.outbox.add(slow, "a", "last")
-        assert relay.run_once() == 28
+        assert relay.run_once() == 24
         slow.commit()
     assert relay.run_once() == 2
     assert set(sink.confirmed[-2:]) == {"first", "last"}
@@ -117,7 +118,7 @@ def test_a_backlog_that_the_statistics_do_not_know_is_read_once(shop, sink, even
 
     rows = [
         {"lane": lane_of(str(number % 40)), "event_id": "e", "event_type": "a"}
-        | {"payload": "0", "created_ms": 0}
+        | {"payload": "1" * 600, "created_ms": 0}
         for number in range(4000)
     ]
     with shop.engine.begin() as connection:

@@ -34,20 +34,28 @@ def test_handlers_that_yield_share_the_lock_with_the_relay_and_the_application(
 
 
 @on_our_broker
-def test_a_backlog_of_events_does_not_lock_the_application_out(shop, bus, eventually):
-    def handler(session, event):
-        gevent.sleep(0.005)
-        shop.record(session, event)
+def test_a_backlog_of_events_does_not_lock_the_application_out(shop, bus):
+    # A commit that is quick leaves no time in which a waiter would come by anyway.
+    sa.event.listen(shop.engine, "checkout", lambda raw, *_: raw.execute("PRAGMA synchronous=0"))
 
-    subscriber = shop.subscriber(bus, handler)
+    holding, handled = Event(), []
+
+    def handler(session, event):
+        holding.set()
+        gevent.sleep(0.003 + event.payload % 7 / 3000)
+        holding.clear()
+        handled.append(event)
+
+    subscriber = shop.subscriber(bus, handler, prefetch=200)
     subscriber.declare()
-    for number in range(100):
+    for number in range(200):
         bus.send(number)
     with subscriber:
-        eventually(shop.effects)
-        before = len(shop.effects())
-        shop.add("from the application")
-        assert len(shop.effects()) - before < 5
+        for _ in range(30):
+            assert holding.wait(30)
+            before = len(handled)
+            shop.add("from the application")
+            assert len(handled) - before <= 1
 
 
 def test_a_commit_waits_for_a_reader_that_yields(shop, sink):
