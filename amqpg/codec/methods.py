@@ -1,38 +1,25 @@
 """Every method of AMQP 0-9-1 with RabbitMQ's additions, each described once, in wire order."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from amqpg.codec.fields import Bit, Long, LongLong, LongStr, Octet, Short, ShortStr, Table
 from amqpg.codec.method import Method
-
-
-def _empty() -> Any:
-    return field(default_factory=dict)
-
-
-def _reserved(value: object) -> Any:
-    return field(default=value, kw_only=True, repr=False, compare=False)
-
-
-def _secret() -> Any:
-    return field(default=b"", repr=False)
 
 
 @dataclass
 class ConnectionStart(Method, name="connection.start", ids=(10, 10)):
     version_major: Octet = 0
     version_minor: Octet = 0
-    server_properties: Table = _empty()
+    server_properties: Table = field(default_factory=dict)
     mechanisms: LongStr = b""
     locales: LongStr = b""
 
 
 @dataclass
 class ConnectionStartOk(Method, name="connection.start-ok", ids=(10, 11)):
-    client_properties: Table = _empty()
+    client_properties: Table = field(default_factory=dict)
     mechanism: ShortStr = ""
-    response: LongStr = _secret()
+    response: LongStr = field(default=b"", repr=False)
     locale: ShortStr = ""
 
 
@@ -43,7 +30,7 @@ class ConnectionSecure(Method, name="connection.secure", ids=(10, 20)):
 
 @dataclass
 class ConnectionSecureOk(Method, name="connection.secure-ok", ids=(10, 21)):
-    response: LongStr = _secret()
+    response: LongStr = field(default=b"", repr=False)
 
 
 @dataclass
@@ -63,13 +50,13 @@ class ConnectionTuneOk(Method, name="connection.tune-ok", ids=(10, 31)):
 @dataclass
 class ConnectionOpen(Method, name="connection.open", ids=(10, 40)):
     virtual_host: ShortStr = ""
-    reserved: ShortStr = _reserved("")
-    reserved_2: Bit = _reserved(False)
+    reserved: ShortStr = field(default="", kw_only=True, repr=False)
+    reserved_2: Bit = field(default=False, kw_only=True, repr=False)
 
 
 @dataclass
 class ConnectionOpenOk(Method, name="connection.open-ok", ids=(10, 41)):
-    reserved: ShortStr = _reserved("")
+    reserved: ShortStr = field(default="", kw_only=True, repr=False)
 
 
 @dataclass
@@ -97,7 +84,7 @@ class ConnectionUnblocked(Method, name="connection.unblocked", ids=(10, 61)):
 
 @dataclass
 class ConnectionUpdateSecret(Method, name="connection.update-secret", ids=(10, 70)):
-    new_secret: LongStr = _secret()
+    new_secret: LongStr = field(default=b"", repr=False)
     reason: ShortStr = ""
 
 
@@ -108,12 +95,12 @@ class ConnectionUpdateSecretOk(Method, name="connection.update-secret-ok", ids=(
 
 @dataclass
 class ChannelOpen(Method, name="channel.open", ids=(20, 10)):
-    reserved: ShortStr = _reserved("")
+    reserved: ShortStr = field(default="", kw_only=True, repr=False)
 
 
 @dataclass
 class ChannelOpenOk(Method, name="channel.open-ok", ids=(20, 11)):
-    reserved: LongStr = _reserved(b"")
+    reserved: LongStr = field(default=b"", kw_only=True, repr=False)
 
 
 @dataclass
@@ -158,7 +145,7 @@ class AccessRequestOk(Method, name="access.request-ok", ids=(30, 11)):
 
 @dataclass
 class ExchangeDeclare(Method, name="exchange.declare", ids=(40, 10)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     exchange: ShortStr = ""
     type: ShortStr = ""
     passive: Bit = False
@@ -166,7 +153,7 @@ class ExchangeDeclare(Method, name="exchange.declare", ids=(40, 10)):
     auto_delete: Bit = False
     internal: Bit = False
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -176,7 +163,7 @@ class ExchangeDeclareOk(Method, name="exchange.declare-ok", ids=(40, 11)):
 
 @dataclass
 class ExchangeDelete(Method, name="exchange.delete", ids=(40, 20)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     exchange: ShortStr = ""
     if_unused: Bit = False
     no_wait: Bit = False
@@ -189,12 +176,12 @@ class ExchangeDeleteOk(Method, name="exchange.delete-ok", ids=(40, 21)):
 
 @dataclass
 class ExchangeBind(Method, name="exchange.bind", ids=(40, 30)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     destination: ShortStr = ""
     source: ShortStr = ""
     routing_key: ShortStr = ""
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -204,12 +191,12 @@ class ExchangeBindOk(Method, name="exchange.bind-ok", ids=(40, 31)):
 
 @dataclass
 class ExchangeUnbind(Method, name="exchange.unbind", ids=(40, 40)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     destination: ShortStr = ""
     source: ShortStr = ""
     routing_key: ShortStr = ""
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -219,14 +206,14 @@ class ExchangeUnbindOk(Method, name="exchange.unbind-ok", ids=(40, 51)):
 
 @dataclass
 class QueueDeclare(Method, name="queue.declare", ids=(50, 10)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     passive: Bit = False
     durable: Bit = False
     exclusive: Bit = False
     auto_delete: Bit = False
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -238,12 +225,12 @@ class QueueDeclareOk(Method, name="queue.declare-ok", ids=(50, 11)):
 
 @dataclass
 class QueueBind(Method, name="queue.bind", ids=(50, 20)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     exchange: ShortStr = ""
     routing_key: ShortStr = ""
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -253,11 +240,11 @@ class QueueBindOk(Method, name="queue.bind-ok", ids=(50, 21)):
 
 @dataclass
 class QueueUnbind(Method, name="queue.unbind", ids=(50, 50)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     exchange: ShortStr = ""
     routing_key: ShortStr = ""
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -267,7 +254,7 @@ class QueueUnbindOk(Method, name="queue.unbind-ok", ids=(50, 51)):
 
 @dataclass
 class QueuePurge(Method, name="queue.purge", ids=(50, 30)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     no_wait: Bit = False
 
@@ -279,7 +266,7 @@ class QueuePurgeOk(Method, name="queue.purge-ok", ids=(50, 31)):
 
 @dataclass
 class QueueDelete(Method, name="queue.delete", ids=(50, 40)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     if_unused: Bit = False
     if_empty: Bit = False
@@ -305,14 +292,14 @@ class BasicQosOk(Method, name="basic.qos-ok", ids=(60, 11)):
 
 @dataclass
 class BasicConsume(Method, name="basic.consume", ids=(60, 20)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     consumer_tag: ShortStr = ""
     no_local: Bit = False
     no_ack: Bit = False
     exclusive: Bit = False
     no_wait: Bit = False
-    arguments: Table = _empty()
+    arguments: Table = field(default_factory=dict)
 
 
 @dataclass
@@ -333,7 +320,7 @@ class BasicCancelOk(Method, name="basic.cancel-ok", ids=(60, 31)):
 
 @dataclass
 class BasicPublish(Method, name="basic.publish", ids=(60, 40)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     exchange: ShortStr = ""
     routing_key: ShortStr = ""
     mandatory: Bit = False
@@ -359,7 +346,7 @@ class BasicDeliver(Method, name="basic.deliver", ids=(60, 60)):
 
 @dataclass
 class BasicGet(Method, name="basic.get", ids=(60, 70)):
-    reserved: Short = _reserved(0)
+    reserved: Short = field(default=0, kw_only=True, repr=False)
     queue: ShortStr = ""
     no_ack: Bit = False
 
@@ -375,7 +362,7 @@ class BasicGetOk(Method, name="basic.get-ok", ids=(60, 71)):
 
 @dataclass
 class BasicGetEmpty(Method, name="basic.get-empty", ids=(60, 72)):
-    reserved: ShortStr = _reserved("")
+    reserved: ShortStr = field(default="", kw_only=True, repr=False)
 
 
 @dataclass

@@ -66,7 +66,7 @@ class Transport:
         with suppress(OSError):  # a peer that has gone already shows up in `read`
             self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self._loop: Any = gevent.get_hub().loop
-        self._readable = self._loop.io(self._socket.fileno(), _READ)
+        self._readable: Any = self._loop.io(self._socket.fileno(), _READ)
         self._writable = self._loop.io(self._socket.fileno(), _WRITE)
         self._heartbeats: Any = None
         self._reader: Any = None
@@ -101,7 +101,8 @@ class Transport:
         while True:
             if self._readable is None:
                 raise self.error or ConnectionAbortedError()
-            self._reader = reader = Waiter()
+            reader: Any = Waiter()
+            self._reader = reader
             self._readable.start(reader.switch, None)
             try:
                 reader.get()
