@@ -69,7 +69,7 @@ asyncio.run(main(*sys.argv[1:]))
 
 HEADERS = {
     "text": "é",
-    "numbers": [-1, 2**40, 1.5, Decimal("2.25")],
+    "numbers": [-1000, 2**40, 1.5, Decimal("2.25")],
     "table": {"yes": True, "nothing": None},
 }
 
