@@ -127,7 +127,8 @@ class Survey:
 
     def _read_manifest(self, logs: list[str]) -> manifest.Files | None:
         if manifest.NAME not in self._sizes:
-            if any(self._sizes[name] > len(FILE_HEADER) for name in logs):
+            # A crash during the very first start leaves at most an empty first segment.
+            if any(self._has_commits(name) or framing.number_of(name) > 1 for name in logs):
                 self.damage.append(Damage(manifest.NAME, 0, "the file is missing"))
             return None
         found, damaged_at = manifest.find_copies(self._read(manifest.NAME))
@@ -139,7 +140,15 @@ class Survey:
         for kind, body in found[1:]:
             self._apply(kind, body)
         self.next_id = self._deleted_below = files.next_id
+        # A segment is written to only once a manifest names it, so this is no leftover of a crash.
+        for name in logs:
+            if framing.number_of(name) > framing.number_of(files.head) and self._has_commits(name):
+                self.damage.append(Damage(manifest.NAME, 0, f"it is older than {name}"))
+                return None
         return files
+
+    def _has_commits(self, name: str) -> bool:
+        return self._sizes[name] > len(FILE_HEADER)
 
     def _replay(self, data: bytes, name: str) -> None:
         for span in framing.split_commits(data, framing.mark_of(name)):

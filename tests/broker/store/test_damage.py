@@ -79,6 +79,36 @@ def test_a_missing_file_stops_the_start(path, whole, which):
     assert salvage(path)[0] == {"q": {0: [BODIES[3:], BODIES[:3], BODIES][which]}}
 
 
+def test_an_outdated_manifest_stops_the_start_and_repair_keeps_the_newer_log(path, tmp_path):
+    with Driver(path) as driver:
+        driver.publish(b"old")
+    outdated = (path / "manifest").read_bytes()
+    with Driver(path) as driver:
+        driver.publish(b"new")
+        driver.publish(b"elsewhere", queue="other")
+    (path / "manifest").write_bytes(outdated)
+    before = files(path)
+    with pytest.raises(StoreDamaged, match=r"manifest is damaged .* older than 000000000002-"):
+        Driver(path)
+    assert files(path) == before
+    repair(path, tmp_path / "repaired")
+    with Driver(tmp_path / "repaired") as driver:
+        assert driver.bodies() == [b"old", b"new"]
+        assert driver.bodies("other") == [b"elsewhere"]
+
+
+def test_a_missing_manifest_is_noticed_though_the_log_is_empty(path):
+    with Driver(path) as driver:
+        driver.lane()
+    with Driver(path):  # the queue is now in the manifest alone
+        crashed = files(path)
+    (path / "manifest").unlink()
+    [head] = crashed.keys() - {"manifest"}
+    (path / head).write_bytes(crashed[head])
+    with pytest.raises(StoreDamaged, match=r"manifest is damaged .* missing"):
+        Driver(path)
+
+
 def test_a_sealed_segment_that_lost_whole_commits_stops_the_start(path, whole):
     sealed = logs(path)[0]
     data = sealed.read_bytes()
