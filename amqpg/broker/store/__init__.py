@@ -1,6 +1,6 @@
 """The log on disk. docs/storage.md gives the format and the ordering argument.
 
-- disk, paging: what the model calls: the store, and lanes that page
+- disk, paging, spill: what the model calls: the store, and lanes that page
 - journal, commit: group commit on the hub
 - upkeep, compaction: reclaiming space
 - catalog, ledger: what the log says: definitions, and each lane's live messages

@@ -139,7 +139,7 @@ class DiskStore(Store):
         return {
             "bytes": journal.segments.size,
             "files": len(journal.segments.ordered) + len(journal.segments.replaced),
-            "paged_messages": sum(lane.paged for lane in self._lanes),
+            "paged_messages": sum(lane.on_disk_only() for lane in self._lanes),
             "commits": journal.commits,
             "checkpoints": journal.upkeep.checkpoints,
             "compactions": journal.upkeep.compactions,

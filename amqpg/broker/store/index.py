@@ -70,6 +70,13 @@ class Index:
     def __init__(self) -> None:
         self.blocks: list[Slots] = []  # none is empty
 
+    def __contains__(self, position: int) -> bool:
+        at = bisect_left(self.blocks, position, key=_last_position)
+        if at == len(self.blocks):
+            return False
+        positions = self.blocks[at].positions
+        return positions[bisect_left(positions, position)] == position
+
     def extend(
         self, positions: Sequence[int], addresses: Sequence[int], lengths: Sequence[int]
     ) -> None:

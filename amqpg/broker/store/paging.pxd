@@ -15,8 +15,8 @@ cdef class PagedLane(Lane):
     cdef public Journal journal
     cdef public Ledger ledger
     cdef public long long paged
-    cdef object on_loaded, tail, load
-    cdef long long load_from, window, resident, reported, cursor, sealed_cursor
+    cdef object on_loaded, tail, load, spill
+    cdef long long load_from, window, resident, reported, cursor, sealed_cursor, requeued
     cdef long long settled_from, settled_to
     cdef bint touched, progressed
     cdef list unplaced, settled

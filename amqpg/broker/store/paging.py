@@ -8,6 +8,9 @@ New entries go to `fresh` while nothing lies behind it. At a seal, those that do
 allowance move to `tail` and are written, and once they are on the disk the tail is let go. So a
 transient message that is taken promptly is never written, and no message is out of reach while the
 disk is slow or full.
+
+When more has been requeued than a front may hold, the returned entries that the log has move to
+`spill`. They are read back into `returned` as their turn comes.
 """
 
 from __future__ import annotations
@@ -15,6 +18,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from heapq import heappush
+from operator import attrgetter
 
 from amqpg.broker.model.lane import Lane
 from amqpg.broker.model.message import Entry, Message
@@ -22,6 +27,7 @@ from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.ledger import Ledger
+from amqpg.broker.store.spill import Spill
 
 #: About what the objects of one entry take, beyond the bytes of its message.
 _ENTRY_OVERHEAD = 400
@@ -48,6 +54,8 @@ class PagedLane(Lane):
         "paged",
         "load_from",
         "load",
+        "spill",
+        "requeued",
         "window",
         "resident",
         "reported",
@@ -79,6 +87,10 @@ class PagedLane(Lane):
         self.load_from = 0
         #: What is being read, if anything.
         self.load: Slots | None = None
+        #: None while it would be empty.
+        self.spill: Spill | None = None
+        #: About the memory that `returned` has gained since the last spill.
+        self.requeued = 0
         #: How far to read ahead. It grows as the lane is consumed, so an idle one reads little.
         self.window = BUSY_MEMORY
         #: The memory that `fresh` takes, and how much of it the journal knows of.
@@ -121,6 +133,8 @@ class PagedLane(Lane):
         return recorded
 
     def peek(self) -> Entry | None:
+        if self.spill is not None and self._awaits_spill(self.spill):
+            return None
         if self.returned:
             return self.returned[0][1]
         if self.fresh:
@@ -131,7 +145,10 @@ class PagedLane(Lane):
         return self.tail[0] if self.tail else None
 
     def take(self) -> Entry | None:
+        if self.spill is not None and self._awaits_spill(self.spill):
+            return None
         if self.returned:
+            self.requeued = max(0, self.requeued - _cost(self.returned[0][1].message))
             return Lane.take(self)
         if self.fresh:
             entry = self.fresh.popleft()
@@ -155,6 +172,9 @@ class PagedLane(Lane):
 
     def put_back(self, entry: Entry) -> None:
         Lane.put_back(self, entry)
+        self.requeued += _cost(entry.message)
+        if self.requeued > LANE_MEMORY:
+            self._touch()
         if entry.returns and entry.message.persistent and self.ledger.durable:
             self.returns[entry.position] = entry.returns
             self._progress()
@@ -165,7 +185,8 @@ class PagedLane(Lane):
             self._progress()
 
     def purge(self) -> None:
-        for position, _ in sorted(self.returned):
+        spilled = self.spill.positions() if self.spill else []
+        for position in sorted(spilled + [position for position, _ in self.returned]):
             self._settle(position, position + 1)
         self._settle(self.cursor, self.next_position)
         self.cursor = self.next_position
@@ -173,18 +194,22 @@ class PagedLane(Lane):
             self._progress()
         Lane.purge(self)
         self.tail.clear()
-        self.paged = self.resident = 0
-        self.load = None
+        self.paged = self.resident = self.requeued = 0
+        self.load = self.spill = None
 
     def browse(self) -> list[Entry]:
         entries = Lane.browse(self)
+        for position in self.spill.positions() if self.spill else []:
+            entries += self._read_now(position, 1)
+        entries.sort(key=attrgetter("position"))
         position, end = self.load_from, len(entries) + self.paged
         while len(entries) < end:
-            slots = self.ledger.index.starting_at(position, end - len(entries), LANE_MEMORY)
-            parts = self.journal.segments.split(slots.addresses)
-            entries += self._entries(slots, self.journal.reader.load(slots, parts))
-            position = slots.positions[-1] + 1
+            entries += self._read_now(position, end - len(entries))
+            position = entries[-1].position + 1
         return entries + list(self.tail)
+
+    def on_disk_only(self) -> int:
+        return self.paged + len(self.spill or ())
 
     def _settle(self, start: int, stop: int) -> None:
         if start != self.settled_to:
@@ -214,21 +239,44 @@ class PagedLane(Lane):
     def _read(self, size: int) -> None:
         if self.load is None:
             count = min(self.paged, size // _ENTRY_OVERHEAD + 1)
-            slots = self.load = self.ledger.index.starting_at(self.load_from, count, size)
-            journal = self.journal
-            journal.loading.add(self)
-            job = partial(journal.reader.load, slots, journal.segments.split(slots.addresses))
-            journal.workers.reading.submit(job, partial(self._loaded, slots))
+            self._submit(self.ledger.index.starting_at(self.load_from, count, size))
+
+    def _awaits_spill(self, spill: Spill) -> bool:
+        if not spill.precedes(self.returned):
+            return False
+        if self.load is None:
+            size = self._allowance(True) // 4
+            self._submit(spill.front(size // _ENTRY_OVERHEAD + 1, size))
+        return True
+
+    def _submit(self, slots: Slots) -> None:
+        self.load = slots
+        journal = self.journal
+        journal.loading.add(self)
+        job = partial(journal.reader.load, slots, journal.segments.split(slots.addresses))
+        journal.workers.reading.submit(job, partial(self._loaded, slots))
+
+    def _read_now(self, position: int, count: int) -> list[Entry]:
+        slots = self.ledger.index.starting_at(position, count, LANE_MEMORY)
+        parts = self.journal.segments.split(slots.addresses)
+        return self._entries(slots, self.journal.reader.load(slots, parts))
 
     def _loaded(self, slots: Slots, messages: list[Message]) -> None:
-        if slots is self.load:  # and not purged meanwhile
+        if slots is self.load:  # and no purge or spill has overtaken it
             self.load = None
-            self.fresh.extend(self._entries(slots, messages))
-            for message in messages:
-                self.resident += _cost(message)
-            self.paged -= len(messages)
-            self.load_from = slots.positions[-1] + 1
-            self._report_memory()
+            entries = self._entries(slots, messages)
+            if self.spill is not None and slots.positions[0] < self.cursor:
+                for entry in entries:
+                    heappush(self.returned, (entry.position, entry))
+                self.spill.drop_front(len(entries))
+                self.spill = self.spill or None
+            else:
+                self.fresh.extend(entries)
+                for message in messages:
+                    self.resident += _cost(message)
+                self.paged -= len(messages)
+                self.load_from = slots.positions[-1] + 1
+                self._report_memory()
         if self.load is None:
             self.journal.loading.discard(self)
         self.notify()
@@ -237,7 +285,7 @@ class PagedLane(Lane):
         entries = []
         for position, message in zip(slots.positions, messages, strict=True):
             entry = Entry(message, self, position)
-            if position < self.ledger.delivered_below:
+            if position < self.ledger.delivered_below or position < self.cursor:
                 entry.redelivered = True
                 entry.returns = self.ledger.returns.get(position, 0)
             entries.append(entry)
@@ -256,6 +304,9 @@ class PagedLane(Lane):
             self._shed(self._allowance(self.cursor != self.sealed_cursor))
         self.sealed_cursor = self.cursor
         self._report_memory()
+        # The second bound keeps entries that cannot be spilled from being looked at too often.
+        if self.requeued > max(LANE_MEMORY, len(self.returned) * _ENTRY_OVERHEAD // 2):
+            self._spill_returned()
 
         entries = self.unplaced
         # On a disk that is nearly full, the tail goes out only to make way for a persistent entry.
@@ -310,6 +361,14 @@ class PagedLane(Lane):
         while self.resident > allowance and fresh[-1].position >= placed_below:
             self.resident -= _cost(fresh[-1].message)
             self.tail.appendleft(fresh.pop())
+
+    def _spill_returned(self) -> None:
+        """Call it before a seal places anything, when all that the index holds is on the disk."""
+        spill = self.spill or Spill(self.ledger)
+        self.returned = spill.absorb(self.returned)
+        self.spill = spill or None
+        self.requeued = 0
+        self.load = None  # what is being read may no longer be the front
 
     def _report_memory(self) -> None:
         self.journal.resident += self.resident - self.reported

@@ -1,0 +1,62 @@
+"""The requeued messages of one lane that are on disk only, in 8 bytes each."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+
+from amqpg.broker.model.message import Entry
+from amqpg.broker.store.index import Slots
+from amqpg.broker.store.ledger import Ledger
+
+
+class Spill:
+    __slots__ = ("_ledger", "_negated")
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        #: Positions, negated and sorted. That puts the front at the end, where changes are cheap.
+        self._negated = array("q")
+
+    def __len__(self) -> int:
+        return len(self._negated)
+
+    def positions(self) -> list[int]:
+        return [-negated for negated in reversed(self._negated)]
+
+    def precedes(self, returned: list[tuple[int, Entry]]) -> bool:
+        """Whether the lane's front is here, and not in its heap of returned entries."""
+        return not returned or -self._negated[-1] < returned[0][0]
+
+    def absorb(self, returned: list[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
+        """Take the entries that the log can give back as they are. Return a heap of the rest."""
+        ledger = self._ledger
+        kept, taken = [], []
+        for item in returned:
+            position, entry = item
+            if ledger.durable and entry.message.persistent:
+                restorable = position < ledger.placed_below
+            else:  # it may never have been written, and nothing records its count of returns
+                restorable = not entry.returns and position in ledger.index
+            if restorable:
+                taken.append(-position)
+            else:
+                kept.append(item)
+        if taken:
+            at = bisect_left(self._negated, min(taken))
+            taken += self._negated[at:]
+            self._negated[at:] = array("q", sorted(taken))
+        return sorted(kept)
+
+    def front(self, count: int, size: int) -> Slots:
+        """The first messages, within these limits, but at least one."""
+        nearby = self._ledger.index.starting_at(-self._negated[-1], count, size)
+        wanted = set(self._negated[-len(nearby.lengths) :])
+        found = Slots()
+        for at, position in enumerate(nearby.positions):
+            if -position in wanted:  # the others are with consumers, or in memory
+                found.copy_from(nearby, at, at + 1)
+        return found
+
+    def drop_front(self, count: int) -> None:
+        del self._negated[-count:]

@@ -1,0 +1,100 @@
+"""A backlog that was delivered and given back goes back to the disk."""
+
+import gc
+import random
+
+import pytest
+
+from amqpg.broker import Broker
+from amqpg.broker.model.message import Entry
+from tests.broker.store.driver import Driver
+from tests.support.peer import Peer
+
+pytestmark = pytest.mark.usefixtures("small", "disk")
+
+BODIES = [b"%d" % number for number in range(300)]
+
+
+def in_memory(lane):
+    return sum(type(found) is Entry and found.lane is lane for found in gc.get_objects())
+
+
+def give_back(driver, count):
+    lane = driver.lane()
+    for entry in [driver.take(lane) for _ in range(count)]:
+        entry.redelivered = True
+        entry.returns += entry.message.persistent
+        lane.put_back(entry)
+    driver.sync()
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_requeued_messages_are_paged_out_and_come_back_first(path, persistent):
+    with Driver(path) as driver:
+        driver.publish(*BODIES, persistent=persistent)
+        give_back(driver, 200)
+        give_back(driver, 100)
+        lane = driver.lane()
+        assert in_memory(lane) < 20
+        assert driver.bodies() == BODIES
+        entries = [driver.take(lane) for _ in BODIES]
+        assert [entry.message.body for entry in entries] == BODIES
+        assert [entry.redelivered for entry in entries] == [True] * 200 + [False] * 100
+        returns = [2] * 100 + [1] * 100 + [0] * 100 if persistent else [0] * 300
+        assert [entry.returns for entry in entries] == returns
+        assert (lane.count, lane.size) == (0, 0)
+
+
+def test_a_purge_takes_the_requeued_and_leaves_the_unacknowledged(path):
+    with Driver(path) as driver:
+        driver.publish(*BODIES)
+        lane = driver.lane()
+        driver.take(lane)
+        give_back(driver, 200)
+        assert lane.peek() is None  # so the purge overtakes a read
+        lane.purge()
+        driver.publish(b"later")
+        assert driver.drain() == [b"later"]
+    with Driver(path) as driver:
+        assert driver.bodies() == [BODIES[0]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_requeues_in_any_order_keep_the_order_of_the_queue(path, seed):
+    chance = random.Random(seed)
+    with Driver(path) as driver:
+        lane, ready, held = driver.lane(), [], []
+        for turn in range(60):
+            for persistent in (True, False):
+                bodies = [b"%02d.%d.%d" % (turn, not persistent, number) for number in range(5)]
+                driver.publish(*bodies, persistent=persistent)
+                ready += bodies
+            for _ in range(chance.randint(0, min(len(ready), 60))):
+                held.append(driver.take(lane))
+                assert held[-1].message.body == ready.pop(0)
+            lane.peek()  # the next requeues may overtake a read
+            chance.shuffle(held)
+            for _ in range(chance.randint(0, len(held))):
+                entry = held.pop()
+                if chance.random() < 0.1:
+                    lane.forget(entry)
+                else:
+                    lane.put_back(entry)
+                    ready.append(entry.message.body)
+            ready.sort()
+        assert driver.drain() == ready
+
+
+def test_a_consumer_that_dies_with_the_whole_backlog_leaves_it_on_the_disk(path, eventually):
+    with Broker(path, port=0) as broker, Peer(broker.url) as peer:
+        channel = peer.open().channel(confirm=True)
+        channel.declare("q", durable=True)
+        channel.fill("q", BODIES)
+        with Peer(broker.url) as greedy:
+            greedy.open().channel().consume("q")
+            eventually(lambda: channel.depth("q") == 0)
+            greedy.drop()
+        eventually(lambda: broker.stats()["store"]["paged_messages"] > 250)
+        found = channel.drain("q")
+        assert [got.body for got in found] == BODIES
+        assert all(got.method.redelivered for got in found)
