@@ -157,6 +157,10 @@ class Courier:
                 envelopes[index], spans[index] = telemetry.start_relay_span(envelope)
         try:
             verdicts = _checked(self._sink.publish(envelopes), len(envelopes))
+        except (Refused, Undeliverable) as verdict:
+            # It names no event, and must not condemn those that the sink never got to.
+            advice = f"a sink's publish() must return {type(verdict).__name__}, not raise it"
+            verdicts = [TypeError(f"{advice}: {verdict}")] * len(envelopes)
         except Exception as error:
             verdicts = [error] * len(envelopes)
         for index, span in spans.items():
