@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -90,6 +90,11 @@ def has_id_in(table: sa.Table, ids: Sequence[int]) -> sa.ColumnElement[bool]:
     return table.c.id.op("IN", is_comparison=True)(
         sa.bindparam(None, ids, _IdList(), literal_execute=True)
     )
+
+
+def has_event_id_in(table: sa.Table, ids: Collection[str]) -> sa.ColumnElement[bool]:
+    """Even MariaDB's binary collation ignores trailing spaces, so each id is given an end."""
+    return table.c.event_id.concat("$").in_([f"{id}$" for id in ids])
 
 
 class _IdList(sa.TypeDecorator[Sequence[int]]):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from amqpg_outbox.clock import Now, to_datetime
-from amqpg_outbox.database import delete_by_key, has_id_in
+from amqpg_outbox.database import delete_by_key, has_event_id_in, has_id_in
 from amqpg_outbox.progress import Progress, quietly
 from amqpg_outbox.tables import CONTENT, OutboxTables
 
@@ -67,7 +67,7 @@ class DeadTable:
 
     def _remove(self, ids: Collection[str] | None, progress: Progress, *, replay: bool) -> int:
         dead, events = self._tables.dead, self._tables.events
-        chosen = sa.true() if ids is None else dead.c.event_id.in_(ids)
+        chosen = sa.true() if ids is None else has_event_id_in(dead, ids)
         total = 0
         for batch in self._batches(chosen):
             with self._engine.begin() as connection:

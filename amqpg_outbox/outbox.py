@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session, scoped_session
 
 from amqpg_outbox import dead_table, drivers, telemetry
 from amqpg_outbox.clock import Now, to_datetime
+from amqpg_outbox.database import has_event_id_in
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import Event, check_field, encode_payload
 from amqpg_outbox.tables import define_outbox, lane_of
@@ -151,8 +152,8 @@ class Outbox:
     def skip(self, session: Transaction, event_id: str) -> bool:
         """Move a pending event to the dead table, so that its key moves on. Say if it was there."""
         events, connection = self.tables.events, self._connection(session)
-        finding = sa.select(events.c.id, events.c.last_error).where(events.c.event_id == event_id)
-        rows = connection.execute(finding).all()
+        finding = sa.select(events.c.id, events.c.last_error)
+        rows = connection.execute(finding.where(has_event_id_in(events, [event_id]))).all()
         for row in rows:
             error = f"skipped after {row.last_error}" if row.last_error else "skipped"
             dead_table.bury(connection, self.tables, [row.id], error)
