@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
-from amqpg_outbox import drivers, sqlite
+from amqpg_outbox import drivers, failures
 from amqpg_outbox.background import FAILURES, inherited
 from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
 from amqpg_outbox.event import Event
@@ -23,8 +23,6 @@ SessionFactory = Callable[[], Session | scoped_session[Any]]
 
 _PLAIN_FUNCTION = "the handler must be a plain function of a session and an event"
 _ENDING_METHODS = ("commit", "rollback", "close", "reset", "invalidate")
-_POSTGRESQL_CONFLICTS = ("40001", "40P01")  # could not serialize; deadlock
-_MYSQL_CONFLICTS = (1020, 1205, 1213)  # changed since read; lock wait time-out; deadlock
 
 _sessions_in_use: dict[Session, object] = {}
 
@@ -74,12 +72,13 @@ class Attempts:
                 if not self._inbox.claim(connection, self._subscriber, event):
                     return Outcome(Ending.DUPLICATE)
                 claimed = True
-                with _kept_open(session, connection):
+                with _kept_open(session, connection), failures.rollbacks_raised(connection):
                     _require_finished(self._handler(session, event))
                     session.flush()
                 # A database error that the handler swallowed may have ended the transaction.
                 # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would
-                # commit only the later writes.
+                # commit only the later writes. After a deadlock, which is raised above, this check
+                # would not do: the row that it finds may be another copy's.
                 if not self._inbox.holds(connection, self._subscriber, event):
                     raise TransactionEnded("the database rolled back the handler's transaction")
                 committing = True
@@ -163,17 +162,11 @@ def _classify(error: BaseException) -> Ending:
         if isinstance(cause, sa.exc.TimeoutError):  # the pool is exhausted
             return Ending.UNAVAILABLE
         if isinstance(cause, sa.exc.DBAPIError):
-            if cause.connection_invalidated or _is_conflict(cause.orig):
+            if cause.connection_invalidated or failures.is_conflict(cause):
                 return Ending.INTERRUPTED
-            if isinstance(cause, sa.exc.OperationalError) and cause.statement is None:
-                return Ending.UNAVAILABLE  # it could not connect
+            if failures.is_from_connecting(cause):
+                return Ending.UNAVAILABLE
     return Ending.FAILED
-
-
-def _is_conflict(error: BaseException | None) -> bool:
-    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-    number = error.args[0] if error is not None and error.args else None
-    return state in _POSTGRESQL_CONFLICTS or number in _MYSQL_CONFLICTS or sqlite.is_locked(error)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,7 +10,8 @@ from typing import Any
 import sqlalchemy as sa
 from gevent import monkey
 
-from amqpg_outbox import clock, sqlite
+from amqpg_outbox import clock, failures, sqlite
+from amqpg_outbox.database import MYSQL
 from amqpg_outbox.errors import SetupError
 
 EngineSource = sa.Engine | Callable[[], sa.Engine]
@@ -38,6 +39,9 @@ def prepare(source: EngineSource, context: Context, *, background: bool) -> sa.E
         )
     if engine.name == "sqlite":
         sqlite.wait_cooperatively(engine)
+        sqlite.begin_before_savepoints(engine)
+    elif engine.name in MYSQL:
+        failures.watch_for_rollbacks(engine)
     return engine
 
 
@@ -46,6 +50,9 @@ def require_transaction(connection: sa.Connection) -> None:
     _check_dialect(connection.dialect)
     raw: Any = connection.connection.dbapi_connection
     if connection.dialect.name == "sqlite":
+        sqlite.begin_before_savepoints(connection.engine)
+        if not connection.in_transaction():
+            connection.begin()  # the application may send its own BEGIN from that event
         autocommits = sqlite.autocommits(raw)
     else:
         autocommits = connection.dialect.detect_autocommit_setting(raw)

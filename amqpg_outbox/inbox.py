@@ -10,6 +10,7 @@ from amqpg_outbox.background import check_seconds
 from amqpg_outbox.clock import Now, to_ms
 from amqpg_outbox.database import PrivateConnection, delete_by_key
 from amqpg_outbox.event import Event
+from amqpg_outbox.failures import is_duplicate
 from amqpg_outbox.tables import define_inbox, fingerprint_of
 
 WEEK = 7 * 24 * 3600.0
@@ -37,8 +38,10 @@ class Inbox:
         """
         try:
             connection.execute(self.insert, _identity(subscriber, event))
-        except sa.exc.IntegrityError:
-            return False
+        except sa.exc.IntegrityError as error:
+            if is_duplicate(error):
+                return False
+            raise
         return True
 
     def holds(self, connection: sa.Connection, subscriber: str, event: Event) -> bool:

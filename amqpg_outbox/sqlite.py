@@ -32,6 +32,12 @@ def wait_cooperatively(engine: sa.Engine) -> None:
         sa.event.listen(engine, "commit", _commit)
 
 
+def begin_before_savepoints(engine: sa.Engine) -> None:
+    """sqlite3 does not, so the end of a leading savepoint would commit, events included."""
+    if _begin not in engine.dispatch.savepoint:
+        sa.event.listen(engine, "savepoint", _begin)
+
+
 def let_waiters_pass() -> None:
     """Call between transactions that follow each other too closely for a sleeper to get in."""
     time.sleep(0)
@@ -53,6 +59,12 @@ def autocommits(raw: sqlite3.Connection) -> bool:
 
 def shares_one_connection(engine: sa.Engine) -> bool:
     return isinstance(engine.pool, sa.StaticPool | sa.SingletonThreadPool)
+
+
+def _begin(connection: sa.Connection, savepoint: str | None) -> None:
+    raw: Any = connection.connection.dbapi_connection
+    if not (raw.in_transaction or autocommits(raw)):
+        connection.exec_driver_sql("BEGIN")
 
 
 def _execute(cursor: sqlite3.Cursor, statement: str, parameters: Any, context: Any) -> bool:
