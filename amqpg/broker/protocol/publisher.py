@@ -124,7 +124,10 @@ class Publisher:
             self.transaction.publish(message, queues, self._mandatory)
             return
         if message.persistent and self.store_refuses(queues):
-            self._report(Kind.MESSAGE_REFUSED, message, False, self._link.services.store.refusal)
+            why = self._link.services.store.refusal
+            self._report(Kind.MESSAGE_REFUSED, message, False, why)
+            if self.confirms is None:  # no nack can tell it, and it may go on to ack its input
+                raise Refusal(Reply.PRECONDITION_FAILED, f"the message was not stored: {why}")
             outcome = REFUSED
         else:
             outcome = self.enqueue(message, queues, self._mandatory)

@@ -10,7 +10,7 @@ from amqpg.broker import Broker
 from amqpg.broker.store import journal, records
 from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, message
-from tests.support.peer import Closed, Peer, method_frame
+from tests.support.peer import ChannelClosed, Closed, Peer, method_frame
 
 
 @pytest.fixture
@@ -202,6 +202,19 @@ def test_a_failed_sync_is_never_retried_into_a_confirm(disk, broker, channel, co
     broker.stop()
     assert len(disk.calls) == calls
     assert "restart the broker" in caplog.text
+
+
+def test_a_publisher_without_confirms_is_told_of_a_refusal(disk, channel):
+    assert channel.publish("", "q", "job")
+    worker = channel.peer.channel()
+    job = worker.get("q")
+    fill_disk(disk)
+    assert not channel.publish("", "q", "in doubt")
+    worker.publish("", "q", "result")
+    worker.ack(job.tag)
+    with pytest.raises(ChannelClosed, match="not stored: the store cannot write"):
+        worker.sync()
+    assert channel.bodies("q") == ["job", "in doubt"]
 
 
 def test_a_checkpoint_waits_for_a_free_descriptor(small, disk, path, eventually):
