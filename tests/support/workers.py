@@ -1,6 +1,7 @@
 """What an xdist worker needs to run these tests."""
 
 import _thread
+import math
 import time
 
 from execnet.gateway_base import MainThreadOnlyExecModel
@@ -16,9 +17,14 @@ class _PolledEvent:
     def clear(self):
         self._is_set = False
 
-    def wait(self):
-        while not self._is_set:
+    def is_set(self):
+        return self._is_set
+
+    def wait(self, timeout=None):
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self._is_set and time.monotonic() < deadline:
             time.sleep(0.002)
+        return self._is_set
 
 
 def use_native_locks():
