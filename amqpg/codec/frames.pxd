@@ -1,13 +1,16 @@
 cimport cython
 
 cdef object _pack_start
+cdef long long _LARGE_FRAME
 
 
 @cython.final
 cdef class FrameParser:
-    cdef public long long frame_max, missing
+    cdef public long long frame_max, size, missing
     cdef readonly int kind, channel
     cdef readonly bytes payload
+    cdef readonly list views
+    cdef bint _lends
     cdef bytes _data
     cdef Py_ssize_t _at
     cdef list _pieces

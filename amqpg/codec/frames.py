@@ -18,6 +18,8 @@ END = b"\xce"
 OVERHEAD = 8
 MIN_FRAME_MAX = 4096
 
+_LARGE_FRAME = 32768
+
 _pack_start = struct.Struct(">BHI").pack
 
 
@@ -51,18 +53,36 @@ class FrameParser:
 
     After `feed`, call `advance` until it returns False. Each True puts a frame into `kind`,
     `channel` and `payload`, which saves a tuple per frame. A payload's bytes are copied once.
+
+    With `lends`, a large body frame is not copied at all: it comes as `views` of what was fed, for
+    a caller that will join a whole body anyway. For every other frame, `views` is None.
     """
 
-    __slots__ = ("_at", "_data", "_pieces", "channel", "frame_max", "kind", "missing", "payload")
+    __slots__ = (
+        "_at",
+        "_data",
+        "_lends",
+        "_pieces",
+        "channel",
+        "frame_max",
+        "kind",
+        "missing",
+        "payload",
+        "size",
+        "views",
+    )
 
-    def __init__(self, frame_max: int) -> None:
+    def __init__(self, frame_max: int, lends: bool = False) -> None:
         #: May change between two frames.
         self.frame_max = frame_max
-        #: How many more bytes the frame under way needs, its end marker included.
+        #: The payload size of the frame begun last, and how many more bytes that frame needs.
+        self.size = 0
         self.missing = 0
         self.kind = 0
         self.channel = 0
         self.payload = b""
+        self.views: list[bytes | memoryview] | None = None
+        self._lends = lends
         self._data = b""
         self._at = 0
         #: What earlier feeds held of that frame's payload.
@@ -77,6 +97,7 @@ class FrameParser:
     def advance(self) -> bool:
         data = self._data
         at = self._at
+        self.views = None
         if not self.missing:
             if len(data) - at < 7:
                 self._data, self._at, self.payload = data[at:], 0, b""  # idle, it holds no buffer
@@ -93,7 +114,10 @@ class FrameParser:
         if data[end] != 0xCE:
             self._at = at
             raise DecodeError(f"a frame ends in {data[end]:#04x}, not 0xce")
-        if self._pieces:
+        if self.size >= _LARGE_FRAME and self.kind == BODY and self._lends:
+            self._pieces.append(memoryview(data)[at:end])
+            self.views, self._pieces, self.payload = self._pieces, [], b""
+        elif self._pieces:
             self._pieces.append(memoryview(data)[at:end])
             self.payload = b"".join(self._pieces)
             self._pieces.clear()
@@ -114,4 +138,5 @@ class FrameParser:
             raise DecodeError(f"a frame of {size + 8} bytes is over frame-max {self.frame_max}")
         self.kind = kind
         self.channel = data[at + 1] << 8 | data[at + 2]
+        self.size = size
         self.missing = size + 1

@@ -113,3 +113,16 @@ def test_a_body_is_cut_to_frame_max(size, pieces):
         (BODY, 7, piece) for piece in pieces
     ]
     assert b"".join(data for _, _, data in rest) == body
+
+
+@pytest.mark.parametrize("step", [1000, 40_001, 1_000_000])
+def test_a_lending_parser_gives_large_bodies_as_views(step):
+    large = bytes(range(256)) * 200
+    sent = [(BODY, large), (BODY, b"small"), (HEADER, large)]
+    stream = b"".join(encode_frame(kind, 1, payload) for kind, payload in sent)
+    parser, seen = FrameParser(131072, lends=True), []
+    for at in range(0, len(stream), step):
+        parser.feed(stream[at : at + step])
+        while parser.advance():
+            seen.append((parser.payload, parser.views and b"".join(parser.views)))
+    assert seen == [(b"", large), (b"small", None), (large, None)]

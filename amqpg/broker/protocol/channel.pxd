@@ -3,6 +3,7 @@ cimport cython
 from amqpg.broker.protocol.deliveries cimport Deliveries
 from amqpg.broker.protocol.link cimport Link
 from amqpg.broker.protocol.publisher cimport Publisher
+from amqpg.codec.frames cimport FrameParser
 
 cdef int METHOD, HEADER, BODY
 cdef bytes _PUBLISH, _ACK
@@ -18,5 +19,5 @@ cdef class Channel:
     cdef public object last_queue
     cdef readonly bint closing
 
-    @cython.locals(publisher=Publisher)
-    cpdef bint on_frame(self, int kind, bytes payload) except -1
+    @cython.locals(publisher=Publisher, kind=int, payload=bytes)
+    cpdef bint on_frame(self, FrameParser frame) except -1

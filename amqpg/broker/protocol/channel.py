@@ -12,7 +12,7 @@ from amqpg.broker.protocol.link import Interrupted, Link
 from amqpg.broker.protocol.publisher import Publisher
 from amqpg.broker.protocol.requests import answer
 from amqpg.codec import methods
-from amqpg.codec.frames import BODY, HEADER, METHOD
+from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
 
@@ -35,8 +35,9 @@ class Channel:
         self.closing = False
         link.services.events.emit(ChannelEvent, Kind.CHANNEL_OPENED, link.id, number)
 
-    def on_frame(self, kind: int, payload: bytes) -> bool:
-        """Handle a frame. False means that the channel is closed, and its number free."""
+    def on_frame(self, frame: FrameParser) -> bool:
+        """Handle the parser's frame. False means that the channel is closed, its number free."""
+        kind, payload = frame.kind, frame.payload
         if self.closing:
             return self._on_frame_while_closing(kind, payload)
         publisher = self.publisher
@@ -46,7 +47,7 @@ class Channel:
             raise Refusal(Reply.UNEXPECTED_FRAME, text)
         try:
             if kind == BODY:
-                publisher.on_body(payload)
+                publisher.on_body(frame)
             elif kind == HEADER:
                 publisher.on_header(payload)
             elif payload.startswith(_PUBLISH):

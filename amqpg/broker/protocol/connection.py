@@ -23,6 +23,7 @@ log = logging.getLogger("amqpg.broker")
 
 #: How long a client whose bytes make no sense has to read our answer before the socket closes.
 _LINGER = 0.5
+_LARGE_READ = 2**20
 
 
 class Connection:
@@ -30,7 +31,7 @@ class Connection:
         self.link = Link(context, Transport(socket), address)
         self.channels: dict[int, Channel] = {}
         self._context = context
-        self._parser = FrameParser(context.settings.max_login_frame)
+        self._parser = FrameParser(context.settings.max_login_frame, lends=True)
         #: Why it is closing.
         self._reason: str | None = None
 
@@ -93,7 +94,7 @@ class Connection:
                 channel = self.channels.get(parser.channel)
                 if channel is None:
                     self._on_frame(parser.kind, parser.channel, parser.payload)
-                elif not channel.on_frame(parser.kind, parser.payload):
+                elif not channel.on_frame(parser):
                     self.channels.pop(parser.channel, None)
                 if link.replies > REPLY_BUFFER:
                     link.wait_for_reader()
@@ -103,7 +104,8 @@ class Connection:
             if link.has_published and link.services.store.congested:
                 link.wait_for_store(link.wait_while_open)
             link.has_published = False
-            parser.feed(link.transport.read(READ_SIZE + parser.missing))
+            # A batch costs by its frames, not its bytes, so large ones are read many at a time.
+            parser.feed(link.transport.read(READ_SIZE + min(8 * parser.size, _LARGE_READ)))
             link.now = link.services.timers.clock()
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:

@@ -19,7 +19,7 @@ from amqpg.codec.replies import Reply
 from amqpg.net.transport import Transport
 
 #: Deliveries stop while this many bytes wait for the client to read them.
-DELIVERY_BUFFER = 256 * 1024
+DELIVERY_BUFFER = 1024 * 1024
 #: Reading stops while this many bytes of answers wait. It is far higher, since a blocking client
 #: may write a great deal before it reads anything.
 REPLY_BUFFER = 16 * 1024 * 1024

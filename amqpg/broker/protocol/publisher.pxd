@@ -7,6 +7,7 @@ from amqpg.broker.model.services cimport Services
 from amqpg.broker.protocol.confirms cimport Confirms
 from amqpg.broker.protocol.envelope cimport Envelope
 from amqpg.broker.protocol.link cimport Link
+from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
 
 cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED
@@ -33,7 +34,7 @@ cdef class Publisher:
     @cython.locals(size=Py_ssize_t, end=Py_ssize_t)
     cpdef on_publish(self, bytes payload)
     cpdef on_header(self, bytes payload)
-    cpdef on_body(self, bytes payload)
+    cpdef on_body(self, FrameParser frame)
     @cython.locals(route=Route, facts=Envelope, message=Message, queues=list, outcome=int)
     cdef _publish(self, bytes body)
     cdef Route _find_route(self)

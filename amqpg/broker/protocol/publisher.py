@@ -14,7 +14,7 @@ from amqpg.broker.protocol.confirms import Confirms
 from amqpg.broker.protocol.envelope import DIRECT_REPLY, Envelope
 from amqpg.broker.protocol.link import Link
 from amqpg.codec import methods
-from amqpg.codec.frames import BODY, HEADER, METHOD, encode_content
+from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser, encode_content
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import short_string_end
@@ -43,7 +43,7 @@ class Publisher:
         self._mandatory = False
         self._route: Route | None = None
         self._envelope = Envelope(link.context.settings.max_table_depth)
-        self._parts: list[bytes] = []
+        self._parts: list[bytes | memoryview] = []
         self._missing = 0
         #: The exchange that passed the checks last.
         self._permitted: object = None
@@ -86,20 +86,21 @@ class Publisher:
         else:
             self._publish(b"")
 
-    def on_body(self, payload: bytes) -> None:
-        self._missing -= len(payload)
-        if self._missing > 0:
-            if payload:
-                self._parts.append(payload)
-        elif self._missing < 0:
+    def on_body(self, frame: FrameParser) -> None:
+        self._missing -= frame.size
+        if self._missing < 0:
             raise Refusal(Reply.UNEXPECTED_FRAME, "a body is longer than its content header says")
-        elif self._parts:
-            self._parts.append(payload)
+        if frame.views is not None:
+            self._parts += frame.views
+        elif not self._missing and not self._parts:
+            self._publish(frame.payload)
+            return
+        elif frame.size:
+            self._parts.append(frame.payload)
+        if not self._missing:
             body = b"".join(self._parts)
             self._parts.clear()
             self._publish(body)
-        else:
-            self._publish(payload)
 
     # Messages
 

@@ -53,7 +53,9 @@ class Transaction:
             outcome |= publisher.enqueue(message, alive, mandatory)
         for entries, kind, requeue in settlements:
             for entry in entries.values():
-                if entry.message.persistent and entry.consumer.queue.survives_restart:
+                queue = entry.consumer.queue
+                may_move = queue.options.dead_letter_exchange is not None  # to a durable queue
+                if entry.message.persistent and (queue.survives_restart or may_move):
                     outcome |= UNSYNCED
             self._deliveries.apply(entries, kind, requeue)
         if outcome & UNSYNCED:
