@@ -116,7 +116,7 @@ class Publisher(Listener):
             wait = not self._goes_straight_out(exchange, len(header))
         deadline = monotonic() + self.sockets.settings.seconds(timeout)
         message = Publish(self.outcomes, wait, exchange, route, header, body, deadline, is_wanted)
-        if self.queue.sequence & 255 == 255:
+        if self.queue.sequence & 63 == 63:
             self._keep_pace(message)
         if not self.queue.add(message):
             sockets = self.sockets
