@@ -19,9 +19,7 @@ def hot_modules():
         return []
     sources = (pxd.with_suffix(".py") for pxd in sorted(Path("amqpg").rglob("*.pxd")))
     return [
-        Extension(".".join(source.with_suffix("").parts), [source.as_posix()])
-        for source in sources
-        if source.exists()
+        Extension(".".join(source.with_suffix("").parts), [source.as_posix()]) for source in sources
     ]
 
 

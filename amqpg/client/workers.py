@@ -33,7 +33,6 @@ class Workers:
         "_idle",
         "_linger",
         "_lock",
-        "_members",
         "_size",
         "_vacated",
         "_work",

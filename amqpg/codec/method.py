@@ -16,16 +16,14 @@ class Method:
     """A subclass gives its name and numbers, and declares its arguments as dataclass fields."""
 
     NAME: ClassVar[str]
-    CLASS_ID: ClassVar[int]
-    METHOD_ID: ClassVar[int]
     #: The four bytes that open its frame's payload.
     ID: ClassVar[bytes]
     LAYOUT: ClassVar[tuple[tuple[str, WireType], ...]]
 
     def __init_subclass__(cls, name: str, ids: tuple[int, int]) -> None:
         cls.NAME = name
-        cls.CLASS_ID, cls.METHOD_ID = ids
-        cls.ID = (cls.CLASS_ID << 16 | cls.METHOD_ID).to_bytes(4, "big")
+        class_id, method_id = ids
+        cls.ID = (class_id << 16 | method_id).to_bytes(4, "big")
         cls.LAYOUT = layout(cls)
         BY_ID[cls.ID] = cls
 

@@ -9,7 +9,7 @@ cdef class Transport:
     cdef int _silent_ticks
     cdef long long _written_at_tick
     cdef public object cipher, error, on_drain
-    cdef readonly long long pending, written, taken
+    cdef readonly long long pending, written
 
     cdef bytes _receive(self, size)
     cpdef write(self, data)

@@ -54,7 +54,6 @@ class Transport:
         "error",
         "on_drain",
         "pending",
-        "taken",
         "written",
     )
 
@@ -82,9 +81,8 @@ class Transport:
         self.pending = 0
         #: Called in the hub whenever `pending` falls to 0, by sending or by failing.
         self.on_drain: Callable[[], None] | None = None
-        #: Bytes ever written; and how many of them, from the first on, may have left the process.
+        #: Bytes ever written. The heartbeat timer tells by it whether we have been silent.
         self.written = 0
-        self.taken = 0
 
     # Reading
 
@@ -172,7 +170,6 @@ class Transport:
         else:
             self._unsent.extend(parts)
         parts.clear()
-        self.taken = self.written
         return True
 
     def _send(self) -> None:
@@ -198,7 +195,7 @@ class Transport:
 
     def start_tls(self, context: SSLContext, *, server_side: bool, server_name: str | None) -> None:
         """Shake hands, before anything else is read or written. The caller sets the deadline."""
-        from amqpg.net.tls import Cipher  # here, since `import amqpg` must not load ssl
+        from amqpg.net.tls import Cipher  # here, since a plain connection must not load ssl
 
         cipher = Cipher(context, server_side, server_name)
         received = b""
