@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.events import Kind
 from amqpg.broker.model.message import NO_TTL, Message
+from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.services import Services
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.tables import (
@@ -20,15 +21,8 @@ from amqpg.codec.tables import (
 
 if TYPE_CHECKING:
     from amqpg.broker.model.queue import Queue
-    from amqpg.broker.model.router import Router
 
 _Death = tuple[Any, Any]  # queue and reason, as a client may have written them
-
-
-def routing_keys(value: Encoded | None) -> list[str]:
-    """The keys in a CC or BCC header."""
-    keys = value.decode() if value else None
-    return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
 
 
 class DeadLetters:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from amqpg.broker.model.exchange import Exchange
 from amqpg.broker.model.message import Message
 from amqpg.codec.properties import decode_header
+from amqpg.codec.tables import Encoded
 
 if TYPE_CHECKING:
     from amqpg.broker.model.queue import Queue
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 # the queues finds them there. A route to many queues counts as several.
 _SPARE_ROUTES = 4096
 _QUEUES_PER_ROUTE = 32
+
+
+def routing_keys(value: Encoded | None) -> list[str]:
+    """The keys in a CC or BCC header."""
+    keys = value.decode() if value else None
+    return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
 
 
 class Route:

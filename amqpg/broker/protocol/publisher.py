@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from amqpg.broker.events import Kind
-from amqpg.broker.model.dead_letters import routing_keys
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import ACCEPTED, REFUSED, Queue
 from amqpg.broker.model.refusal import Refusal
-from amqpg.broker.model.router import Route, Router
+from amqpg.broker.model.router import Route, Router, routing_keys
 from amqpg.broker.protocol.confirms import Confirms
 from amqpg.broker.protocol.envelope import DIRECT_REPLY, Envelope
 from amqpg.broker.protocol.link import Link
