@@ -12,7 +12,7 @@ import click
 from amqpg.broker import definitions
 from amqpg.broker.store import stored_topology
 from amqpg.cli import broker_options
-from amqpg.cli.terminal import Failure, log_to_stderr, progress
+from amqpg.cli.terminal import Failure, log_to_stderr, reading_progress
 
 
 @click.command()
@@ -41,13 +41,8 @@ def export(data_dir: Path, vhosts: tuple[str, ...], output: Path | None, **flags
     file = flags["definitions"]
     given = definitions.Definitions() if file is None else definitions.read(file)
     users = given.users_with(broker_options.take_users(flags)) or []
-    with progress("reading", None, unit="B", unit_scale=True) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        stored = stored_topology(data_dir, show)
+    with reading_progress() as on_progress:
+        stored = stored_topology(data_dir, on_progress)
     specs: list[Any] = [*stored.exchanges, *stored.queues, *stored.bindings]
     names = ["/", *vhosts, *given.vhosts, *(spec.vhost for spec in specs)]
     model = definitions.rehearse(given.topology, dict.fromkeys(names), stored)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from amqpg.broker import store as storage
-from amqpg.cli.terminal import printable, progress
+from amqpg.cli.terminal import printable, reading_progress
 
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -29,7 +28,8 @@ def check(directory: Path, as_json: bool) -> None:
 
     The exit code is 0 if a broker can start on it, and 1 if not.
     """
-    report = _with_progress(lambda on_progress: storage.check(directory, on_progress))
+    with reading_progress() as on_progress:
+        report = storage.check(directory, on_progress)
     if as_json:
         click.echo(json.dumps(asdict(report)))
     else:
@@ -51,24 +51,13 @@ def repair(directory: Path, new_directory: Path, as_json: bool) -> None:
 
     Damaged messages are lost. Messages whose acks were damaged come back as redelivered.
     """
-    report = _with_progress(
-        lambda on_progress: storage.repair(directory, new_directory, on_progress)
-    )
+    with reading_progress() as on_progress:
+        report = storage.repair(directory, new_directory, on_progress)
     if as_json:
         click.echo(json.dumps(asdict(report)))
     else:
         _show(report, "salvaged")
         click.echo(f"Start the broker on {printable(str(new_directory))}.")
-
-
-def _with_progress(work: Callable[[Callable[[int, int], None]], storage.Report]) -> storage.Report:
-    with progress("reading", None, unit="B", unit_scale=True) as bar:
-
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        return work(advance)
 
 
 def _show(report: storage.Report, verb: str) -> None:

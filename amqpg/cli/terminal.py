@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -54,3 +56,15 @@ def progress(label: str, total: int | None, delay: float = 1.0, **options: Any) 
     # In a log file every update stays, so there are fewer.
     interval = 0.1 if sys.stderr.isatty() else 1.0
     return tqdm(desc=label, total=total, delay=delay, mininterval=interval, **options)
+
+
+@contextmanager
+def reading_progress() -> Iterator[Callable[[int, int], None]]:
+    """The `on_progress` for reading a data directory."""
+    with progress("reading", None, unit="B", unit_scale=True) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield advance
