@@ -4,32 +4,6 @@ The rest of the client asks `instruments()` once per message. It is None until t
 sets a provider, and then nothing else here runs. Each operation is a context manager, entered
 and left in the caller's or the handler's own greenlet; an exception that leaves it marks the
 span and the metrics. `peer` is a function that returns the broker's `Address`, or None.
-
-Every publish, be it blocking, nowait, in a transaction, a call or a reply::
-
-    with telemetry.publish(peer, exchange, key, len(body), message_id, correlation_id) as op:
-        headers = op.inject(headers)     # a copy, if anything was added
-        confirmation = ...               # encode and buffer
-        op.sent(confirmation.sequence)
-        confirmation.wait()              # a blocking publish only
-
-A handler::
-
-    with telemetry.process(peer, queue, delivery) as op:
-        try:
-            handler(delivery)
-        except Exception as error:
-            op.fail(error)
-            ...                          # on_error
-        ...                              # settle
-
-`get`, and each step of `deliveries`, with the `yield` outside the block::
-
-    with telemetry.receive(peer, queue) as op:
-        delivery = ...
-        op.received(delivery)            # None when there was none
-
-`Delivery.traced()` returns `traced(peer, queue, delivery)`, which works when off as well.
 """
 
 from __future__ import annotations
@@ -40,7 +14,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
@@ -50,6 +24,8 @@ from amqpg.client.url import Address
 if TYPE_CHECKING:
     from contextvars import Token
 
+    from amqpg.client.delivery import Delivery
+
 log = logging.getLogger(__name__)
 
 _SCHEMA = "https://opentelemetry.io/schemas/1.45.0"
@@ -57,23 +33,6 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0
 
 _Attributes = dict[str, str | int | bool]
 _Peer = Callable[[], Address | None]
-
-
-class Message(Protocol):
-    """What telemetry reads of a delivery."""
-
-    @property
-    def body(self) -> bytes: ...
-    @property
-    def headers(self) -> Mapping[Any, Any] | None: ...
-    @property
-    def routing_key(self) -> str | bytes: ...
-    @property
-    def tag(self) -> int: ...
-    @property
-    def message_id(self) -> str | bytes | None: ...
-    @property
-    def correlation_id(self) -> str | bytes | None: ...
 
 
 class Instruments:
@@ -121,7 +80,7 @@ class Instruments:
         return operation
 
     def process(
-        self, peer: _Peer, queue: str, delivery: Message, *, counted: bool = False
+        self, peer: _Peer, queue: str, delivery: Delivery, *, counted: bool = False
     ) -> Operation:
         """`counted` says that a `receive` has already counted this delivery as consumed."""
         counter = None if counted else self.consumed
@@ -231,7 +190,7 @@ class Operation:
         if self.span is not None and sequence is not None:
             self.span.set_attribute("amqpg.publish.sequence", sequence)
 
-    def received(self, delivery: Message | None) -> None:
+    def received(self, delivery: Delivery | None) -> None:
         if delivery is None:
             return
         self.messages = 1
@@ -246,7 +205,7 @@ class Operation:
 
 
 @contextmanager
-def traced(peer: _Peer, queue: str, delivery: Message) -> Iterator[Span]:
+def traced(peer: _Peer, queue: str, delivery: Delivery) -> Iterator[Span]:
     """Process a fetched delivery in its producer's trace."""
     telemetry = instruments()
     if telemetry is None:
@@ -344,7 +303,7 @@ def _describe(
     return attributes
 
 
-def _describe_delivery(delivery: Message) -> _Attributes:
+def _describe_delivery(delivery: Delivery) -> _Attributes:
     return _describe(
         delivery.routing_key, len(delivery.body), delivery.message_id, delivery.correlation_id
     ) | {"rabbitmq.message.delivery_tag": delivery.tag}
