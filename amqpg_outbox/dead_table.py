@@ -52,8 +52,13 @@ class DeadTable:
             rows = connection.execute(dead.select().order_by(dead.c.id).limit(limit)).all()
         return [
             DeadEvent(
-                *(row.event_id, row.event_type, row.event_key, row.tenant, row.payload),
-                *(row.error, to_datetime(row.died_ms)),
+                id=row.event_id,
+                type=row.event_type,
+                key=row.event_key,
+                tenant=row.tenant,
+                body=row.payload,
+                error=row.error,
+                died_at=to_datetime(row.died_ms),
             )
             for row in rows
         ]

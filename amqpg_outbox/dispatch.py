@@ -74,7 +74,9 @@ class Dispatch:
         log.log(
             logging.ERROR if queue == self.topology.dead_queue else logging.WARNING,
             "attempt %d at event %r failed, so it goes to %r",
-            *(event.attempt, event.id, queue),
+            event.attempt,
+            event.id,
+            queue,
             exc_info=error,
         )
         return self._set_aside(delivery, queue, error)

@@ -117,8 +117,13 @@ class Outbox:
         events = self.tables.events
         return [
             Event(
-                *(row.event_id, row.event_type, json.loads(row.payload), row.event_key, row.tenant),
-                *(to_datetime(row.created_ms), row.attempts + 1),
+                id=row.event_id,
+                type=row.event_type,
+                payload=json.loads(row.payload),
+                key=row.event_key,
+                tenant=row.tenant,
+                created_at=to_datetime(row.created_ms),
+                attempt=row.attempts + 1,
             )
             for row in self._connection(session).execute(events.select().order_by(events.c.id))
         ]

@@ -162,8 +162,14 @@ class Subscriber:
 
     def _dispatch(self, engine: sa.Engine, channel: amqpg.Channel, pause: Pause) -> Dispatch:
         return Dispatch(
-            *(self._inbox, self.name, self._attempts, self._topology, self._max_crashes),
-            *(engine, channel, pause),
+            inbox=self._inbox,
+            name=self.name,
+            attempts=self._attempts,
+            topology=self._topology,
+            max_crashes=self._max_crashes,
+            engine=engine,
+            channel=channel,
+            pause=pause,
         )
 
     def _close_when(

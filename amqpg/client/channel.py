@@ -346,10 +346,9 @@ class Channel:
     @property
     def is_closed(self) -> bool:
         wiring = self._wiring
-        is_current = wiring is not None and not wiring.lifetime.is_discarded
-        return self.connection.is_closed or (
-            wiring is not None and is_current and wiring.is_closing
-        )
+        if wiring is None or wiring.lifetime.is_discarded:
+            return self.connection.is_closed
+        return self.connection.is_closed or wiring.is_closing
 
     def close(self, timeout: float | None = None) -> None:
         """Cancel the consumers, wait for running handlers and pending confirms, and close.
