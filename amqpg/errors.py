@@ -1,4 +1,4 @@
-"""Every exception that amqpg raises.
+"""The exceptions of amqpg. The store and the outbox add their own below these.
 
 Error
 ├── URLError                  the URL cannot be understood

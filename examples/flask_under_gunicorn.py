@@ -1,6 +1,6 @@
 """Run flask_app.py under gunicorn, place some orders, and wait for their receipts.
 
-Needs `pip install 'amqpg[outbox]' gunicorn Flask-SQLAlchemy`. The embedded broker lives in this
+Needs the extra `amqpg[outbox]`, gunicorn and Flask-SQLAlchemy. The embedded broker lives in this
 process, beside gunicorn: in a worker, it would stop with that worker.
 """
 

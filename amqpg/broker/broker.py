@@ -46,6 +46,7 @@ class Broker:
 
     `definitions` is a definitions.json in RabbitMQ's format, which every start declares.
     `status_port` opens the status page, to the host names in `status_names` and to bare addresses.
+    `on_recovery(done, total)` is told how many bytes of the log a start has read.
     `settings` are the fields of `Settings`: host, port, and the limits.
     """
 

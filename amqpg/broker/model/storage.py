@@ -2,7 +2,8 @@
 
 The rules:
 
-- Every call comes from the broker's hub, and none yields or waits for the disk (but `close`).
+- Every call comes from the broker's hub, and none yields or waits for the disk, but `close` and
+  `Lane.browse`.
 - All that is recorded between two yields of the hub goes into one commit, which survives a crash
   whole or not at all. That alone makes a dead-letter move and a transaction atomic.
 - Callbacks run on the broker's hub, never inside the call that registered them, and never yield.
@@ -80,7 +81,7 @@ class Store:
     """The store of a broker without a data directory."""
 
     def __init__(self) -> None:
-        #: Why persistent publishes to durable queues are to be nacked now; None while they are not.
+        #: Why persistent publishes to durable queues are refused now; None while they are not.
         self.refusal: str | None = None
         #: Why nothing can be made durable any more; None while the store works.
         self.failure: str | None = None
