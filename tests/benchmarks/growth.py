@@ -121,11 +121,11 @@ def _names(count):
 
 
 def _seconds_for(channel, methods):
-    """How long the broker takes over methods that have no reply."""
+    """How long the broker takes over methods that have no reply, its store's share included."""
     frames = b"".join(method_frame(channel.number, method) for method in methods)
     started = time.perf_counter()
     channel.peer.write(frames)
-    channel.sync()
+    channel.declare_exchange("amq.direct", durable=True)  # answered only after the store's sync
     return time.perf_counter() - started
 
 

@@ -7,7 +7,7 @@ from amqpg.broker.store import records
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Index
 from amqpg.broker.store.messages import stored_length
-from amqpg.broker.store.ranges import Ranges
+from amqpg.broker.store.ranges import Ranges, merged
 from amqpg.broker.store.segments import Segments
 
 #: The id of every queue that does not survive a restart. No record mentions those.
@@ -75,10 +75,11 @@ class Ledger:
 
     def settle(self, bounds: list[int], segments: Segments) -> None:
         """The positions within these starts and stops are gone."""
-        for at in range(0, len(bounds), 2):
-            self.gone.add(bounds[at], bounds[at + 1])
+        ranges = merged(bounds)
+        self.gone.add(ranges)
+        for start, stop in ranges:
             if self.index.blocks:
-                for addresses, lengths in self.index.remove(bounds[at], bounds[at + 1]):
+                for addresses, lengths in self.index.remove(start, stop):
                     segments.release(addresses, lengths)
         self._summary = None
 
@@ -91,8 +92,7 @@ class Ledger:
         )
 
     def replay(self, progress: records.Progress) -> None:
-        for at in range(0, len(progress.bounds), 2):
-            self.gone.add(progress.bounds[at], progress.bounds[at + 1])
+        self.gone.add(merged(progress.bounds))
         self.delivered_below = max(self.delivered_below, progress.delivered_below)
         self.returns.update(progress.returns)
 

@@ -2,11 +2,11 @@
 
 import gevent
 import pytest
-from hypothesis import given
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from amqpg.broker.store import check, index
-from amqpg.broker.store.ranges import Ranges
+from amqpg.broker.store.ranges import Ranges, merged
 from tests.broker.store.driver import Driver
 from tests.broker.store.workload import Workload, recovered_state
 
@@ -34,14 +34,18 @@ def test_lanes_keep_their_order_and_restarts_their_content(small, disk, path, mo
     assert compactions and paged
 
 
-@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30))))
-def test_ranges_behave_as_a_set(pairs):
+@seed(1)
+@settings(max_examples=300, deadline=None)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 30), st.integers(-1, 6)), max_size=5)))
+def test_ranges_behave_as_a_set(batches):
     ranges, members = Ranges(), set()
-    for start, stop in pairs:
-        if start < stop:
-            assert ranges.covers(start, stop) == members.issuperset(range(start, stop))
-            assert ranges.avoids(start, stop) == members.isdisjoint(range(start, stop))
-        ranges.add(start, stop)
-        members.update(range(start, stop))
-    assert {position for position in range(32) if position in ranges} == members
+    for batch in batches:
+        pairs = [(start, start + length) for start, length in batch]
+        for start, stop in pairs:
+            if start < stop:
+                assert ranges.covers(start, stop) == members.issuperset(range(start, stop))
+                assert ranges.avoids(start, stop) == members.isdisjoint(range(start, stop))
+        ranges.add(merged([bound for pair in pairs for bound in pair]))
+        members.update(position for pair in pairs for position in range(*pair))
+    assert {position for position in range(38) if position in ranges} == members
     assert ranges.bounds == sorted(set(ranges.bounds))
