@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
 #: Small enough that removing one message from the middle of a block is cheap.
 BLOCK_SIZE = 1024
+
+#: Addresses and lengths.
+Columns = tuple[Sequence[int], Sequence[int]]
 
 
 class Slots:
@@ -42,7 +46,22 @@ class Slots:
     def copy_from(self, other: Slots, low: int, high: int) -> None:
         self.extend(other.positions[low:high], other.addresses[low:high], other.lengths[low:high])
 
-    def delete(self, low: int, high: int) -> None:
+    def take(self, ranges: deque[tuple[int, int]]) -> Columns:
+        """Remove what lies in the ranges, and use up those of them that end here."""
+        addresses, lengths, last = array("Q"), array("I"), self.positions[-1]
+        while ranges and ranges[0][0] <= last:
+            start, stop = ranges[0]
+            low, high = bisect_left(self.positions, start), bisect_left(self.positions, stop)
+            if low < high:
+                addresses += self.addresses[low:high]
+                lengths += self.lengths[low:high]
+                self._delete(low, high)
+            if stop > last + 1:
+                break
+            ranges.popleft()
+        return addresses, lengths
+
+    def _delete(self, low: int, high: int) -> None:
         if low == 0 and isinstance(self.positions, range):
             self.positions = self.positions[high:]
         else:
@@ -89,21 +108,17 @@ class Index:
             blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
             low = high
 
-    def remove(self, start: int, stop: int) -> list[tuple[array[int], array[int]]]:
-        """Take out whatever lies at these positions, and return its addresses and lengths."""
-        blocks = self.blocks
-        first = at = bisect_left(blocks, start, key=_last_position)
-        removed, kept = [], []
-        while at < len(blocks) and blocks[at].positions[0] < stop:
-            block = blocks[at]
+    def remove(self, ranges: list[tuple[int, int]]) -> list[Columns]:
+        """Take out whatever lies in these rising ranges of positions, and return it by block."""
+        blocks, waiting, removed = self.blocks, deque(ranges), []
+        first = at = bisect_left(blocks, ranges[0][0], key=_last_position) if ranges else 0
+        while waiting:
+            at = bisect_left(blocks, waiting[0][0], at, key=_last_position)
+            if at == len(blocks):
+                break
+            removed.append(blocks[at].take(waiting))
             at += 1
-            low, high = bisect_left(block.positions, start), bisect_left(block.positions, stop)
-            if low < high:
-                removed.append((block.addresses[low:high], block.lengths[low:high]))
-                block.delete(low, high)
-            if block.lengths:
-                kept.append(block)
-        blocks[first:at] = kept
+        blocks[first:at] = [block for block in blocks[first:at] if block.lengths]
         return removed
 
     def starting_at(self, position: int, count: int, size: int) -> Slots:

@@ -77,10 +77,9 @@ class Ledger:
         """The positions within these starts and stops are gone."""
         ranges = merged(bounds)
         self.gone.add(ranges)
-        for start, stop in ranges:
-            if self.index.blocks:
-                for addresses, lengths in self.index.remove(start, stop):
-                    segments.release(addresses, lengths)
+        if self.index.blocks:
+            for addresses, lengths in self.index.remove(ranges):
+                segments.release(addresses, lengths)
         self._summary = None
 
     def progress(self, bounds: list[int], returns: dict[int, int]) -> bytes:

@@ -49,3 +49,23 @@ def test_ranges_behave_as_a_set(batches):
         members.update(position for pair in pairs for position in range(*pair))
     assert {position for position in range(38) if position in ranges} == members
     assert ranges.bounds == sorted(set(ranges.bounds))
+
+
+@seed(1)
+@settings(max_examples=300, deadline=None)
+@given(
+    st.sets(st.integers(0, 40), min_size=1),
+    st.lists(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 12)), max_size=5)),
+)
+def test_the_index_gives_up_exactly_what_is_removed(positions, batches):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(index, "BLOCK_SIZE", 4)
+        slots, alive = index.Index(), sorted(positions)
+        slots.extend(alive, [100 + at for at in alive], [200 + at for at in alive])
+    for batch in batches:
+        gone = [at for at in alive if any(0 <= at - start < length for start, length in batch)]
+        alive = [at for at in alive if at not in gone]
+        ranges = merged([bound for start, length in batch for bound in (start, start + length)])
+        removed = [pair for columns in slots.remove(ranges) for pair in zip(*columns, strict=True)]
+        assert removed == [(100 + at, 200 + at) for at in gone]
+        assert [at for at in range(41) if at in slots] == alive
