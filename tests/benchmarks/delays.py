@@ -16,6 +16,7 @@ FLOODS = {
     "1 KB persistent": Load(60_000, size=1000, persistent=True),
     "200 KB transient": Load(5000, size=200_000, window=100),
 }
+FLOOD_MILLISECONDS = 2000
 PAUSE = 0.001  # between one quiet message's arrival and the next one's publish
 
 
@@ -63,10 +64,13 @@ def _lateness(rig, load):
 
 
 def _flood(rig, port, load):
-    if load is None:
-        time.sleep(rig.sized(500) / 1000)
-    else:
-        driver.flow(port, replace(load, messages=rig.sized(load.messages)))
+    """Repeat the load for a set time, so that a faster broker gives no fewer samples."""
+    deadline = time.monotonic() + rig.sized(FLOOD_MILLISECONDS) / 1000
+    while (left := deadline - time.monotonic()) > 0:
+        if load is None:
+            time.sleep(left)
+        else:
+            driver.flow(port, replace(load, messages=rig.sized(load.messages)))
 
 
 ROWS = {"delay-quiet": quiet_connection, "delay-hub": host_hub}
