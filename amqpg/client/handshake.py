@@ -44,7 +44,7 @@ class Handshake:
 
     def __init__(self, address: Address, settings: Settings, role: str) -> None:
         self.address = address
-        self.parser = frames.FrameParser(_FRAME_MAX)
+        self.parser = frames.FrameParser(_FRAME_MAX, lends=True)
         self._settings = settings
         self._role = role
 

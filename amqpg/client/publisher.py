@@ -131,12 +131,13 @@ class Publisher(Listener):
     def _goes_straight_out(self, exchange: str, header_size: int) -> bool:
         """Whether a message that gets no confirm is as good as written, so none need wait."""
         wire = self.wire
+        if wire is None or self._is_held:
+            return False
+        session = wire.session
         return (
-            wire is not None
-            and not self._is_held
-            and wire.session.blocked is None
-            and exchange in wire.session.exchanges
-            and header_size + OVERHEAD <= wire.session.frame_max
+            session.blocked is None
+            and exchange in session.exchanges
+            and header_size + OVERHEAD <= session.frame_max
         )
 
     def _keep_pace(self, message: Publish) -> None:
@@ -196,17 +197,18 @@ class Publisher(Listener):
         return is_empty
 
     def _clear_way(self, message: Publish) -> Wire | None:
-        wire = self.wire
-        if wire is None or message.exchange not in wire.session.exchanges:
+        session = None if self.wire is None else self.wire.session
+        if session is None or message.exchange not in session.exchanges:
             self._preparation.start()
-        elif wire.session.transport.pending > _HIGH_WATER:
-            wire.session.when_drained(self.pump)
-        elif wire.session.blocked is None:
-            return wire
+        elif session.transport.pending > _HIGH_WATER:
+            session.when_drained(self.pump)
+        elif session.blocked is None:
+            return self.wire
         return None
 
     def _write(self, wire: Wire, message: Publish) -> None:
-        frame_max = wire.session.frame_max
+        session = wire.session
+        frame_max = session.frame_max
         if len(message.header) + OVERHEAD > frame_max:
             size, most = len(message.header), frame_max - OVERHEAD
             message.end(
@@ -216,9 +218,9 @@ class Publisher(Listener):
             message.fail("it is no longer wanted")
         else:
             message.wire = wire
-            wire.session.transport.write(
-                frame_publish(wire.number, message.route, message.header, message.body, frame_max)
-            )
+            route, header, body = message.route, message.header, message.body
+            for piece in frame_publish(wire.number, route, header, body, frame_max):
+                session.transport.write(piece)
             if self._confirm:
                 self._confirms.add(message)
             else:

@@ -127,7 +127,7 @@ class Session:
                     self._resume = Signal()
                     self._resume.park()
                     self._resume = None
-                self._parser.feed(self.transport.read())
+                self._parser.feed(self.transport.read(self._parser.size))
         except (OSError, ProtocolError) as error:
             self.drop(str(error), error)
         except BaseException as error:  # Ctrl-C, say; a frame may be half handled
@@ -139,7 +139,7 @@ class Session:
         while parser.advance():
             wire = wires.get(parser.channel)
             if wire is not None:
-                wire.receive(parser.kind, parser.payload)
+                wire.receive(parser)
             elif self.error is not None:
                 return
             elif not parser.channel and parser.kind != HEARTBEAT:

@@ -84,7 +84,7 @@ def read_urls(urls: str | Sequence[str], tls: TLS | SSLContext | None) -> list[A
 
 
 def check_seconds(value: float, name: str, *, zero: bool = False) -> float:
-    if not isinstance(value, int | float) or not (value >= 0 if zero else value > 0):
+    if not isinstance(value, (int, float)) or not (value >= 0 if zero else value > 0):
         least = "0 or more" if zero else "above 0"
         raise ValueError(f"{name} must be a number of seconds, {least}, not {value!r}")
     return min(value, _LONGEST_TIME)

@@ -10,8 +10,9 @@ from gevent.lock import Semaphore
 
 from amqpg.client.waiting import Expired
 from amqpg.codec import methods
+from amqpg.codec.assembly import Assembly
 from amqpg.codec.content import read_long_long
-from amqpg.codec.frames import BODY, HEADER, METHOD
+from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.errors import (
     AccessRefused,
@@ -71,8 +72,7 @@ class Wire:
         "_requests",
         "_method",
         "_header",
-        "_parts",
-        "_missing",
+        "_body",
     )
 
     def __init__(self, session: Session, number: int) -> None:
@@ -87,8 +87,7 @@ class Wire:
         # The message being assembled.
         self._method = b""
         self._header = b""
-        self._parts: list[bytes] = []
-        self._missing = 0
+        self._body = Assembly()
 
     def request(self, method: Method) -> Any:
         """Send a method and wait for its reply, or for the wire's end.
@@ -119,7 +118,7 @@ class Wire:
         if self.error is not None:
             return
         self.error = error
-        self._parts = []
+        self._body.clear()
         self.session.expect(-len(self._requests))
         if cause is not None and self._requests and self._requests[0][0] == _method_id(cause):
             self._requests.popleft()[1].set_exception(refusal(cause.reply_code, cause.reply_text))
@@ -127,7 +126,8 @@ class Wire:
             self._requests.popleft()[1].set_exception(error)
         self.listener.on_close(error)
 
-    def receive(self, kind: int, payload: bytes) -> None:
+    def receive(self, frame: FrameParser) -> None:
+        kind, payload = frame.kind, frame.payload
         if self.error is not None:
             self._receive_while_closing(kind, payload)
         elif kind == METHOD and not self._method:
@@ -141,18 +141,13 @@ class Wire:
                 self._receive_method(decode_method(payload))
         elif kind == HEADER and self._method and not self._header:
             self._header = payload
-            self._missing = read_long_long(payload, 4)
-            if not self._missing:
+            self._body.begin(read_long_long(payload, 4))
+            if not self._body.missing:
                 self._complete(b"")
-        elif kind == BODY and self._header and len(payload) <= self._missing:
-            self._missing -= len(payload)
-            if self._missing:
-                self._parts.append(payload)
-                return
-            if self._parts:
-                payload = b"".join([*self._parts, payload])
-                self._parts = []
-            self._complete(payload)
+        elif kind == BODY and self._header and frame.size <= self._body.missing:
+            body = self._body.add(frame)
+            if body is not None:
+                self._complete(body)
         else:
             raise ProtocolError(f"the broker sent a frame of type {kind} out of order")
 

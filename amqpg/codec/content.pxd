@@ -6,7 +6,7 @@ cdef object _pack_header_start, _pack_start, _pack_next, _pack_ack, _unpack_long
 cdef bytes _PUBLISH, _ACK
 cdef Py_ssize_t _PROPERTIES_AT
 
-cpdef bytes frame_publish(channel, bytes route, bytes header, bytes body, long long frame_max)
+cpdef list frame_publish(channel, bytes route, bytes header, bytes body, long long frame_max)
 cpdef read_long_long(bytes data, Py_ssize_t at)
 cpdef read_short_string(bytes data, Py_ssize_t at)
 

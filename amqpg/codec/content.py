@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from amqpg.codec.fields import OCTET
-from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, encode_content
+from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
 from amqpg.codec.methods import BasicAck, BasicPublish
 from amqpg.codec.properties import BASIC_CLASS, HEADER_START
 from amqpg.codec.tables import decode_table, encode_short_string, encode_table, encode_timestamp
@@ -98,14 +98,16 @@ def encode_properties(
     return _pack_header_start(BASIC_CLASS, 0, body_size, flags) + data
 
 
-def frame_publish(channel: int, route: bytes, header: bytes, body: bytes, frame_max: int) -> bytes:
-    """Every frame of one publish."""
+def frame_publish(
+    channel: int, route: bytes, header: bytes, body: bytes, frame_max: int
+) -> list[bytes | memoryview]:
+    """Every frame of one publish, in pieces. A body that takes several frames is not copied."""
     start = _pack_start(METHOD, channel, len(route))
     if not 0 < len(body) <= frame_max - OVERHEAD:
-        return b"".join((start, route, END, encode_content(channel, header, body, frame_max)))
+        return [start, route, END, *content_parts(channel, header, body, frame_max)]
     to_header = _pack_next(END, HEADER, channel, len(header))
     to_body = _pack_next(END, BODY, channel, len(body))
-    return b"".join((start, route, to_header, header, to_body, body, END))
+    return [b"".join((start, route, to_header, header, to_body, body, END))]
 
 
 def frame_ack(channel: int, tag: int) -> bytes:

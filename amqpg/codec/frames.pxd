@@ -6,7 +6,8 @@ cdef long long _LARGE_FRAME
 
 @cython.final
 cdef class FrameParser:
-    cdef public long long frame_max, size, missing
+    cdef public long long frame_max, missing
+    cdef readonly unsigned int size
     cdef readonly int kind, channel
     cdef readonly bytes payload
     cdef readonly list views

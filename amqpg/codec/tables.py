@@ -96,7 +96,8 @@ def encode_timestamp(value: Any, name: str) -> bytes:
     """Whole seconds. A naive datetime is local time, as everywhere in Python."""
     try:
         if isinstance(value, datetime):
-            value = (value.astimezone(timezone.utc) - _EPOCH) // timedelta(seconds=1)
+            elapsed = value.astimezone(timezone.utc) - _EPOCH
+            value = elapsed.days * 86400 + elapsed.seconds
         return _UINT64.pack(value)
     except (struct.error, OverflowError, ValueError):
         raise EncodeError(f"{name} must be a datetime or whole seconds, from 1970 on") from None

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 #: Small enough that one batch holds the hub briefly, and that malloc needs no mmap for it.
 READ_SIZE = 65536
+_LARGE_READ = 2**20
 
 # Parts of this average size go out as they are, which spares large bodies a copy.
 _LARGE_PART = 4096
@@ -86,8 +87,10 @@ class Transport:
 
     # Reading
 
-    def read(self, size: int = READ_SIZE) -> bytes:
+    def read(self, last_frame_size: int = 0) -> bytes:
         """Wait for bytes. It always yields, so that a busy peer cannot starve the others."""
+        # A batch costs by its frames, not its bytes, so large ones are read many at a time.
+        size = READ_SIZE + min(8 * last_frame_size, _LARGE_READ)
         if self.cipher is None:
             return self._receive(size)
         data = self.cipher.decrypt(b"")

@@ -35,7 +35,7 @@ def test_routes(exchange, key, mandatory):
 def test_a_publish_at_each_frame_boundary(size):
     method, body = methods.BasicPublish("x", "key"), b"b" * size
     general = method.frame(300) + frames.encode_content(300, b"header", body, 4096)
-    assert content.frame_publish(300, method.encode(), b"header", body, 4096) == general
+    assert b"".join(content.frame_publish(300, method.encode(), b"header", body, 4096)) == general
 
 
 @seeded

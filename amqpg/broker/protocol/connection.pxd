@@ -4,7 +4,7 @@ from amqpg.broker.protocol.channel cimport Channel
 from amqpg.broker.protocol.link cimport Link
 from amqpg.codec.frames cimport FrameParser
 
-cdef long long REPLY_BUFFER, READ_SIZE
+cdef long long REPLY_BUFFER
 
 
 @cython.final

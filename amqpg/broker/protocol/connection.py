@@ -17,13 +17,12 @@ from amqpg.codec.frames import HEARTBEAT, METHOD, FrameParser
 from amqpg.codec.method import decode_method
 from amqpg.codec.replies import Reply
 from amqpg.errors import DecodeError
-from amqpg.net.transport import READ_SIZE, Transport
+from amqpg.net.transport import Transport
 
 log = logging.getLogger("amqpg.broker")
 
 #: How long a client whose bytes make no sense has to read our answer before the socket closes.
 _LINGER = 0.5
-_LARGE_READ = 2**20
 
 
 class Connection:
@@ -104,8 +103,7 @@ class Connection:
             if link.has_published and link.services.store.congested:
                 link.wait_for_store(link.wait_while_open)
             link.has_published = False
-            # A batch costs by its frames, not its bytes, so large ones are read many at a time.
-            parser.feed(link.transport.read(READ_SIZE + min(8 * parser.size, _LARGE_READ)))
+            parser.feed(link.transport.read(parser.size))
             link.now = link.services.timers.clock()
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:

@@ -7,6 +7,7 @@ from amqpg.broker.model.services cimport Services
 from amqpg.broker.protocol.confirms cimport Confirms
 from amqpg.broker.protocol.envelope cimport Envelope
 from amqpg.broker.protocol.link cimport Link
+from amqpg.codec.assembly cimport Assembly
 from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
 
@@ -28,8 +29,7 @@ cdef class Publisher:
     cdef bint _mandatory
     cdef Route _route
     cdef Envelope _envelope
-    cdef list _parts
-    cdef long long _missing
+    cdef Assembly _body
 
     @cython.locals(size=Py_ssize_t, end=Py_ssize_t)
     cpdef on_publish(self, bytes payload)

@@ -13,6 +13,7 @@ from amqpg.broker.protocol.confirms import Confirms
 from amqpg.broker.protocol.envelope import DIRECT_REPLY, Envelope
 from amqpg.broker.protocol.link import Link
 from amqpg.codec import methods
+from amqpg.codec.assembly import Assembly
 from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser, encode_content
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.replies import Reply
@@ -42,13 +43,12 @@ class Publisher:
         self._mandatory = False
         self._route: Route | None = None
         self._envelope = Envelope(link.context.settings.max_table_depth)
-        self._parts: list[bytes | memoryview] = []
-        self._missing = 0
+        self._body = Assembly()
         #: The exchange that passed the checks last.
         self._permitted: object = None
 
     def release(self) -> None:
-        self._parts.clear()
+        self._body.clear()
         if self.confirms is not None:
             self.confirms.closed = True
         if self.transaction is not None:
@@ -79,26 +79,17 @@ class Publisher:
         if size > self._max_size:
             text = f"message size {size} is larger than configured max size {self._max_size}"
             raise Refusal(Reply.PRECONDITION_FAILED, text)
-        self._missing = size
         if size:
+            self._body.begin(size)
             self.expects = BODY
         else:
             self._publish(b"")
 
     def on_body(self, frame: FrameParser) -> None:
-        self._missing -= frame.size
-        if self._missing < 0:
+        if frame.size > self._body.missing:
             raise Refusal(Reply.UNEXPECTED_FRAME, "a body is longer than its content header says")
-        if frame.views is not None:
-            self._parts += frame.views
-        elif not self._missing and not self._parts:
-            self._publish(frame.payload)
-            return
-        elif frame.size:
-            self._parts.append(frame.payload)
-        if not self._missing:
-            body = b"".join(self._parts)
-            self._parts.clear()
+        body = self._body.add(frame)
+        if body is not None:
             self._publish(body)
 
     # Messages

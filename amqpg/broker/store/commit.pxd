@@ -12,5 +12,5 @@ cdef class Commit:
 
     @cython.locals(end=Py_ssize_t, offset=Py_ssize_t)
     cpdef Py_ssize_t place(self, Message message, Py_ssize_t length) except -1
-    @cython.locals(parts=list)
-    cpdef bytes payload(self)
+    @cython.locals(parts=list, message=Message)
+    cpdef list payload(self)

@@ -8,6 +8,8 @@ from amqpg.broker.model.message import Message
 from amqpg.broker.store import framing
 from amqpg.broker.store.messages import encode_message
 
+_LARGE_BODY = 1 << 20
+
 
 class Commit:
     __slots__ = ("offset", "messages", "messages_size", "first_message", "records", "waiters")
@@ -35,8 +37,13 @@ class Commit:
     def size(self) -> int:
         return self.first_message - self.offset + self.messages_size + sum(map(len, self.records))
 
-    def payload(self) -> bytes:
+    def payload(self) -> list[bytes]:
+        """In few pieces, of which each large body is one, uncopied."""
+        pieces = []
         parts = [framing.messages_header(self.messages_size)]
         for message in self.messages:
             encode_message(message, parts)
-        return b"".join(parts + self.records)
+            if len(message.body) >= _LARGE_BODY:
+                pieces += [b"".join(parts[:-1]), message.body]
+                parts = []
+        return [*pieces, b"".join(parts + self.records)]

@@ -18,6 +18,7 @@ from amqpg.broker.store.errors import StoreError, StoreLocked
 
 # gevent's version leaves a directory open, and so locked, until the hub next runs.
 _close = monkey.get_original("os", "close")
+_MOST_PARTS = 1024  # IOV_MAX
 
 
 def _sync(descriptor: int, path: Path, *, data_only: bool = False) -> None:
@@ -66,7 +67,7 @@ class File:
         return data
 
     def write(self, offset: int, *parts: bytes) -> None:
-        written = os.pwritev(self.descriptor, parts, offset)
+        written = os.pwritev(self.descriptor, parts[:_MOST_PARTS], offset)
         for part in parts:  # a write stops short when the disk fills, and at 2 GiB
             while written < len(part):
                 written += os.pwritev(

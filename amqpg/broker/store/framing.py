@@ -57,9 +57,12 @@ def version_of(data: bytes) -> int | None:
     return version if sound and magic == _MAGIC else None
 
 
-def commit_header(mark: bytes, offset: int, payload: bytes) -> bytes:
-    fields = _COMMIT.pack(mark, offset, len(payload))
-    return fields + CHECKSUM.pack(crc32(payload, crc32(fields)))
+def commit_header(mark: bytes, offset: int, *payload: bytes) -> bytes:
+    fields = _COMMIT.pack(mark, offset, sum(map(len, payload)))
+    checksum = crc32(fields)
+    for piece in payload:
+        checksum = crc32(piece, checksum)
+    return fields + CHECKSUM.pack(checksum)
 
 
 def record(kind: int, body: bytes) -> bytes:

@@ -25,11 +25,12 @@ class Writer:
         """Return how many seconds it took."""
         started = time.perf_counter()
         payload = commit.payload()
-        header = framing.commit_header(self._mark, commit.offset, payload)
-        self._head.write(commit.offset, header, payload)
+        header = framing.commit_header(self._mark, commit.offset, *payload)
+        self._head.write(commit.offset, header, *payload)
         self._head.sync()
-        self.free -= len(payload)
-        self._unmeasured += len(payload)
+        size = sum(map(len, payload))
+        self.free -= size
+        self._unmeasured += size
         if self._unmeasured > _MEASURE_EVERY:
             self.measure()
         return time.perf_counter() - started

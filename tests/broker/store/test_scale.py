@@ -8,7 +8,7 @@ import gevent
 import pytest
 
 from amqpg.broker.model.message import Entry
-from amqpg.broker.store import journal, paging
+from amqpg.broker.store import directory, journal, paging
 from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, logs, message
 
@@ -111,6 +111,15 @@ def test_a_large_message_in_many_queues_is_written_once_and_read_once(modest, pa
         entries = [driver.take(driver.lane(str(number))) for number in range(50)]
         assert len({id(entry.message) for entry in entries}) == 1
         assert entries[0].message.body == large.body
+
+
+def test_large_and_small_messages_share_a_commit(path, monkeypatch):
+    monkeypatch.setattr(directory, "_MOST_PARTS", 3)
+    bodies = [bytes([at]) * size for at, size in enumerate([1 << 20, 5, 0, 2 << 20, 1 << 20])]
+    with Driver(path) as driver:
+        driver.publish(*bodies)
+    with Driver(path) as driver:
+        assert driver.drain() == bodies
 
 
 @pytest.mark.parametrize("held_in", ["an idle queue", "the busy queue, unacknowledged"])

@@ -1,0 +1,26 @@
+cimport cython
+
+from amqpg.codec.assembly cimport Assembly
+from amqpg.codec.content cimport read_long_long
+from amqpg.codec.frames cimport FrameParser
+
+cdef int METHOD, HEADER, BODY
+cdef bytes _DELIVER, _GET_OK, _RETURN, _ACK, _NACK
+
+
+cdef class Listener:
+    pass
+
+
+@cython.final
+cdef class Wire:
+    cdef readonly object session, number, released
+    cdef public object listener, error
+    cdef object _requests
+    cdef bytes _method, _header
+    cdef Assembly _body
+
+    @cython.locals(kind=int, payload=bytes, identity=bytes)
+    cpdef receive(self, FrameParser frame)
+    @cython.locals(method=bytes)
+    cdef _complete(self, bytes body)
