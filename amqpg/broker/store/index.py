@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -46,19 +45,24 @@ class Slots:
     def copy_from(self, other: Slots, low: int, high: int) -> None:
         self.extend(other.positions[low:high], other.addresses[low:high], other.lengths[low:high])
 
-    def take(self, ranges: deque[tuple[int, int]]) -> Columns:
-        """Remove what lies in the ranges, and use up those of them that end here."""
-        addresses, lengths, last = array("Q"), array("I"), self.positions[-1]
-        while ranges and ranges[0][0] <= last:
-            start, stop = ranges[0]
-            low, high = bisect_left(self.positions, start), bisect_left(self.positions, stop)
-            if low < high:
+    def take(self, bounds: list[int]) -> Columns:
+        """Remove what lies within these rising starts and stops."""
+        addresses, lengths = array("Q"), array("I")
+        low = 0
+        for at in range(0, len(bounds), 2):
+            start, stop = bounds[at], bounds[at + 1]
+            low = bisect_left(self.positions, start, low)
+            if low == len(self.lengths) or self.positions[low] >= stop:
+                continue
+            if low and stop - start == 1:  # an ack out of order, which this spares five slices
+                del self._spelt_out()[low]
+                addresses.append(self.addresses.pop(low))
+                lengths.append(self.lengths.pop(low))
+            else:
+                high = bisect_left(self.positions, stop, low)
                 addresses += self.addresses[low:high]
                 lengths += self.lengths[low:high]
                 self._delete(low, high)
-            if stop > last + 1:
-                break
-            ranges.popleft()
         return addresses, lengths
 
     def _delete(self, low: int, high: int) -> None:
@@ -108,17 +112,25 @@ class Index:
             blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
             low = high
 
-    def remove(self, ranges: list[tuple[int, int]]) -> list[Columns]:
-        """Take out whatever lies in these rising ranges of positions, and return it by block."""
-        blocks, waiting, removed = self.blocks, deque(ranges), []
-        first = at = bisect_left(blocks, ranges[0][0], key=_last_position) if ranges else 0
-        while waiting:
-            at = bisect_left(blocks, waiting[0][0], at, key=_last_position)
+    def remove(self, bounds: list[int]) -> list[Columns]:
+        """Take out whatever lies within these rising starts and stops, and return it by block."""
+        blocks, removed = self.blocks, []
+        at = low = 0
+        emptied = []
+        while low < len(bounds):
+            at = bisect_left(blocks, bounds[low], at, key=_last_position)
             if at == len(blocks):
                 break
-            removed.append(blocks[at].take(waiting))
+            block = blocks[at]
+            high = bisect_right(bounds, block.positions[-1], low)
+            removed.append(block.take(bounds[low : high + (high & 1)]))
+            if not block.lengths:
+                emptied.append(at)
+            low = high - (high & 1)  # a range that is still open may reach into the next block
             at += 1
-        blocks[first:at] = [block for block in blocks[first:at] if block.lengths]
+        if emptied:
+            first, end = emptied[0], emptied[-1] + 1
+            blocks[first:end] = [block for block in blocks[first:end] if block.lengths]
         return removed
 
     def starting_at(self, position: int, count: int, size: int) -> Slots:

@@ -75,10 +75,10 @@ class Ledger:
 
     def settle(self, bounds: list[int], segments: Segments) -> None:
         """The positions within these starts and stops are gone."""
-        ranges = merged(bounds)
-        self.gone.add(ranges)
+        bounds = merged(bounds)
+        self.gone.add(bounds)
         if self.index.blocks:
-            for addresses, lengths in self.index.remove(ranges):
+            for addresses, lengths in self.index.remove(bounds):
                 segments.release(addresses, lengths)
         self._summary = None
 
@@ -91,7 +91,7 @@ class Ledger:
         )
 
     def replay(self, progress: records.Progress) -> None:
-        self.gone.add(merged(progress.bounds))
+        self.gone.add(progress.bounds)
         self.delivered_below = max(self.delivered_below, progress.delivered_below)
         self.returns.update(progress.returns)
 
@@ -100,6 +100,6 @@ class Ledger:
         if self._summary is None:
             self.returns = {at: count for at, count in self.returns.items() if at not in self.gone}
             self._summary = records.encode_progress(
-                self.queue, self.priority, self.delivered_below, self.gone.bounds, self.returns
+                self.queue, self.priority, self.delivered_below, self.gone.bounds(), self.returns
             )
         return self._summary

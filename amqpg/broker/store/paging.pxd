@@ -5,6 +5,7 @@ from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.store.commit cimport Commit
 from amqpg.broker.store.journal cimport Journal
 from amqpg.broker.store.ledger cimport Ledger
+from amqpg.broker.store.spill cimport Spill
 
 cdef Py_ssize_t _ENTRY_OVERHEAD, _STORED_OVERHEAD
 
@@ -15,7 +16,8 @@ cdef class PagedLane(Lane):
     cdef public Journal journal
     cdef public Ledger ledger
     cdef public long long paged
-    cdef object on_loaded, tail, load, spill
+    cdef object on_loaded, tail, load
+    cdef Spill spill
     cdef long long load_from, window, resident, reported, cursor, sealed_cursor, requeued
     cdef long long settled_from, settled_to
     cdef bint touched, progressed
@@ -33,8 +35,10 @@ cdef class PagedLane(Lane):
     cdef _close_range(self)
     cdef _progress(self)
     cdef _touch(self)
+    cdef bint _awaits_spill(self, Spill spill) except -1
     @cython.locals(entry=Entry)
     cdef list _entries(self, object slots, list messages)
     @cython.locals(ledger=Ledger, journal=Journal, entries=list)
     cpdef seal(self, Commit commit)
+    cpdef drop_changes(self)
     cdef _report_memory(self)

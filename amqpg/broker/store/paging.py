@@ -317,7 +317,10 @@ class PagedLane(Lane):
         if entries:
             ledger.place(entries, commit, journal.segments)
 
-        self._close_range()
+        # While the log has none of this lane's messages, the latest range can go on growing. That
+        # makes a seal nearly free for each of many queues whose consumers keep up.
+        if ledger.index.blocks or self.progressed:
+            self._close_range()
         if self.settled:
             ledger.settle(self.settled, journal.segments)
         if self.progressed:
@@ -325,7 +328,9 @@ class PagedLane(Lane):
         self.drop_changes()
 
     def drop_changes(self) -> None:
-        self.unplaced, self.settled, self.returns = [], [], {}
+        self.unplaced.clear()
+        self.settled.clear()
+        self.returns.clear()
         self.touched = self.progressed = False
 
     def release_tail(self) -> None:

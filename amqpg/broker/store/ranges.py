@@ -1,54 +1,57 @@
-"""A set of positions whose size follows its gaps, not its members."""
+"""A set of positions whose size follows its gaps, not its members.
+
+Ranges are written flat, as bounds: start, stop, start, stop and so on.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
-def merged(bounds: Sequence[int]) -> list[tuple[int, int]]:
-    """From starts and stops in any order, rising ranges of which no two touch."""
-    ranges: list[tuple[int, int]] = []
-    for start, stop in sorted(zip(bounds[::2], bounds[1::2], strict=True)):
-        if ranges and start <= ranges[-1][1]:
-            ranges[-1] = ranges[-1][0], max(stop, ranges[-1][1])
+def merged(bounds: Sequence[int]) -> list[int]:
+    """From ranges in any order, strictly rising bounds that cover the same positions."""
+    result: list[int] = []
+    # What is covered does not depend on which stop belongs to which start.
+    for start, stop in zip(sorted(bounds[::2]), sorted(bounds[1::2]), strict=True):
+        if result and start <= result[-1]:
+            result[-1] = stop
         elif start < stop:
-            ranges.append((start, stop))
-    return ranges
+            result.append(start)
+            result.append(stop)
+    return result
 
 
 class Ranges:
-    __slots__ = ("bounds",)
+    __slots__ = ("_bounds", "_merged")
 
     def __init__(self) -> None:
-        #: Start, stop, start, stop and so on, strictly rising.
-        self.bounds: list[int] = []
+        self._bounds: list[int] = []
+        #: How many bounds the last merge left. The rest were added since.
+        self._merged = 0
 
-    def add(self, ranges: list[tuple[int, int]]) -> None:
-        """Add what `merged` gives. The bounds move once for all, not once for each."""
-        if not ranges:
-            return
-        bounds = self.bounds
-        first = at = bisect_left(bounds, ranges[0][0])
-        between = []
-        for start, stop in ranges:
-            low = bisect_left(bounds, start, at)
-            between += bounds[at:low]
-            at = bisect_right(bounds, stop, low)
-            # An odd index lies within or against a range, whose own bound then stays.
-            if not low & 1:
-                between.append(start)
-            if not at & 1:
-                between.append(stop)
-        bounds[first:at] = between
+    def add(self, bounds: Sequence[int]) -> None:
+        """Merging waits until the bounds have doubled, so an add costs the same among many gaps."""
+        self._bounds += bounds
+        if len(self._bounds) > 2 * self._merged:
+            self.bounds()
+
+    def bounds(self) -> list[int]:
+        """Strictly rising."""
+        if len(self._bounds) != self._merged:
+            self._bounds = merged(self._bounds)
+            self._merged = len(self._bounds)
+        return self._bounds
 
     def covers(self, start: int, stop: int) -> bool:
-        at = bisect_right(self.bounds, start)
-        return at & 1 == 1 and stop <= self.bounds[at]
+        bounds = self.bounds()
+        at = bisect_right(bounds, start)
+        return at & 1 == 1 and stop <= bounds[at]
 
     def avoids(self, start: int, stop: int) -> bool:
-        at = bisect_right(self.bounds, start)
-        return at & 1 == 0 and (at == len(self.bounds) or stop <= self.bounds[at])
+        bounds = self.bounds()
+        at = bisect_right(bounds, start)
+        return at & 1 == 0 and (at == len(bounds) or stop <= bounds[at])
 
     def __contains__(self, position: int) -> bool:
-        return bisect_right(self.bounds, position) & 1 == 1
+        return bisect_right(self.bounds(), position) & 1 == 1

@@ -42,7 +42,7 @@ def catalog_of(survey: Survey) -> Catalog:
             ledger = lane.ledger
             # New messages must not get a position that is already gone or delivered.
             ledger.placed_below = max(
-                ledger.placed_below, ledger.delivered_below, *ledger.gone.bounds[-1:]
+                ledger.placed_below, ledger.delivered_below, *ledger.gone.bounds()[-1:]
             )
             if not survey.stopped_cleanly:
                 # A delivery does not wait for the disk, so any message may have been delivered.

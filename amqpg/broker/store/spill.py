@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from itertools import compress
 
 from amqpg.broker.model.message import Entry
 from amqpg.broker.store.index import Slots
@@ -52,10 +53,14 @@ class Spill:
         """The first messages, within these limits, but at least one."""
         nearby = self._ledger.index.starting_at(-self._negated[-1], count, size)
         wanted = set(self._negated[-len(nearby.lengths) :])
+        # The others are with consumers, or in memory.
+        chosen = [-position in wanted for position in nearby.positions]
         found = Slots()
-        for at, position in enumerate(nearby.positions):
-            if -position in wanted:  # the others are with consumers, or in memory
-                found.copy_from(nearby, at, at + 1)
+        found.extend(
+            list(compress(nearby.positions, chosen)),
+            list(compress(nearby.addresses, chosen)),
+            list(compress(nearby.lengths, chosen)),
+        )
         return found
 
     def drop_front(self, count: int) -> None:

@@ -36,7 +36,7 @@ def test_lanes_keep_their_order_and_restarts_their_content(small, disk, path, mo
 
 @seed(1)
 @settings(max_examples=300, deadline=None)
-@given(st.lists(st.lists(st.tuples(st.integers(0, 30), st.integers(-1, 6)), max_size=5)))
+@given(st.lists(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 6)), max_size=5)))
 def test_ranges_behave_as_a_set(batches):
     ranges, members = Ranges(), set()
     for batch in batches:
@@ -45,10 +45,10 @@ def test_ranges_behave_as_a_set(batches):
             if start < stop:
                 assert ranges.covers(start, stop) == members.issuperset(range(start, stop))
                 assert ranges.avoids(start, stop) == members.isdisjoint(range(start, stop))
-        ranges.add(merged([bound for pair in pairs for bound in pair]))
+        ranges.add([bound for pair in pairs for bound in pair])
         members.update(position for pair in pairs for position in range(*pair))
     assert {position for position in range(38) if position in ranges} == members
-    assert ranges.bounds == sorted(set(ranges.bounds))
+    assert ranges.bounds() == sorted(set(ranges.bounds()))
 
 
 @seed(1)

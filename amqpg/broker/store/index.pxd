@@ -1,0 +1,20 @@
+cimport cython
+
+
+@cython.final
+cdef class Slots:
+    cdef readonly object positions, addresses, lengths
+
+    cpdef extend(self, positions, addresses, lengths)
+    @cython.locals(at=Py_ssize_t, low=Py_ssize_t, high=Py_ssize_t)
+    cpdef tuple take(self, list bounds)
+    cdef _delete(self, Py_ssize_t low, Py_ssize_t high)
+    cdef _spelt_out(self)
+
+
+@cython.final
+cdef class Index:
+    cdef readonly list blocks
+
+    @cython.locals(blocks=list, block=Slots, at=Py_ssize_t, low=Py_ssize_t, high=Py_ssize_t)
+    cpdef list remove(self, list bounds)
