@@ -17,7 +17,8 @@ def read_version():
 def hot_modules():
     if os.environ.get("AMQPG_PURE") == "1":
         return []
-    sources = (pxd.with_suffix(".py") for pxd in sorted(Path("amqpg").rglob("*.pxd")))
+    declared = [*Path("amqpg").rglob("*.pxd"), *Path("amqpg_outbox").rglob("*.pxd")]
+    sources = (pxd.with_suffix(".py") for pxd in sorted(declared))
     return [
         Extension(".".join(source.with_suffix("").parts), [source.as_posix()]) for source in sources
     ]

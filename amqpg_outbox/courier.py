@@ -12,7 +12,6 @@ event of its key.
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg_outbox import telemetry
-from amqpg_outbox.clock import to_datetime
 from amqpg_outbox.database import PrivateConnection
 from amqpg_outbox.errors import Refused, Undeliverable
 from amqpg_outbox.event import Envelope
@@ -29,8 +27,9 @@ from amqpg_outbox.leases import Leases
 from amqpg_outbox.ledger import Ledger
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.progress import Progress, quietly
+from amqpg_outbox.row import Row
 from amqpg_outbox.sink import Sink
-from amqpg_outbox.sweep import MAX_PAGE, MIN_PAGE, Lane, Row, Sweep
+from amqpg_outbox.sweep import MAX_PAGE, MIN_PAGE, Lane, Sweep
 
 _ROUND_SECONDS = 0.25  # what a round aims at, and so how long a long lane delays the others
 
@@ -120,7 +119,7 @@ class Courier:
         """Return the lanes that go on."""
         rows = [lane.popleft() for lane in lanes]
         self._sink_works = False
-        verdicts = self._ask_sink([_envelope(row) for row in rows])
+        verdicts = self._ask_sink([row.envelope() for row in rows])
         outage = None
         delivered = 0
         for lane, row, verdict in zip(lanes, rows, verdicts, strict=True):
@@ -178,16 +177,4 @@ def _checked(verdicts: object, count: int) -> list[Exception | None]:
         return list(verdicts)
     raise TypeError(
         "a sink's publish() must return a list with None or an exception for each event"
-    )
-
-
-def _envelope(row: Row) -> Envelope:
-    return Envelope(
-        row.event_id,
-        row.event_type,
-        row.payload.encode(),
-        row.event_key,
-        row.tenant,
-        to_datetime(row.created_ms),
-        json.loads(row.headers) if row.headers else {},
     )

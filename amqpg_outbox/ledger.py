@@ -9,7 +9,7 @@ from amqpg_outbox import dead_table
 from amqpg_outbox.clock import Now, to_ms
 from amqpg_outbox.database import PrivateConnection, chunks, delete_by_key, has_id_in
 from amqpg_outbox.errors import describe
-from amqpg_outbox.sweep import Row
+from amqpg_outbox.row import Row
 from amqpg_outbox.tables import OutboxTables
 
 log = logging.getLogger("amqpg_outbox.relay")

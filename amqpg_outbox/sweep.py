@@ -4,44 +4,31 @@ A sweep walks the index on (lane, id) a page at a time, and after each page jump
 the next lane. So a lane is always read from its oldest event, and it costs at most one page
 however long it is: neither a hot key nor one that is held back can hide the others. Nothing is
 remembered about ids, since a lower one may commit later.
+
+Where lanes are long, PostgreSQL makes those jumps itself, and one page holds the fronts of many.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter
 
 import sqlalchemy as sa
 
+from amqpg_outbox import pages
 from amqpg_outbox.clock import Now
-from amqpg_outbox.database import MYSQL, PrivateConnection
-from amqpg_outbox.tables import CONTENT, LANES_PER_SHARD
+from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.row import Row
+from amqpg_outbox.tables import LANES_PER_SHARD
 
 MIN_PAGE = 32
 MAX_PAGE = 1000
 MAX_ROWS = 20_000
 MAX_BYTES = 16 * 2**20
 MAX_SECONDS = 0.5
-
-
-class Row(NamedTuple):
-    lane: int
-    event_id: str
-    event_type: str
-    event_key: str | None
-    tenant: str | None
-    payload: str
-    headers: str | None
-    created_ms: int
-    id: int
-    attempts: int
-    retry_ms: int | None
-
 
 Lane = deque[Row]
 
@@ -52,16 +39,8 @@ class Sweep:
         self._shards: list[int] = []
         self._ahead: deque[tuple[int, int]] = deque()  # the first and last lane of each range
         self._rows_that_fit = MIN_PAGE  # in MAX_BYTES, to judge by the last page
-        columns = (events.c[name] for name in (*CONTENT, "id", "attempts", "retry_ms"))
-        self._page = (
-            sa.select(*columns)
-            .where(events.c.lane.between(sa.bindparam("first"), sa.bindparam("last")))
-            .order_by(events.c.lane, events.c.id)
-            .limit(sa.bindparam("limit", type_=sa.Integer))
-        )
-        for dialect in MYSQL:
-            hint = f"FORCE INDEX (ix_{events.name}_lane)"
-            self._page = self._page.with_hint(events, hint, dialect)
+        self._page = pages.select_page(events)
+        self._fronts = pages.select_fronts(events)
 
     @property
     def is_finished(self) -> bool:
@@ -85,42 +64,62 @@ class Sweep:
         """The next `width` lanes or so, oldest first, with up to `depth` events in each."""
         lanes: list[Lane] = []
         rows = size = 0
-        limit = depth
+        limit, are_long = depth, False
         deadline = time.monotonic() + MAX_SECONDS
-        with self._database.use() as connection, _by_index(connection):
+        with self._database.use() as connection, pages.by_index(connection):
+            can_jump = connection.dialect.name == "postgresql"
             while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < MAX_BYTES:
-                page, page_size = self._next_page(connection, min(limit, self._rows_that_fit))
+                limit = min(limit, self._rows_that_fit)
+                if are_long and can_jump and limit >= depth:
+                    count = min(limit // depth, width - len(lanes))
+                    page = self._next_fronts(connection, count, depth)
+                    are_long = 2 * len(page) > count * depth
+                else:
+                    page = self._next_page(connection, limit)
+                    are_long = len(page) >= depth and page[-depth].lane == page[-1].lane
                 for lane in _due_lanes(connection, page, depth):
                     lanes.append(lane)
                     rows += len(lane)
-                size += page_size
-                # Short lanes are read many to a page, and long ones no deeper than is needed.
-                several = page and page[0].lane != page[-1].lane
-                limit = min(2 * limit, MAX_PAGE) if several else depth
+                size += self._weigh(page)
+                # Many lanes are read to a page, unless that would read a long one too deep.
+                limit = depth if are_long and not can_jump else min(2 * limit, MAX_PAGE)
                 if time.monotonic() >= deadline:
                     break
                 time.sleep(0)  # SQLite never yields by itself
         return sorted(lanes, key=lambda lane: lane[0].id)
 
-    def _next_page(self, connection: sa.Connection, limit: int) -> tuple[list[Row], int]:
+    def _next_page(self, connection: sa.Connection, limit: int) -> list[Row]:
         first, last = self._ahead[0]
         found = connection.execute(self._page, {"first": first, "last": last, "limit": limit})
-        page = [Row._make(row) for row in found.all()]
-        if len(page) < limit or page[-1].lane == last:
-            self._ahead.popleft()
-        else:
-            self._ahead[0] = (page[-1].lane + 1, last)
+        page = [Row(values) for values in found.all()]
+        self._move_past(page[-1].lane if len(page) == limit else last)
+        return page
+
+    def _next_fronts(self, connection: sa.Connection, lanes: int, depth: int) -> list[Row]:
+        first, last = self._ahead[0]
+        bounds = {"first": first, "last": last, "lanes": lanes, "limit": depth}
+        page = [Row(values) for values in connection.execute(self._fronts, bounds).all()]
+        page.sort(key=attrgetter("lane", "id"))
+        self._move_past(page[-1].lane if page else last)
+        return page
+
+    def _move_past(self, lane: int) -> None:
+        last = self._ahead.popleft()[1]
+        if lane < last:
+            self._ahead.appendleft((lane + 1, last))
+
+    def _weigh(self, page: list[Row]) -> int:
         size = sum([len(row.payload) for row in page])
         if size:
             self._rows_that_fit = max(1, MAX_BYTES * len(page) // size)
-        return page, size
+        return size
 
 
 def _due_lanes(connection: sa.Connection, page: list[Row], depth: int) -> Iterator[Lane]:
     """An event that is backing off ends its lane."""
     backing_off = any(row.retry_ms for row in page)
     now = connection.execute(sa.select(Now())).scalar_one() if backing_off else 0
-    for _, rows in itertools.groupby(page, itemgetter(0)):
+    for _, rows in itertools.groupby(page, attrgetter("lane")):
         lane: Lane = deque()
         for row in itertools.islice(rows, depth):
             if row.retry_ms and row.retry_ms > now:
@@ -128,15 +127,3 @@ def _due_lanes(connection: sa.Connection, page: list[Row], depth: int) -> Iterat
             lane.append(row)
         if lane:
             yield lane
-
-
-@contextlib.contextmanager
-def _by_index(connection: sa.Connection) -> Iterator[None]:
-    """Keep PostgreSQL from sorting a whole backlog that its statistics do not know of yet."""
-    if connection.dialect.name != "postgresql":
-        yield
-        return
-    connection.exec_driver_sql("BEGIN READ ONLY")
-    connection.exec_driver_sql("SET LOCAL enable_sort = off")
-    yield
-    connection.exec_driver_sql("COMMIT")

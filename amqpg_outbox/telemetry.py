@@ -16,6 +16,7 @@ log = logging.getLogger("amqpg_outbox.relay")
 
 _tracer = trace.get_tracer("amqpg_outbox")
 _meter = metrics.get_meter("amqpg_outbox")
+_NO_TRACE = nullcontext()
 
 # For each running relay: its outbox's name, and a call that measures that outbox's backlog.
 backlogs: dict[object, tuple[str, Callable[[], tuple[int, float]]]] = {}
@@ -46,7 +47,7 @@ def end_relay_span(span: trace.Span, verdict: Exception | None) -> None:
 def inside_trace(envelope: Envelope) -> AbstractContextManager[object]:
     """Makes the spans of a publish children of the event's own."""
     if not envelope.headers:
-        return nullcontext()
+        return _NO_TRACE
     return trace.use_span(trace.get_current_span(propagate.extract(envelope.headers)))
 
 

@@ -1,0 +1,2 @@
+cdef _await(sent)
+cdef _verdict(answer)

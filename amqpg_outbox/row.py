@@ -1,0 +1,49 @@
+"""A waiting event, as the relay holds it between reading and deleting it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from amqpg_outbox.clock import to_datetime
+from amqpg_outbox.event import Envelope
+from amqpg_outbox.tables import CONTENT
+
+COLUMNS = (*CONTENT, "id", "attempts", "retry_ms")
+
+
+class Row:
+    """Compiled, it is hidden from the garbage collector, which a round's thousands would rouse."""
+
+    __slots__ = COLUMNS
+
+    def __init__(self, values: Any) -> None:
+        self.lane: int
+        self.id: int
+        self.payload: str
+        self.attempts: int
+        self.retry_ms: int | None
+        (
+            self.lane,
+            self.event_id,
+            self.event_type,
+            self.event_key,
+            self.tenant,
+            self.payload,
+            self.headers,
+            self.created_ms,
+            self.id,
+            self.attempts,
+            self.retry_ms,
+        ) = values
+
+    def envelope(self) -> Envelope:
+        return Envelope(
+            self.event_id,
+            self.event_type,
+            self.payload.encode(),
+            self.event_key,
+            self.tenant,
+            to_datetime(self.created_ms),
+            json.loads(self.headers) if self.headers else {},
+        )

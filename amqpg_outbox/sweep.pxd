@@ -1,0 +1,3 @@
+cimport cython
+
+from amqpg_outbox.row cimport Row
