@@ -60,7 +60,7 @@ def many_queues(port, count, sized):
     with open_channel(port) as channel:
         declares = [Queue.Declare(0, queue, durable=True, nowait=True) for queue in queues]
         declaring = _seconds_for(channel, declares)
-        timing = driver.move(port, Load(sized(100_000)), route)
+        timing = driver.move(port, Load(sized(100 * count)), route)
         deleting = _seconds_for(channel, [Queue.Delete(0, queue, nowait=True) for queue in queues])
         verify("a new queue of that name", channel.depth(channel.declare(queues[-1])), 0)
     return {
@@ -75,30 +75,43 @@ def unacked(port, count, sized):
     tags = range(1, count + 1)
     shuffled = random.Random(0).sample(tags, count)
 
-    def settle(methods, left):
+    def settle(methods, left, parts=1, load=load):
         driver.fill(port, load)
         with open_channel(port) as channel:
             consumer = channel.consume(QUEUE)
             channel.take(count)
             channel.cancel(consumer)
-            seconds = _seconds_for(channel, methods)
+            step = len(methods) // parts
+            seconds = sum(
+                _seconds_for(channel, methods[at : at + step])
+                for at in range(0, len(methods), step)
+            )
             verify("messages ready", channel.depth(QUEUE), left)
             channel.close()
             verify("messages in all", channel.peer.channel().depth(QUEUE), left)
         return seconds / count
 
+    def requeue(load):
+        rejects = [Basic.Reject(tag, requeue=True) for tag in shuffled]
+        # Requeues alone need no commit, and it takes one to page them out.
+        commit = Queue.Declare(0, f"after-{load.size}", durable=True, nowait=True)
+        seconds = settle([*rejects, commit], count, load=load)
+        return seconds + 1 / driver.drain(port, load).per_second  # which checks the first order
+
     acking = settle([Basic.Ack(tag) for tag in shuffled], 0)
+    trickling = settle([Basic.Ack(tag) for tag in shuffled], 0, parts=count // 250)
     sweeping = settle([Basic.Ack(tag, multiple=True) for tag in tags], 0)
-    requeuing = settle([Basic.Reject(tag, requeue=True) for tag in shuffled], count)
-    requeuing += 1 / driver.drain(port, load).per_second  # which checks the original order
+    requeuing, paging = requeue(load), requeue(Load(count, 2000, persistent=True))
     driver.fill(port, load)
     client = programs.call("client_ours.ack_shuffled", port, QUEUE, count, patched=True)
     with open_channel(port) as channel:
         verify("messages left by the client", channel.depth(QUEUE), 0)
     return {
         ("Unacked: ack in random order", "message"): acking,
+        ("Unacked: the same, with a commit after every 250", "message"): trickling,
         ("Unacked: ack in order, with `multiple`", "message"): sweeping,
         ("Unacked: requeue in random order, and redeliver", "message"): requeuing,
+        ("Unacked: the same with 2 KB, so that both sizes are paged out", "message"): paging,
         ("Unacked: our client's CPU to take and ack in random order", "message"): client / count,
     }
 

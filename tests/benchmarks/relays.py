@@ -6,13 +6,15 @@ This process holds the stopwatch, and judges by what the queue and the table con
 import contextlib
 import json
 import time
+import uuid
 from functools import partial
 
 import sqlalchemy as sa
+from pika.spec import Basic
 
 from tests.benchmarks import programs
 from tests.benchmarks.driver import open_channel, verify
-from tests.benchmarks.relay_work import EXCHANGE, Events
+from tests.benchmarks.relay_work import EXCHANGE, TENANT, Events
 from tests.benchmarks.results import Comparison, Growth
 from tests.benchmarks.rig import US
 from tests.support.databases import fresh_database
@@ -21,6 +23,7 @@ from tests.support.waiting import eventually
 KEYS = 200
 OURS = "relay_ours.relay"
 FASTSTREAM = "relay_peers.with_faststream"  # which has no keys, and so no order to check
+CEILING = "no database, no encoding"
 RELAYS = {
     US: OURS,
     "txoutbox, tuned": "relay_peers.with_txoutbox",
@@ -33,8 +36,41 @@ def compare(rig):
     events = Events("orders", rig.sized(15_000), KEYS)
     _rate(rig, OURS, events._replace(count=events.count // 4))  # warms both servers
     contestants = {name: partial(_rate, rig, relay, events) for name, relay in RELAYS.items()}
-    work = f"Relay: PostgreSQL to RabbitMQ, {KEYS} keys"
-    yield Comparison(work, rig.alternate(contestants, 3), "events/s", 5)
+    rates = rig.alternate(contestants | {CEILING: partial(_ceiling, rig, events)}, 5)
+    ceiling = {US: rates[US], CEILING: rates.pop(CEILING)}
+    yield Comparison(f"Relay: PostgreSQL to RabbitMQ, {KEYS} keys", rates, "events/s", 5)
+    yield Comparison("Relay: the same, beside all that RabbitMQ takes", ceiling, "events/s", None)
+
+
+def _ceiling(rig, events):
+    """The relay's messages, encoded beforehand, with one unconfirmed for each key at all times."""
+    with open_channel(rig.rabbitmq.port, confirm=True) as channel:
+        _declare(channel, [events])
+        frames = [_encode(channel, events, number) for number in range(events.count)]
+        confirmed = sent = 0
+        started = time.perf_counter()
+        while confirmed < events.count:
+            channel.peer.write(b"".join(frames[sent : confirmed + events.keys]))
+            sent = confirmed + events.keys
+            confirmed = max(confirmed, channel.receive(Basic.Ack).delivery_tag)
+        seconds = time.perf_counter() - started
+        _verify_arrivals(channel, events, events.count, in_order=True)
+        channel.delete(events.type)
+    return events.count / seconds
+
+
+def _encode(channel, events, number):
+    return channel.encode(
+        EXCHANGE,
+        events.type,
+        json.dumps(events.payload(number), separators=(",", ":")),
+        mandatory=True,
+        content_type="application/json",
+        headers={"tenant-id": TENANT, "event-key": events.key(number)},
+        message_id=str(uuid.uuid4()),
+        timestamp=int(time.time()),
+        type=events.type,
+    )
 
 
 def _rate(rig, relay, events):
@@ -69,10 +105,7 @@ def _cost(rig, backlog, sample):
 def _relaying(rig, relay, backlog):
     """From the moment that the relay starts, yield a channel and a test for an empty table."""
     with fresh_database(rig.postgresql) as url, open_channel(rig.rabbitmq.port) as channel:
-        channel.declare_exchange(EXCHANGE, "topic", durable=True)
-        for events in backlog:
-            channel.delete(events.type)
-            channel.bind(channel.declare(events.type, durable=True), EXCHANGE, events.type)
+        _declare(channel, backlog)
         engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
         with (
             engine.connect() as database,
@@ -82,6 +115,13 @@ def _relaying(rig, relay, backlog):
             yield channel, lambda: database.scalar(any_row) is None
         for events in backlog:
             channel.delete(events.type)
+
+
+def _declare(channel, backlog):
+    channel.declare_exchange(EXCHANGE, "topic", durable=True)
+    for events in backlog:
+        channel.delete(events.type)
+        channel.bind(channel.declare(events.type, durable=True), EXCHANGE, events.type)
 
 
 def _await_depth(channel, queue, least):

@@ -14,7 +14,7 @@ class Comparison:
     work: str
     samples: dict
     unit: str
-    target: float
+    target: float | None
     cost: bool = False
 
     TITLE = "Beside the peers"
@@ -26,7 +26,7 @@ class Comparison:
             (name for name in medians if name != US), key=medians.get
         )
         ratio = medians[US] / medians[best]
-        met = ratio <= self.target if self.cost else ratio >= self.target
+        met = self.target and (ratio <= self.target if self.cost else ratio >= self.target)
         return {"medians": medians, "best_peer": best, "ratio": ratio, "met": met}
 
     def cells(self):
@@ -34,11 +34,14 @@ class Comparison:
         peers = (
             f"{name}: {_spread(values)}" for name, values in self.samples.items() if name != US
         )
+        verdict = "", ""
+        if self.target:
+            sign = "≤" if self.cost else "≥"
+            verdict = f"{sign} {self.target:g}", "yes" if summary["met"] else "**no**"
         return (
             *(self.work, self.unit, _spread(self.samples[US]), "<br>".join(peers)),
             f"{summary['ratio']:.2f}",
-            f"{'≤' if self.cost else '≥'} {self.target:g}",
-            "yes" if summary["met"] else "**no**",
+            *verdict,
         )
 
 
