@@ -61,11 +61,13 @@ def many_queues(port, count, sized):
         declares = [Queue.Declare(0, queue, durable=True, nowait=True) for queue in queues]
         declaring = _seconds_for(channel, declares)
         timing = driver.move(port, Load(sized(100 * count)), route)
+        stored = driver.move(port, Load(sized(20 * count), persistent=True), route)
         deleting = _seconds_for(channel, [Queue.Delete(0, queue, nowait=True) for queue in queues])
         verify("a new queue of that name", channel.depth(channel.declare(queues[-1])), 0)
     return {
         ("Queues: declare", "queue"): declaring / count,
         ("Queues: publish to each in turn, and consume", "message"): 1 / timing.per_second,
+        ("Queues: the same, persistent", "message"): 1 / stored.per_second,
         ("Queues: delete", "queue"): deleting / count,
     }
 
