@@ -99,8 +99,8 @@ class Channel:
         `drop_headers` are removed, and `headers` added.
         """
         properties = copy_properties(delivery, headers, drop_headers)
-        publisher = self._wired().copy_publisher
-        publisher.publish(exchange, routing_key, delivery.body, properties, True, timeout, True)
+        publisher, body = self._wired().copy_publisher, bytes(delivery.body)
+        publisher.publish(exchange, routing_key, body, properties, True, timeout, True)
 
     def publish_copy_nowait(
         self,
@@ -113,10 +113,8 @@ class Channel:
         timeout: float | None = None,
     ) -> Confirmation:
         properties = copy_properties(delivery, headers, drop_headers)
-        publisher = self._wired().copy_publisher
-        return publisher.publish(
-            exchange, routing_key, delivery.body, properties, True, timeout, False
-        )
+        publisher, body = self._wired().copy_publisher, bytes(delivery.body)
+        return publisher.publish(exchange, routing_key, body, properties, True, timeout, False)
 
     def wait_for_confirms(self, timeout: float | None = None) -> None:
         """Wait for every publish so far, and raise a failure that nobody has looked at."""

@@ -28,7 +28,7 @@ from amqpg.codec import methods
 from amqpg.codec.content import encode_route, frame_publish
 from amqpg.codec.frames import OVERHEAD
 from amqpg.errors import ChannelError, ConnectionLost, EncodeError, Error, Unconfirmed
-from amqpg.net.hub import INTERRUPTS, let_others_run, seconds_until
+from amqpg.net.hub import let_others_run, seconds_until
 
 #: Beyond this much unsent on the socket, messages stay queued, where they are safely `NotSent`.
 _HIGH_WATER = 2**18
@@ -171,7 +171,9 @@ class Publisher(Listener):
         self._is_pump_due = False
         try:
             self._is_held = not self._write_queued()
-        except INTERRUPTS:  # it may have come between a write and the count of it
+        except (
+            BaseException
+        ):  # from a signal handler, it may have come between a write and the count of it
             if self.wire is not None:
                 self.wire.session.drop("a write was interrupted")
             raise
@@ -218,9 +220,9 @@ class Publisher(Listener):
             message.fail("it is no longer wanted")
         else:
             message.wire = wire
-            route, header, body = message.route, message.header, message.body
-            for piece in frame_publish(wire.number, route, header, body, frame_max):
-                session.transport.write(piece)
+            session.transport.write_all(
+                frame_publish(wire.number, message.route, message.header, message.body, frame_max)
+            )
             if self._confirm:
                 self._confirms.add(message)
             else:

@@ -13,6 +13,9 @@ cdef class Transport:
 
     cdef bytes _receive(self, size)
     cpdef write(self, data)
+    @cython.locals(size=Py_ssize_t)
+    cpdef write_all(self, list pieces)
+    cdef _count(self, Py_ssize_t size)
     cdef _flush(self)
     @cython.locals(parts=list)
     cdef bint _take(self) except -1

@@ -126,10 +126,23 @@ class Transport:
 
     def write(self, data: bytes | memoryview) -> None:
         """Append to the buffer. Never waits or raises; after a failure the bytes are dropped."""
-        self.written += len(data)
         if self.error is None:
             self._parts.append(data)
-            self.pending += len(data)
+        self._count(len(data))
+
+    def write_all(self, pieces: list[bytes | memoryview]) -> None:
+        """Write in one step, so that a signal handler that raises cannot leave half a frame."""
+        size = 0
+        for piece in pieces:
+            size += len(piece)
+        if self.error is None:
+            self._parts += pieces
+        self._count(size)
+
+    def _count(self, size: int) -> None:
+        self.written += size
+        if self.error is None:
+            self.pending += size
             if not self._flushing:
                 self._flushing = True
                 self._loop.run_callback(self.flush)

@@ -270,3 +270,48 @@ def test_wherever_ctrl_c_lands_in_the_bookkeeping_a_close_can_finish(start):
     """
     with start(source, "patched") as script:
         assert script.finish() == ["True"]
+
+
+def test_a_signal_handler_that_raises_during_a_write_damages_no_message(start):
+    # A body of frame-end bytes would pass for whole if half of it were followed by another frame.
+    # Each round raises at the next place where a handler can run. Compiled code has few or none.
+    source = """
+        import gevent, itertools
+        logging.disable()
+        gevent.get_hub().exception_stream = None
+        body = b"\\xce" * 200_000
+
+        def interrupt(frame, event, arg):
+            callers = [frame.f_back, frame.f_back and frame.f_back.f_back]
+            if any(caller and caller.f_code.co_name == "_write_queued" for caller in callers):
+                if event in ("call", "c_return") and next(calls) == round:
+                    raise TimeoutError
+
+        for round in itertools.count():
+            calls = itertools.count()
+            with amqpg.Connection(URL) as connection:
+                channel = connection.channel()
+                queue = channel.declare_queue(f"{QUEUE}-{round}")
+                channel.publish("", queue.name, b"first")
+                sys.setprofile(interrupt)
+                sent = channel.publish_nowait("", queue.name, body)
+                gevent.sleep(0)
+                sys.setprofile(None)
+                last = channel.publish_nowait("", queue.name, b"last")
+                expected = {b"first"}
+                for confirmation, content in ((sent, body), (last, b"last")):
+                    try:
+                        confirmation.wait()
+                        expected.add(content)
+                    except amqpg.Unconfirmed:
+                        pass
+                arrived = [delivery.body for delivery in iter(lambda: channel.get(queue), None)]
+                channel.delete_queue(queue)
+            assert expected <= set(arrived) <= {b"first", body, b"last"}, round
+            assert len(arrived) == len(set(arrived)), round
+            if next(calls) <= round:
+                break
+        say("whole")
+    """
+    with start(source, "patched") as script:
+        assert script.finish() == ["whole"]

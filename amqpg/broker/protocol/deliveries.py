@@ -157,9 +157,8 @@ class Deliveries:
             parts = (start, prefix, tag, address, to_header, header, to_body, body, END)
             link.transport.write(b"".join(parts))
         else:
-            link.transport.write(b"".join((start, prefix, tag, address, END)))
-            for part in content_parts(number, header, body, link.frame_max):
-                link.transport.write(part)
+            method = b"".join((start, prefix, tag, address, END))
+            link.transport.write_all([method, *content_parts(number, header, body, link.frame_max)])
 
     def answer_get(self, queue: Queue, entry: Entry, no_ack: bool) -> None:
         self._last_tag += 1
