@@ -59,7 +59,7 @@ class Courier:
         self._labels = {"outbox": outbox.name}
         self._database = database = PrivateConnection(engine)
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
-        self._sweep = Sweep(outbox.tables.events, database)
+        self._sweep = Sweep(outbox.tables.events, database, engine.name)
         self._ledger = Ledger(outbox.tables, database, settings.retry_delays)
         self._sink_works = False
         self._balance_due = 0.0

@@ -1,30 +1,49 @@
-"""The statements that read a page of events from the lanes `first` to `last`."""
+"""The statements that read a page of events from the lanes `first` to `last`.
+
+A page leaves out large payloads, so its size is bounded whatever the rows turn out to hold.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from amqpg_outbox.database import MYSQL
+from amqpg_outbox.database import MYSQL, has_id_in
 from amqpg_outbox.row import COLUMNS
+
+_LARGE_PAYLOAD = 16 * 2**10
 
 _FIRST = sa.bindparam("first", type_=sa.BigInteger)
 _LAST = sa.bindparam("last", type_=sa.BigInteger)
 _LIMIT = sa.bindparam("limit", type_=sa.Integer)
 
 
-def select_page(events: sa.Table) -> sa.Select[Any]:
+def _select_rows(events: sa.Table, dialect: str) -> sa.Select[Any]:
+    payload = events.c.payload
+    size = sa.func.length(payload) if dialect == "sqlite" else sa.func.octet_length(payload)
+    computed = {"size": size, "payload": sa.case((size <= _LARGE_PAYLOAD, payload))}
+    columns = (
+        computed[name].label(name) if name in computed else events.c[name] for name in COLUMNS
+    )
+    return sa.select(*columns)
+
+
+def select_payloads(events: sa.Table, ids: Sequence[int]) -> sa.Select[Any]:
+    return sa.select(events.c.id, events.c.payload).where(has_id_in(events, ids))
+
+
+def select_page(events: sa.Table, dialect: str) -> sa.Select[Any]:
     """The first `limit` events, by lane and id."""
     page = (
-        sa.select(*(events.c[name] for name in COLUMNS))
+        _select_rows(events, dialect)
         .where(events.c.lane.between(_FIRST, _LAST))
         .order_by(events.c.lane, events.c.id)
         .limit(_LIMIT)
     )
-    for dialect in MYSQL:
+    if dialect in MYSQL:
         page = page.with_hint(events, f"FORCE INDEX (ix_{events.name}_lane)", dialect)
     return page
 
@@ -45,7 +64,7 @@ def select_fronts(events: sa.Table) -> sa.Select[Any]:
     )
     # Given `=`, the planner could drop the lane from the order and walk the primary key.
     front = (
-        sa.select(*(events.c[name] for name in COLUMNS))
+        _select_rows(events, "postgresql")
         .where(events.c.lane.between(walk.c.lane, walk.c.lane))
         .order_by(events.c.lane, events.c.id)
         .limit(_LIMIT)

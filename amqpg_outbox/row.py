@@ -7,9 +7,11 @@ from typing import Any
 
 from amqpg_outbox.clock import to_datetime
 from amqpg_outbox.event import Envelope
-from amqpg_outbox.tables import CONTENT
 
-COLUMNS = (*CONTENT, "id", "attempts", "retry_ms")
+COLUMNS = (
+    *("lane", "id", "event_id", "event_type", "event_key", "tenant", "headers", "created_ms"),
+    *("attempts", "retry_ms", "size", "payload"),
+)
 
 
 class Row:
@@ -20,21 +22,24 @@ class Row:
     def __init__(self, values: Any) -> None:
         self.lane: int
         self.id: int
-        self.payload: str
+        self.size: int
+        #: None while a large one has yet to be fetched.
+        self.payload: Any
         self.attempts: int
         self.retry_ms: int | None
         (
             self.lane,
+            self.id,
             self.event_id,
             self.event_type,
             self.event_key,
             self.tenant,
-            self.payload,
             self.headers,
             self.created_ms,
-            self.id,
             self.attempts,
             self.retry_ms,
+            self.size,
+            self.payload,
         ) = values
 
     def envelope(self) -> Envelope:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
@@ -20,7 +21,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox import pages
 from amqpg_outbox.clock import Now
-from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.database import PrivateConnection, chunks
 from amqpg_outbox.row import Row
 from amqpg_outbox.tables import LANES_PER_SHARD
 
@@ -34,13 +35,15 @@ Lane = deque[Row]
 
 
 class Sweep:
-    def __init__(self, events: sa.Table, database: PrivateConnection) -> None:
+    def __init__(self, events: sa.Table, database: PrivateConnection, dialect: str) -> None:
+        self._events = events
         self._database = database
         self._shards: list[int] = []
         self._ahead: deque[tuple[int, int]] = deque()  # the first and last lane of each range
         self._rows_that_fit = MIN_PAGE  # in MAX_BYTES, to judge by the last page
-        self._page = pages.select_page(events)
+        self._page = pages.select_page(events, dialect)
         self._fronts = pages.select_fronts(events)
+        self._can_jump = dialect == "postgresql"
 
     @property
     def is_finished(self) -> bool:
@@ -67,10 +70,9 @@ class Sweep:
         limit, are_long = depth, False
         deadline = time.monotonic() + MAX_SECONDS
         with self._database.use() as connection, pages.by_index(connection):
-            can_jump = connection.dialect.name == "postgresql"
             while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < MAX_BYTES:
                 limit = min(limit, self._rows_that_fit)
-                if are_long and can_jump and limit >= depth:
+                if are_long and self._can_jump and limit >= depth:
                     count = min(limit // depth, width - len(lanes))
                     page = self._next_fronts(connection, count, depth)
                     are_long = 2 * len(page) > count * depth
@@ -80,9 +82,9 @@ class Sweep:
                 for lane in _due_lanes(connection, page, depth):
                     lanes.append(lane)
                     rows += len(lane)
-                size += self._weigh(page)
+                size += sum([row.size for row in page])
                 # Many lanes are read to a page, unless that would read a long one too deep.
-                limit = depth if are_long and not can_jump else min(2 * limit, MAX_PAGE)
+                limit = depth if are_long and not self._can_jump else min(2 * limit, MAX_PAGE)
                 if time.monotonic() >= deadline:
                     break
                 time.sleep(0)  # SQLite never yields by itself
@@ -92,27 +94,32 @@ class Sweep:
         first, last = self._ahead[0]
         found = connection.execute(self._page, {"first": first, "last": last, "limit": limit})
         page = [Row(values) for values in found.all()]
-        self._move_past(page[-1].lane if len(page) == limit else last)
-        return page
+        return self._take(connection, page, len(page) < limit)
 
     def _next_fronts(self, connection: sa.Connection, lanes: int, depth: int) -> list[Row]:
         first, last = self._ahead[0]
         bounds = {"first": first, "last": last, "lanes": lanes, "limit": depth}
         page = [Row(values) for values in connection.execute(self._fronts, bounds).all()]
         page.sort(key=attrgetter("lane", "id"))
-        self._move_past(page[-1].lane if page else last)
-        return page
+        return self._take(connection, page, not page)
 
-    def _move_past(self, lane: int) -> None:
+    def _take(self, connection: sa.Connection, page: list[Row], ends_range: bool) -> list[Row]:
+        """As much of the page as fits in MAX_BYTES, with every payload. The sweep moves past it."""
+        sizes = list(itertools.accumulate([row.size for row in page]))
+        taken = page[: max(1, bisect_right(sizes, MAX_BYTES))]
+        if sizes and sizes[-1]:
+            self._rows_that_fit = max(1, MAX_BYTES * len(page) // sizes[-1])
         last = self._ahead.popleft()[1]
-        if lane < last:
-            self._ahead.appendleft((lane + 1, last))
+        if (len(taken) < len(page) or not ends_range) and taken[-1].lane < last:
+            self._ahead.appendleft((taken[-1].lane + 1, last))
 
-    def _weigh(self, page: list[Row]) -> int:
-        size = sum([len(row.payload) for row in page])
-        if size:
-            self._rows_that_fit = max(1, MAX_BYTES * len(page) // size)
-        return size
+        large = {row.id: row for row in taken if row.payload is None}
+        if not large:
+            return taken
+        for ids in chunks(list(large)):
+            for found in connection.execute(pages.select_payloads(self._events, ids)):
+                large[found.id].payload = found.payload
+        return [row for row in taken if row.payload is not None]  # the others are deleted by now
 
 
 def _due_lanes(connection: sa.Connection, page: list[Row], depth: int) -> Iterator[Lane]:

@@ -1,9 +1,13 @@
 """A backlog in which many keys have many events each."""
 
+import contextlib
+import json
+import tracemalloc
+
 import pytest
 import sqlalchemy as sa
 
-from amqpg_outbox import Refused
+from amqpg_outbox import Refused, sweep
 from amqpg_outbox.tables import LANES
 from tests.outbox.conftest import on_postgresql
 
@@ -22,17 +26,15 @@ def fill(shop, lengths, padding=0):
 
 
 @pytest.fixture
-def pages():
-    """The number of rows in each page of events that is read."""
-    sizes = []
+def before_sql():
+    """`before_sql(function)` calls it before each statement, also on the relay's own engine."""
+    with contextlib.ExitStack() as stack:
 
-    def note(connection, cursor, statement, *_):
-        if "payload" in statement and cursor.description:
-            sizes.append(cursor.rowcount)
+        def listen(function):
+            sa.event.listen(sa.Engine, "before_cursor_execute", function)
+            stack.callback(sa.event.remove, sa.Engine, "before_cursor_execute", function)
 
-    sa.event.listen(sa.Engine, "after_cursor_execute", note)
-    yield sizes
-    sa.event.remove(sa.Engine, "after_cursor_execute", note)
+        yield listen
 
 
 @pytest.mark.parametrize("batch_size", [7, 1000])
@@ -49,14 +51,42 @@ def test_lanes_of_every_length_and_place_keep_their_order(shop, sink, batch_size
 
 
 @on_postgresql
-def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, pages):
+def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
     fill(shop, dict.fromkeys(range(200), 32))
-    assert shop.relay(sink).run_once() == sum(pages) == 200 * 32
-    assert len(pages) < 20
+    statements = []
+    before_sql(lambda connection, cursor, statement, *_: statements.append(statement))
+    assert shop.relay(sink).run_once() == 200 * 32
+    assert 0 < sum("payload" in statement for statement in statements) < 20
 
 
-@on_postgresql
-def test_such_a_page_is_bounded_in_bytes_too(shop, sink, pages):
-    fill(shop, dict.fromkeys(range(8), 32), padding=2**17)
-    assert shop.relay(sink).run_once() == 8 * 32
-    assert 32 < max(pages) <= 2**24 // 2**17
+@pytest.mark.parametrize("length", [1, 32])
+def test_large_events_behind_small_ones_are_read_a_few_at_a_time(shop, sink, length, monkeypatch):
+    monkeypatch.setattr(sweep, "MAX_BYTES", 2**20)
+    small, large = range(1024 // length), range(2000, 2000 + 256 // length)
+    fill(shop, dict.fromkeys(small, length))
+    fill(shop, dict.fromkeys(large, length), padding=2**16)
+    arrived = []
+    sink.publish = lambda envelopes: [arrived.append(json.loads(one.body)) for one in envelopes]
+    tracemalloc.start()
+    try:
+        shop.relay(sink).run_once()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 2**20
+    arrived.sort(key=lambda payload: payload[0])
+    assert arrived == [[lane, number] for lane in (*small, *large) for number in range(length)]
+
+
+def test_a_large_event_that_is_deleted_while_its_page_is_read_is_left_out(shop, sink, before_sql):
+    fill(shop, {1: 3}, padding=2**15)
+    events = shop.outbox.tables.events
+
+    @before_sql
+    def delete_the_first(connection, cursor, statement, *_):
+        if statement.startswith(f"SELECT {events.name}.id, {events.name}.payload"):
+            with shop.engine.begin() as other:
+                other.execute(events.delete().where(events.c.id == 1))
+
+    shop.relay(sink).run_once()
+    assert sink.confirmed == [[1, 1], [1, 2]]
