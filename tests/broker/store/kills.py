@@ -138,18 +138,20 @@ def until_killed(url, work):
 
 def kill_repeatedly(path, rounds, seed):
     ledger = Ledger(seed)
-    for _ in range(rounds):
+    # Drawn now, since the clients later draw as often as the machine's speed lets them.
+    for count in [ledger.random.randint(1, 3000) for _ in range(rounds)]:
         with serving(path) as url:
             with Peer(url) as peer:
                 channel = peer.open().channel()
                 for queue in ("work", "dead", "idle", "pairs"):
                     channel.declare(queue, TO_DEAD if queue == "work" else None, durable=True)
-            goal = len(ledger.confirmed["work"]) + ledger.random.randint(1, 3000)
+            goal = len(ledger.confirmed["work"]) + count
             roles = (ledger.publish, ledger.consume, ledger.transact)
             clients = [gevent.spawn(until_killed, url, role) for role in roles]
             eventually(
                 lambda goal=goal, clients=clients: (
-                    len(ledger.confirmed["work"]) >= goal or not all(clients)
+                    (len(ledger.confirmed["work"]) >= goal and any(ledger.transactions.values()))
+                    or not all(clients)
                 ),
                 timeout=100,
             )
