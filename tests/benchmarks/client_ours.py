@@ -67,12 +67,13 @@ def confirm(port, count):
 
 
 def echo_body(port, size, count):
-    """The CPU time to publish and get back `count` bodies."""
+    """The CPU time to publish and get back `count` bodies, after two that are not timed."""
     body = os.urandom(size)
     with _connect(port) as connection, connection.channel() as channel:
         queue = channel.declare_queue()
-        started = time.process_time()
-        for _ in range(count):
+        for number in range(-2, count):
+            if not number:
+                started = time.process_time()
             channel.publish("", queue.name, body, persistent=False)
             delivery = channel.get(queue)
             verify("the body is the same", delivery.body == body, True)

@@ -119,7 +119,7 @@ def unacked(port, count, sized):
 
 
 def large_bodies(port, megabytes, sized):
-    size, count = megabytes * MEGABYTE, max(1, sized(300) // megabytes)
+    size, count = megabytes * MEGABYTE, max(1, sized(1000) // megabytes)
     transient = driver.flow(port, Load(count, size, window=1))
     persistent = driver.flow(port, Load(count, size, window=1, persistent=True))
     client = programs.call("client_ours.echo_body", port, size, count, patched=True)
