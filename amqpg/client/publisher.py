@@ -171,9 +171,7 @@ class Publisher(Listener):
         self._is_pump_due = False
         try:
             self._is_held = not self._write_queued()
-        except (
-            BaseException
-        ):  # from a signal handler, it may have come between a write and the count of it
+        except BaseException:  # a signal handler may raise between a write and the count of it
             if self.wire is not None:
                 self.wire.session.drop("a write was interrupted")
             raise

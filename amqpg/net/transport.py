@@ -144,8 +144,8 @@ class Transport:
         if self.error is None:
             self.pending += size
             if not self._flushing:
-                self._flushing = True
                 self._loop.run_callback(self.flush)
+                self._flushing = True
 
     def flush(self) -> None:
         """Send what the kernel takes now, and the rest when it can."""
@@ -167,6 +167,7 @@ class Transport:
         except OSError as error:
             # The reader goes on: the peer's reason for hanging up may be waiting for it.
             self._stop_writing(error)
+        self.pending = 0  # also if a signal handler raised between a write and its count
         self._flushing = False
         self._writable.stop()
         if self.on_drain is not None:
