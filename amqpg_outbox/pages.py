@@ -23,7 +23,9 @@ _LIMIT = sa.bindparam("limit", type_=sa.Integer)
 
 def _select_rows(events: sa.Table, dialect: str) -> sa.Select[Any]:
     payload = events.c.payload
-    size = sa.func.length(payload) if dialect == "sqlite" else sa.func.octet_length(payload)
+    size = sa.func.octet_length(payload)
+    if dialect == "sqlite":  # which has that function only from 3.43 on
+        size = sa.func.length(sa.cast(payload, sa.LargeBinary))
     computed = {"size": size, "payload": sa.case((size <= _LARGE_PAYLOAD, payload))}
     columns = (
         computed[name].label(name) if name in computed else events.c[name] for name in COLUMNS

@@ -90,3 +90,10 @@ def test_a_large_event_that_is_deleted_while_its_page_is_read_is_left_out(shop, 
 
     shop.relay(sink).run_once()
     assert sink.confirmed == [[1, 1], [1, 2]]
+
+
+def test_the_bound_counts_bytes_and_not_characters(shop, sink, monkeypatch):
+    monkeypatch.setattr(sweep, "MAX_BYTES", 10_000)
+    shop.add(*["€" * 1000] * 30)
+    assert shop.relay(sink).run_once() == 30
+    assert max(sum(len(one.body) for one in wave) for wave in sink.waves) < 20_000
