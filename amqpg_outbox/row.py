@@ -15,7 +15,7 @@ COLUMNS = (
 
 
 class Row:
-    """Compiled, it is hidden from the garbage collector, which a round's thousands would rouse."""
+    """Made from the values of COLUMNS, in that order."""
 
     __slots__ = COLUMNS
 

@@ -115,8 +115,8 @@ class Index:
     def remove(self, bounds: list[int]) -> list[Columns]:
         """Take out whatever lies within these rising starts and stops, and return it by block."""
         blocks, removed = self.blocks, []
-        at = low = 0
-        emptied = []
+        first = at = bisect_left(blocks, bounds[0], key=_last_position) if bounds else 0
+        low = 0
         while low < len(bounds):
             at = bisect_left(blocks, bounds[low], at, key=_last_position)
             if at == len(blocks):
@@ -124,13 +124,9 @@ class Index:
             block = blocks[at]
             high = bisect_right(bounds, block.positions[-1], low)
             removed.append(block.take(bounds[low : high + (high & 1)]))
-            if not block.lengths:
-                emptied.append(at)
             low = high - (high & 1)  # a range that is still open may reach into the next block
             at += 1
-        if emptied:
-            first, end = emptied[0], emptied[-1] + 1
-            blocks[first:end] = [block for block in blocks[first:end] if block.lengths]
+        blocks[first:at] = [block for block in blocks[first:at] if block.lengths]
         return removed
 
     def starting_at(self, position: int, count: int, size: int) -> Slots:

@@ -1,6 +1,7 @@
 """A set of positions whose size follows its gaps, not its members.
 
-Ranges are written flat, as bounds: start, stop, start, stop and so on.
+Ranges are written flat, as bounds: start, stop, start, stop and so on. A range may be empty, but
+its stop must not lie before its start.
 """
 
 from __future__ import annotations
