@@ -35,15 +35,15 @@ from amqpg.version import __version__
 
 if TYPE_CHECKING:
     from amqpg.client.channel import Channel
-    from amqpg.client.confirmation import Confirmation
     from amqpg.client.connection import Connection
-    from amqpg.client.consumer import Consumer
-    from amqpg.client.delivery import Delivery
-    from amqpg.client.failures import OnError
+    from amqpg.client.consuming.consumer import Consumer
+    from amqpg.client.consuming.delivery import Delivery
+    from amqpg.client.consuming.on_error import OnError
     from amqpg.client.message import Returned
+    from amqpg.client.publishing.confirmation import Confirmation
+    from amqpg.client.recovery.topology import Queue
     from amqpg.client.settings import Backoff
     from amqpg.client.tls import TLS
-    from amqpg.client.topology import Queue
     from amqpg.client.transaction import Transaction
     from amqpg.codec.properties import Properties
     from amqpg.net.hub import Signal, spawn_worker
@@ -52,15 +52,15 @@ else:
     # pytest, which imports the plugin at every start, does not load gevent.
     _MODULES = {
         "Channel": "client.channel",
-        "Confirmation": "client.confirmation",
+        "Confirmation": "client.publishing.confirmation",
         "Connection": "client.connection",
-        "Consumer": "client.consumer",
-        "Delivery": "client.delivery",
-        "OnError": "client.failures",
+        "Consumer": "client.consuming.consumer",
+        "Delivery": "client.consuming.delivery",
+        "OnError": "client.consuming.on_error",
         "Returned": "client.message",
         "Backoff": "client.settings",
         "TLS": "client.tls",
-        "Queue": "client.topology",
+        "Queue": "client.recovery.topology",
         "Transaction": "client.transaction",
         "Properties": "codec.properties",
         "Signal": "net.hub",

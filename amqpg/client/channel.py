@@ -7,20 +7,20 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from amqpg.client import declarations
-from amqpg.client.confirmation import Confirmation
-from amqpg.client.consumer import MOST_PREFETCH, Ack, Consumer
-from amqpg.client.copies import copy_properties
-from amqpg.client.delivery import Delivery
-from amqpg.client.failures import OnErrorChoice
-from amqpg.client.fetching import stream
-from amqpg.client.lifetime import close_and_wait, process
+from amqpg.client.channel_state import Wiring
+from amqpg.client.connection_state import close_and_wait, process
+from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
+from amqpg.client.consuming.copies import copy_properties
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.fetching import stream
+from amqpg.client.consuming.on_error import OnErrorChoice
 from amqpg.client.message import Returned
-from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments, encode_body
+from amqpg.client.publishing.confirmation import Confirmation
+from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments, encode_body
+from amqpg.client.recovery.topology import Queue, freeze, name_of
 from amqpg.client.settings import check_count, check_seconds
-from amqpg.client.topology import Queue, freeze, name_of
 from amqpg.client.transaction import Transaction
 from amqpg.client.waiting import FOREVER
-from amqpg.client.wiring import Wiring
 from amqpg.codec import methods
 from amqpg.errors import Closed
 

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from amqpg.client.channel import Channel
-from amqpg.client.consumer import Consumer
-from amqpg.client.lifetime import Lifetime, process
+from amqpg.client.connection_state import Lifetime, process
+from amqpg.client.consuming.consumer import Consumer
 from amqpg.client.message import Returned
 from amqpg.client.settings import Backoff, Settings, URLs, check_count, check_seconds, read_urls
 from amqpg.client.tls import TLS

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from amqpg.client.topology import Queue, name_of
-from amqpg.client.wiring import Wiring
+from amqpg.client.channel_state import Wiring
+from amqpg.client.recovery.topology import Queue, name_of
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.errors import Error

@@ -10,17 +10,17 @@ import uuid
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from amqpg.client.confirms import DIRECT_REPLY_TO
-from amqpg.client.delivery import Delivery, Intake
-from amqpg.client.publisher import Publisher
+from amqpg.client.consuming.delivery import Delivery, Intake
+from amqpg.client.publishing.confirms import DIRECT_REPLY_TO
+from amqpg.client.publishing.publisher import Publisher
 from amqpg.client.waiting import Changes
-from amqpg.client.wire import Wire
+from amqpg.client.wire.channel import Wire
 from amqpg.codec import methods
 from amqpg.errors import Closed, ConnectionLost, Error, Timeout, Unconfirmed
 from amqpg.net.hub import seconds_until
 
 if TYPE_CHECKING:
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 _LONGEST_EXPIRATION = 86400 * 365
 

@@ -14,7 +14,7 @@ from amqpg.errors import Error, URLError
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from amqpg.client.consumer import Consumer
+    from amqpg.client.consuming.consumer import Consumer
 
 URLs: TypeAlias = str | Sequence[str] | Callable[[], str | Sequence[str]]
 

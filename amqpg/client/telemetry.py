@@ -24,7 +24,7 @@ from amqpg.client.url import Address
 if TYPE_CHECKING:
     from contextvars import Token
 
-    from amqpg.client.delivery import Delivery
+    from amqpg.client.consuming.delivery import Delivery
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from amqpg.client.confirmation import Outcomes
 from amqpg.client.message import Returned
-from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments, encode_body
-from amqpg.client.publisher import Publisher
-from amqpg.client.sockets import Sockets
+from amqpg.client.publishing.confirmation import Outcomes
+from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments, encode_body
+from amqpg.client.publishing.publisher import Publisher
+from amqpg.client.recovery.reconnect import Sockets
 from amqpg.client.waiting import Expired
-from amqpg.client.wire import Wire
+from amqpg.client.wire.channel import Wire
 from amqpg.codec import methods
 from amqpg.errors import Closed, Error, NotSent, Timeout, Unconfirmed, Unroutable
 from amqpg.net.hub import seconds_until
@@ -19,7 +19,7 @@ from amqpg.net.hub import seconds_until
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 
 class Transaction:

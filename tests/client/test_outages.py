@@ -299,7 +299,7 @@ def test_dialling_goes_on_after_ctrl_c_lands_in_it(proxied, queue, monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("amqpg.client.handshake.dial", interrupt)
+    monkeypatch.setattr("amqpg.client.wire.handshake.dial", interrupt)
     monkeypatch.setattr(gevent.get_hub(), "exception_stream", None)
     confirmation = proxied.publish_nowait("", queue)
     with pytest.raises(KeyboardInterrupt):

@@ -14,16 +14,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from amqpg.client.confirmation import Outcomes, Publish
-from amqpg.client.confirms import Confirms
 from amqpg.client.message import Returned
-from amqpg.client.outgoing import encode_header
-from amqpg.client.preparation import Preparation
-from amqpg.client.sendqueue import SendQueue
-from amqpg.client.sockets import Sockets
+from amqpg.client.publishing.buffer import SendQueue
+from amqpg.client.publishing.confirmation import Outcomes, Publish
+from amqpg.client.publishing.confirms import Confirms
+from amqpg.client.publishing.encoding import encode_header
+from amqpg.client.publishing.preparation import Preparation
+from amqpg.client.recovery.reconnect import Sockets
 from amqpg.client.telemetry import instruments
 from amqpg.client.waiting import FOREVER, STALL_GRACE
-from amqpg.client.wire import Listener, Wire
+from amqpg.client.wire.channel import Listener, Wire
 from amqpg.codec import methods
 from amqpg.codec.content import encode_route, frame_publish
 from amqpg.codec.frames import OVERHEAD

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import gevent
 
-from amqpg.client.dialling import dial
 from amqpg.client.settings import Settings
 from amqpg.client.tls import prepare_tls
 from amqpg.client.url import Address
+from amqpg.client.wire.dialling import dial
 from amqpg.codec import frames, methods
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply

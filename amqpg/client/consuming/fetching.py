@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from gevent.lock import Semaphore
 
-from amqpg.client.delivery import Delivery, Intake
-from amqpg.client.session import Session
-from amqpg.client.sockets import Sockets
-from amqpg.client.subscription import Subscription
+from amqpg.client.consuming.delivery import Delivery, Intake
+from amqpg.client.consuming.subscription import Subscription
+from amqpg.client.recovery.reconnect import Sockets
+from amqpg.client.recovery.topology import Queue, name_of
 from amqpg.client.telemetry import instruments
-from amqpg.client.topology import Queue, name_of
 from amqpg.client.waiting import FOREVER, Changes, Expired
+from amqpg.client.wire.connection import Session
 from amqpg.codec import methods
 from amqpg.errors import AccessRefused, ConnectionLost, Timeout
 from amqpg.net.hub import seconds_until
 
 if TYPE_CHECKING:
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 
 class Getter:

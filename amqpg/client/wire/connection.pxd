@@ -1,6 +1,6 @@
 cimport cython
 
-from amqpg.client.wire cimport Wire
+from amqpg.client.wire.channel cimport Wire
 from amqpg.codec.frames cimport FrameParser
 from amqpg.net.transport cimport Transport
 

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from amqpg.client.copies import copy_properties
-from amqpg.client.delivery import ACK, REJECT, REQUEUE, Delivery
-from amqpg.client.subscription import Subscription
+from amqpg.client.consuming.copies import copy_properties
+from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
+from amqpg.client.consuming.subscription import Subscription
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, EncodeError, Error, Unroutable
 from amqpg.net.hub import INTERRUPTS
 
 if TYPE_CHECKING:
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 log = logging.getLogger("amqpg")
 

@@ -1,11 +1,11 @@
 cimport cython
 
-from amqpg.client.confirmation cimport Publish
-from amqpg.client.confirms cimport Confirms
-from amqpg.client.outgoing cimport encode_header
-from amqpg.client.sendqueue cimport SendQueue
-from amqpg.client.session cimport Session
-from amqpg.client.wire cimport Listener, Wire
+from amqpg.client.publishing.confirmation cimport Publish
+from amqpg.client.publishing.confirms cimport Confirms
+from amqpg.client.publishing.encoding cimport encode_header
+from amqpg.client.publishing.buffer cimport SendQueue
+from amqpg.client.wire.connection cimport Session
+from amqpg.client.wire.channel cimport Listener, Wire
 from amqpg.codec.content cimport frame_publish
 
 cdef long long OVERHEAD, _HIGH_WATER

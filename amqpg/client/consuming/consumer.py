@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from greenlet import GreenletExit
 
-from amqpg.client.delivery import Delivery
-from amqpg.client.failures import ErrorPolicy, OnErrorChoice
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.on_error import ErrorPolicy, OnErrorChoice
+from amqpg.client.consuming.subscription import Buffer, Feed, Subscription
+from amqpg.client.recovery.topology import Queue
 from amqpg.client.settings import check_count
-from amqpg.client.subscription import Buffer, Feed, Subscription
 from amqpg.client.telemetry import Operation, instruments
-from amqpg.client.topology import Queue
 from amqpg.client.workers import KeyedWorkers, Workers
 from amqpg.errors import ConnectionLost, Error
 
 if TYPE_CHECKING:
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 Ack = Literal["auto", "manual", "none"]
 MOST_PREFETCH = 65535

@@ -10,19 +10,19 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from amqpg.client.delivery import Delivery, Intake
-from amqpg.client.replay import Replay
-from amqpg.client.session import Session
-from amqpg.client.topology import Node, Queue, name_of
+from amqpg.client.consuming.delivery import Delivery, Intake
+from amqpg.client.recovery.replay import Replay
+from amqpg.client.recovery.topology import Node, Queue, name_of
 from amqpg.client.waiting import Changes
-from amqpg.client.wire import Wire
+from amqpg.client.wire.channel import Wire
+from amqpg.client.wire.connection import Session
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, Closed, ConnectionLost, Error, NotFound
 from amqpg.net.hub import Signal
 
 if TYPE_CHECKING:
-    from amqpg.client.consumer import Consumer
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
+    from amqpg.client.consuming.consumer import Consumer
 
 _TAG = "amqpg"
 #: What a waiting no-ack delivery weighs beyond its bytes.

@@ -12,7 +12,7 @@ from amqpg.errors import Error, NotSent, PublishError, Timeout, Unconfirmed
 from amqpg.net.hub import Signal, native_rlock
 
 if TYPE_CHECKING:
-    from amqpg.client.wire import Wire
+    from amqpg.client.wire.channel import Wire
 
 #: About what a message's objects weigh, so that the buffer bounds empty messages too.
 _WEIGHT = 512

@@ -1,6 +1,6 @@
 cimport cython
 
-from amqpg.client.confirmation cimport Publish
+from amqpg.client.publishing.confirmation cimport Publish
 
 
 @cython.final

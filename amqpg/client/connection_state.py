@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from types import FrameType
 
-from amqpg.client.confirmation import Outcomes
+from amqpg.client.channel_state import Wiring
+from amqpg.client.publishing.confirmation import Outcomes
+from amqpg.client.recovery.reconnect import Sockets
 from amqpg.client.settings import Settings
-from amqpg.client.sockets import Sockets
 from amqpg.client.waiting import STALL_GRACE
-from amqpg.client.wiring import Wiring
 from amqpg.errors import Closed, Error
 from amqpg.net.hub import Signal, after_fork_in_child, native_rlock, seconds_until
 

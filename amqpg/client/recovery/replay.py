@@ -10,16 +10,16 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from amqpg.client.session import Session
-from amqpg.client.topology import Binding, Node
+from amqpg.client.recovery.topology import Binding, Node
 from amqpg.client.waiting import FOREVER
-from amqpg.client.wire import Line
+from amqpg.client.wire.channel import Line
+from amqpg.client.wire.connection import Session
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.errors import ChannelError, Error, NotFound, ResourceLocked
 
 if TYPE_CHECKING:
-    from amqpg.client.sockets import Sockets
+    from amqpg.client.recovery.reconnect import Sockets
 
 _Step = Node | Binding
 

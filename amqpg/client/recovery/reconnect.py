@@ -17,21 +17,21 @@ from typing import TYPE_CHECKING, TypeVar
 
 import gevent
 
-from amqpg.client.dialling import addresses_to_try
-from amqpg.client.handshake import Handshake, is_hopeless
-from amqpg.client.replay import Replay
-from amqpg.client.session import Session
+from amqpg.client.recovery.replay import Replay
+from amqpg.client.recovery.topology import Topology
 from amqpg.client.settings import Settings
-from amqpg.client.topology import Topology
 from amqpg.client.url import Address
 from amqpg.client.waiting import Changes, Errand, Expired
+from amqpg.client.wire.connection import Session
+from amqpg.client.wire.dialling import addresses_to_try
+from amqpg.client.wire.handshake import Handshake, is_hopeless
 from amqpg.client.workers import Notifier
 from amqpg.errors import ChannelError, Closed, ConnectError, ConnectionLost, Error, Timeout
 from amqpg.net.hub import INTERRUPTS, io_hub, seconds_until
 from amqpg.net.transport import Transport
 
 if TYPE_CHECKING:
-    from amqpg.client.subscription import Subscription
+    from amqpg.client.consuming.subscription import Subscription
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from amqpg.client import telemetry
 from amqpg.client.message import Message
-from amqpg.client.outgoing import NO_JSON, Body, PropertyArguments
-from amqpg.client.wire import Listener, Wire
+from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments
+from amqpg.client.wire.channel import Listener, Wire
 from amqpg.codec import methods
 from amqpg.codec.content import frame_ack, read_long_long
 from amqpg.errors import EncodeError, Error
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from amqpg.client.channel import Channel
-    from amqpg.client.wiring import Wiring
+    from amqpg.client.channel_state import Wiring
 
 ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE = 0, 1, 2, 3
 

@@ -27,7 +27,7 @@ from amqpg.errors import (
 from amqpg.net.hub import Signal, seconds_until
 
 if TYPE_CHECKING:
-    from amqpg.client.session import Session
+    from amqpg.client.wire.connection import Session
 
 _DELIVER = methods.BasicDeliver.ID
 _GET_OK = methods.BasicGetOk.ID

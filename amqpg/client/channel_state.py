@@ -15,22 +15,22 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from amqpg.client.confirmation import Outcomes
-from amqpg.client.delivery import Intake
-from amqpg.client.fetching import Getter
+from amqpg.client.consuming.delivery import Intake
+from amqpg.client.consuming.fetching import Getter
+from amqpg.client.consuming.subscription import Subscription
 from amqpg.client.message import Returned
-from amqpg.client.publisher import Publisher
+from amqpg.client.publishing.confirmation import Outcomes
+from amqpg.client.publishing.publisher import Publisher
 from amqpg.client.rpc import Caller
-from amqpg.client.subscription import Subscription
 from amqpg.client.waiting import FOREVER, Expired
-from amqpg.client.wire import Line, Wire
+from amqpg.client.wire.channel import Line, Wire
 from amqpg.codec.method import Method
 from amqpg.errors import Closed, Error
 from amqpg.net.hub import Signal, main_hub, seconds_until
 
 if TYPE_CHECKING:
     from amqpg.client.channel import Channel
-    from amqpg.client.lifetime import Lifetime
+    from amqpg.client.connection_state import Lifetime
 
 T = TypeVar("T")
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from amqpg.client.confirmation import Publish
-from amqpg.client.session import Session
+from amqpg.client.publishing.confirmation import Publish
 from amqpg.client.waiting import Expired
-from amqpg.client.wire import Line
+from amqpg.client.wire.channel import Line
+from amqpg.client.wire.connection import Session
 from amqpg.codec import methods
 from amqpg.errors import AccessRefused, ConnectionLost, Error, NotFound
 
 if TYPE_CHECKING:
-    from amqpg.client.publisher import Publisher
+    from amqpg.client.publishing.publisher import Publisher
 
 _MOST_KNOWN_EXCHANGES = 10_000
 

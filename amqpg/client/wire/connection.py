@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from amqpg.client.handshake import Handshake
-from amqpg.client.wire import Wire
+from amqpg.client.wire.channel import Wire
+from amqpg.client.wire.handshake import Handshake
 from amqpg.codec import methods
 from amqpg.codec.frames import HEARTBEAT
 from amqpg.codec.method import decode_method

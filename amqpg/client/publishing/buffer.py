@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from amqpg.client.confirmation import Publish
+from amqpg.client.publishing.confirmation import Publish
 from amqpg.client.waiting import FOREVER
 from amqpg.errors import Closed
 from amqpg.net.hub import Signal, native_rlock, seconds_until

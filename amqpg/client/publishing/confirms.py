@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from amqpg.client.confirmation import Publish
+from amqpg.client.publishing.confirmation import Publish
 from amqpg.codec.content import encode_route
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.tables import encode_table

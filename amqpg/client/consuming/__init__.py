@@ -1,0 +1,1 @@
+"""Receiving messages: by a handler, an iterator or `get`, and settling them."""

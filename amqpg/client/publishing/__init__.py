@@ -1,0 +1,1 @@
+"""Publishing: from a call's arguments to the broker's confirm."""

@@ -1,0 +1,1 @@
+"""Recovery: reconnecting, and restoring what was declared."""

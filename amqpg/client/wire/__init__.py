@@ -1,0 +1,1 @@
+"""One TCP connection and its channels, which die once. Recovery lies above."""
