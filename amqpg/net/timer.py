@@ -26,7 +26,7 @@ class LoopTimer:
         return self._watcher is not None
 
     def start(self, seconds: float, *, repeat: bool = False) -> None:
-        """Call back in `seconds`, or with `repeat` every `seconds`, in place of any earlier start."""
+        """Call back in `seconds`, or every `seconds`, in place of any earlier start."""
         self.cancel()
         loop: Any = gevent.get_hub().loop
         seconds = max(0.0, seconds)
