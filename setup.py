@@ -17,8 +17,7 @@ def read_version():
 def hot_modules():
     if os.environ.get("AMQPG_PURE") == "1":
         return []
-    declared = [*Path("amqpg").rglob("*.pxd"), *Path("amqpg_outbox").rglob("*.pxd")]
-    sources = (pxd.with_suffix(".py") for pxd in sorted(declared))
+    sources = (pxd.with_suffix(".py") for pxd in sorted(Path("amqpg").rglob("*.pxd")))
     return [
         Extension(".".join(source.with_suffix("").parts), [source.as_posix()]) for source in sources
     ]

@@ -7,9 +7,6 @@ if find_spec("sqlalchemy") is None:
         "the outbox needs SQLAlchemy 2; install amqpg with its extra [outbox]"
     )
 
-from amqpg_outbox.amqp_sink import AmqpSink
-from amqpg_outbox.dead_queue import DeadQueue
-from amqpg_outbox.dead_table import DeadEvent, DeadTable
 from amqpg_outbox.errors import (
     InvalidEvent,
     OutboxError,
@@ -19,12 +16,14 @@ from amqpg_outbox.errors import (
     TransactionEnded,
     Undeliverable,
 )
-from amqpg_outbox.event import Envelope, Event
+from amqpg_outbox.event import DeadEvent, Envelope, Event
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.outbox import Outbox, Status
-from amqpg_outbox.relay import Relay
-from amqpg_outbox.sink import Sink
-from amqpg_outbox.subscriber import Subscriber
+from amqpg_outbox.relay.dead_table import DeadTable
+from amqpg_outbox.relay.relay import Relay
+from amqpg_outbox.relay.sinks import AmqpSink, Sink
+from amqpg_outbox.subscriber.queues import DeadQueue
+from amqpg_outbox.subscriber.subscriber import Subscriber
 
 __all__ = [
     "AmqpSink",

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import gevent
 
@@ -89,9 +88,3 @@ def pauses() -> Iterator[float]:
     while True:
         yield pause
         pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def check_seconds(name: str, values: Iterable[float]) -> None:
-    for value in values:
-        if not (0.001 <= value < math.inf):
-            raise ValueError(f"{name} must be a finite time of 0.001 seconds or more, not {value}")

@@ -38,6 +38,19 @@ class Envelope(NamedTuple):
     headers: Mapping[str, str]
 
 
+@dataclass(frozen=True, slots=True)
+class DeadEvent:
+    """An entry of the dead table or of a dead queue. `body` is text, and may not be JSON."""
+
+    id: str | None
+    type: str | None
+    key: str | None
+    tenant: str | None
+    body: str
+    error: str | None
+    died_at: datetime | None
+
+
 def check_field(name: str, value: object) -> str:
     """Return `value` if a message and every database can hold it."""
     if not isinstance(value, str):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from amqpg_outbox.background import check_seconds
-from amqpg_outbox.clock import Now, to_ms
-from amqpg_outbox.database import PrivateConnection, delete_by_key
+from amqpg_outbox.db.clock import Now, check_seconds, to_ms
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.dialects import is_duplicate
+from amqpg_outbox.db.statements import delete_by_key
+from amqpg_outbox.db.tables import define_inbox, fingerprint_of
 from amqpg_outbox.event import Event
-from amqpg_outbox.failures import is_duplicate
-from amqpg_outbox.tables import define_inbox, fingerprint_of
 
 WEEK = 7 * 24 * 3600.0
 _PURGE_BATCH = 500

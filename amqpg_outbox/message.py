@@ -7,9 +7,8 @@ from datetime import datetime, timezone
 from typing import Any, NoReturn
 
 import amqpg
-from amqpg_outbox.dead_table import DeadEvent
 from amqpg_outbox.errors import InvalidEvent, describe
-from amqpg_outbox.event import Envelope, Event, check_field
+from amqpg_outbox.event import DeadEvent, Envelope, Event, check_field
 
 TENANT = "tenant-id"
 KEY = "event-key"
@@ -81,6 +80,17 @@ def failure_headers(delivery: amqpg.Delivery, error: BaseException) -> dict[str,
         ORIGINAL_EXCHANGE: headers.get(ORIGINAL_EXCHANGE, delivery.exchange),
         ORIGINAL_ROUTING_KEY: headers.get(ORIGINAL_ROUTING_KEY, delivery.routing_key),
     }
+
+
+def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | None = None) -> None:
+    """One that exists is used as it is: it may have arguments, or not be ours to configure."""
+    try:
+        channel.declare_exchange(name, "topic", timeout=timeout)
+    except (amqpg.PreconditionFailed, amqpg.AccessRefused) as refusal:
+        try:
+            channel.declare_exchange(name, passive=True, timeout=timeout)
+        except amqpg.NotFound:
+            raise refusal from None
 
 
 def _failed_attempts(delivery: amqpg.Delivery) -> int:

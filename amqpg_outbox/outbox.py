@@ -11,12 +11,13 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
-from amqpg_outbox import dead_table, drivers, telemetry
-from amqpg_outbox.clock import Now, to_datetime
-from amqpg_outbox.database import has_event_id_in
+from amqpg_outbox import telemetry
+from amqpg_outbox.db import dialects
+from amqpg_outbox.db.clock import Now, to_datetime
+from amqpg_outbox.db.statements import bury, has_event_id_in
+from amqpg_outbox.db.tables import define_outbox, lane_of
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import Event, check_field, encode_payload
-from amqpg_outbox.tables import define_outbox, lane_of
 from amqpg_outbox.wakeups import Doorbell
 
 Transaction = Session | scoped_session[Any] | sa.Connection
@@ -105,7 +106,7 @@ class Outbox:
         }
         writer = session() if isinstance(session, scoped_session) else session
         connection = self._connection(writer)
-        drivers.require_transaction(connection)
+        dialects.require_transaction(connection)
         connection.execute(self._insert, row)
         if self.notify and connection.dialect.name == "postgresql":
             connection.execute(sa.select(sa.func.pg_notify(self.tables.events.name, "")))
@@ -161,7 +162,7 @@ class Outbox:
         rows = connection.execute(finding.where(has_event_id_in(events, [event_id]))).all()
         for row in rows:
             error = f"skipped after {row.last_error}" if row.last_error else "skipped"
-            dead_table.bury(connection, self.tables, [row.id], error)
+            bury(connection, self.tables, [row.id], error)
         return bool(rows)
 
     def _connection(self, session: Transaction) -> sa.Connection:

@@ -21,6 +21,13 @@ _NO_TRACE = nullcontext()
 # For each running relay: its outbox's name, and a call that measures that outbox's backlog.
 backlogs: dict[object, tuple[str, Callable[[], tuple[int, float]]]] = {}
 
+# Long work tells this function how many more events it has finished.
+Progress = Callable[[int], object]
+
+
+def quietly(count: int) -> None:
+    """The progress that nobody watches."""
+
 
 def current_trace_context() -> dict[str, str]:
     carrier: dict[str, str] = {}

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 import amqpg
-from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.errors import describe
 
 log = logging.getLogger("amqpg_outbox.relay")

@@ -9,8 +9,8 @@ import click
 
 from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
-from amqpg_outbox.dead_queue import DeadQueue
-from amqpg_outbox.dead_table import DeadTable
+from amqpg_outbox.relay.dead_table import DeadTable
+from amqpg_outbox.subscriber.queues import DeadQueue
 
 _queue_option = click.option(
     "--queue",

@@ -12,7 +12,7 @@ import click
 import sqlalchemy as sa
 
 import amqpg
-from amqpg_outbox.database import MYSQL
+from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.outbox import Outbox
 

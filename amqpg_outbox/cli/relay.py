@@ -8,10 +8,10 @@ import signal
 import click
 
 import amqpg
-from amqpg_outbox.amqp_sink import AmqpSink
 from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
-from amqpg_outbox.relay import Relay
+from amqpg_outbox.relay.relay import Relay
+from amqpg_outbox.relay.sinks import AmqpSink
 
 log = logging.getLogger("amqpg_outbox.relay")
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox.cli.options import Database, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
-from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox.db.connections import PrivateConnection
 
 _DAY = 24 * 3600
 

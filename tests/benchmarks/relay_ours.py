@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg_outbox import AmqpSink, Outbox, Relay
-from amqpg_outbox.tables import lane_of
+from amqpg_outbox.db.tables import lane_of
 from tests.benchmarks.programs import report
 from tests.benchmarks.relay_work import EXCHANGE, TENANT, Events
 

@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 import sqlalchemy as sa
 
-from amqpg_outbox import Refused, sweep
-from amqpg_outbox.tables import LANES
+from amqpg_outbox import Refused
+from amqpg_outbox.db.tables import LANES
+from amqpg_outbox.relay import polling
 from tests.outbox.conftest import on_postgresql
 
 
@@ -61,7 +62,7 @@ def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
 
 @pytest.mark.parametrize("length", [1, 32])
 def test_large_events_behind_small_ones_are_read_a_few_at_a_time(shop, sink, length, monkeypatch):
-    monkeypatch.setattr(sweep, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(polling, "MAX_BYTES", 2**20)
     small, large = range(1024 // length), range(2000, 2000 + 256 // length)
     fill(shop, dict.fromkeys(small, length))
     fill(shop, dict.fromkeys(large, length), padding=2**16)
@@ -93,7 +94,7 @@ def test_a_large_event_that_is_deleted_while_its_page_is_read_is_left_out(shop, 
 
 
 def test_the_bound_counts_bytes_and_not_characters(shop, sink, monkeypatch):
-    monkeypatch.setattr(sweep, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(polling, "MAX_BYTES", 10_000)
     shop.add(*["€" * 1000] * 30)
     assert shop.relay(sink).run_once() == 30
     assert max(sum(len(one.body) for one in wave) for wave in sink.waves) < 20_000

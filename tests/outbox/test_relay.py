@@ -9,7 +9,7 @@ from gevent.event import Event
 from sqlalchemy.orm import Session
 
 from amqpg_outbox import DeadTable, Refused, Relay, Undeliverable
-from amqpg_outbox.tables import lane_of
+from amqpg_outbox.db.tables import lane_of
 from amqpg_outbox.wakeups import Sleeper
 from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers, on_sqlite
 from tests.outbox.shop import ListSink, Shop, first_arrivals

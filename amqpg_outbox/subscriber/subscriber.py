@@ -9,17 +9,18 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 import amqpg
-from amqpg_outbox import drivers, message, sqlite
-from amqpg_outbox.attempt import Attempts, Handler, SessionFactory
+from amqpg_outbox import message
 from amqpg_outbox.background import Background
-from amqpg_outbox.database import PrivateConnection
-from amqpg_outbox.dispatch import Dispatch, Pause
+from amqpg_outbox.db import dialects, sqlite
+from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.errors import describe
 from amqpg_outbox.event import check_field
 from amqpg_outbox.inbox import Inbox
-from amqpg_outbox.topology import Topology
+from amqpg_outbox.subscriber.attempt import Attempts, Handler, SessionFactory
+from amqpg_outbox.subscriber.queues import Topology
+from amqpg_outbox.subscriber.retries import Dispatch, Pause
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("amqpg_outbox.subscriber")
 
 _PURGE_INTERVAL = 60.0
 
@@ -36,7 +37,7 @@ class Subscriber:
     def __init__(
         self,
         inbox: Inbox,
-        engine: drivers.EngineSource,
+        engine: dialects.EngineSource,
         connection: amqpg.Connection,
         handler: Handler,
         *,
@@ -49,7 +50,7 @@ class Subscriber:
         prefetch: int | None = None,
         quorum: bool = False,
         max_crashes: int = 5,
-        context: drivers.Context = contextlib.nullcontext,
+        context: dialects.Context = contextlib.nullcontext,
         session_factory: SessionFactory | None = None,
     ) -> None:
         if concurrency < 1:
@@ -82,7 +83,7 @@ class Subscriber:
 
     def start(self) -> None:
         """Declare, and consume in the background."""
-        engine = drivers.prepare(self._engine, self._context, background=True)
+        engine = dialects.prepare(self._engine, self._context, background=True)
         self._background.reset()
         stopping = self._background.stopping
         consumer: amqpg.Consumer | None = None
@@ -134,7 +135,7 @@ class Subscriber:
 
         Returns the number of deliveries. It does not wait for retries, and an outage raises.
         """
-        engine = drivers.prepare(self._engine, self._context, background=False)
+        engine = dialects.prepare(self._engine, self._context, background=False)
 
         def fail(error: BaseException, seconds: float) -> bool:
             raise error

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
-from amqpg_outbox import drivers, failures
 from amqpg_outbox.background import FAILURES, inherited
+from amqpg_outbox.db import dialects
 from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
@@ -46,7 +46,7 @@ class Attempts:
         inbox: Inbox,
         subscriber: str,
         handler: Handler,
-        context: drivers.Context,
+        context: dialects.Context,
         session_factory: SessionFactory | None,
     ) -> None:
         if not callable(handler) or inspect.iscoroutinefunction(handler):
@@ -68,11 +68,11 @@ class Attempts:
         try:
             with self._context(), self._session(engine) as session:
                 connection = session.connection(bind_arguments={"clause": self._inbox.insert})
-                drivers.require_transaction(connection)
+                dialects.require_transaction(connection)
                 if not self._inbox.claim(connection, self._subscriber, event):
                     return Outcome(Ending.DUPLICATE)
                 claimed = True
-                with _kept_open(session, connection), failures.rollbacks_raised(connection):
+                with _kept_open(session, connection), dialects.rollbacks_raised(connection):
                     _require_finished(self._handler(session, event))
                     session.flush()
                 # A database error that the handler swallowed may have ended the transaction.
@@ -162,9 +162,9 @@ def _classify(error: BaseException) -> Ending:
         if isinstance(cause, sa.exc.TimeoutError):  # the pool is exhausted
             return Ending.UNAVAILABLE
         if isinstance(cause, sa.exc.DBAPIError):
-            if cause.connection_invalidated or failures.is_conflict(cause):
+            if cause.connection_invalidated or dialects.is_conflict(cause):
                 return Ending.INTERRUPTED
-            if failures.is_from_connecting(cause):
+            if dialects.is_from_connecting(cause):
                 return Ending.UNAVAILABLE
     return Ending.FAILED
 

@@ -6,19 +6,68 @@ A page leaves out large payloads, so its size is bounded whatever the rows turn 
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from amqpg_outbox.database import MYSQL, has_id_in
-from amqpg_outbox.row import COLUMNS
+from amqpg_outbox.db.clock import to_datetime
+from amqpg_outbox.db.dialects import MYSQL
+from amqpg_outbox.db.statements import has_id_in
+from amqpg_outbox.event import Envelope
 
 _LARGE_PAYLOAD = 16 * 2**10
 
 _FIRST = sa.bindparam("first", type_=sa.BigInteger)
 _LAST = sa.bindparam("last", type_=sa.BigInteger)
 _LIMIT = sa.bindparam("limit", type_=sa.Integer)
+
+
+COLUMNS = (
+    *("lane", "id", "event_id", "event_type", "event_key", "tenant", "headers", "created_ms"),
+    *("attempts", "retry_ms", "size", "payload"),
+)
+
+
+class Row:
+    """Made from the values of COLUMNS, in that order."""
+
+    __slots__ = COLUMNS
+
+    def __init__(self, values: Any) -> None:
+        self.lane: int
+        self.id: int
+        self.size: int
+        #: None while a large one has yet to be fetched.
+        self.payload: Any
+        self.attempts: int
+        self.retry_ms: int | None
+        (
+            self.lane,
+            self.id,
+            self.event_id,
+            self.event_type,
+            self.event_key,
+            self.tenant,
+            self.headers,
+            self.created_ms,
+            self.attempts,
+            self.retry_ms,
+            self.size,
+            self.payload,
+        ) = values
+
+    def envelope(self) -> Envelope:
+        return Envelope(
+            self.event_id,
+            self.event_type,
+            self.payload.encode(),
+            self.event_key,
+            self.tenant,
+            to_datetime(self.created_ms),
+            json.loads(self.headers) if self.headers else {},
+        )
 
 
 def _select_rows(events: sa.Table, dialect: str) -> sa.Select[Any]:

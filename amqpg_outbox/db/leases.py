@@ -18,9 +18,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from amqpg_outbox.clock import Now, to_ms
-from amqpg_outbox.database import PrivateConnection
-from amqpg_outbox.tables import SHARDS, OutboxTables
+from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.tables import SHARDS, OutboxTables
 
 
 class Leases:

@@ -1,6 +1,6 @@
 """Reads the events that are due, lane by lane, without locks.
 
-A sweep walks the index on (lane, id) a page at a time, and after each page jumps to the start of
+A poll walks the index on (lane, id) a page at a time, and after each page jumps to the start of
 the next lane. So a lane is always read from its oldest event, and it costs at most one page
 however long it is: neither a hot key nor one that is held back can hide the others. Nothing is
 remembered about ids, since a lower one may commit later.
@@ -19,11 +19,12 @@ from operator import attrgetter
 
 import sqlalchemy as sa
 
-from amqpg_outbox import pages
-from amqpg_outbox.clock import Now
-from amqpg_outbox.database import PrivateConnection, chunks
-from amqpg_outbox.row import Row
-from amqpg_outbox.tables import LANES_PER_SHARD
+from amqpg_outbox.db.clock import Now
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.statements import chunks
+from amqpg_outbox.db.tables import LANES_PER_SHARD
+from amqpg_outbox.relay import pages
+from amqpg_outbox.relay.pages import Row
 
 MIN_PAGE = 32
 MAX_PAGE = 1000
@@ -34,7 +35,7 @@ MAX_SECONDS = 0.5
 Lane = deque[Row]
 
 
-class Sweep:
+class Poller:
     def __init__(self, events: sa.Table, database: PrivateConnection, dialect: str) -> None:
         self._events = events
         self._database = database
@@ -50,7 +51,7 @@ class Sweep:
         return not self._ahead
 
     def cover(self, shards: list[int]) -> None:
-        """Sweep these shards from now on."""
+        """Poll these shards from now on."""
         if shards != self._shards:
             self._shards = shards
             self.restart()
@@ -104,7 +105,7 @@ class Sweep:
         return self._take(connection, page, not page)
 
     def _take(self, connection: sa.Connection, page: list[Row], ends_range: bool) -> list[Row]:
-        """As much of the page as fits in MAX_BYTES, with every payload. The sweep moves past it."""
+        """As much of the page as fits in MAX_BYTES, with every payload. The poll moves past it."""
         sizes = list(itertools.accumulate([row.size for row in page]))
         taken = page[: max(1, bisect_right(sizes, MAX_BYTES))]
         if sizes and sizes[-1]:

@@ -6,6 +6,8 @@ all hosts, however far theirs have drifted.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
 
@@ -42,3 +44,9 @@ def to_ms(seconds: float) -> int:
 
 def to_datetime(ms: int) -> datetime:
     return datetime.fromtimestamp(ms / 1000, timezone.utc)
+
+
+def check_seconds(name: str, values: Iterable[float]) -> None:
+    for value in values:
+        if not (0.001 <= value < math.inf):
+            raise ValueError(f"{name} must be a finite time of 0.001 seconds or more, not {value}")

@@ -1,18 +1,42 @@
-"""The sink that publishes to an AMQP broker."""
+"""Where a relay sends events: what any sink must do, and the one for an AMQP broker."""
 
 from __future__ import annotations
 
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 import amqpg
 from amqpg_outbox import message, telemetry
 from amqpg_outbox.errors import Refused, Undeliverable
 from amqpg_outbox.event import Envelope, check_field
-from amqpg_outbox.sink import Sink
-from amqpg_outbox.topology import declare_topic_exchange
+from amqpg_outbox.message import declare_topic_exchange
 
 _Answer = amqpg.Error | None
+
+
+class Sink(Protocol):
+    """Subclass this and write `publish`. It serves one relay, which makes one call at a time."""
+
+    def open(self) -> None:
+        """Get ready, or raise. Called before the first publish, and again after each outage."""
+
+    @abstractmethod
+    def publish(self, envelopes: Sequence[Envelope]) -> Sequence[Exception | None]:
+        """Send them all, wait until the fate of each is known, and return a verdict for each.
+
+        No two of them have the same key, so they may go in any order, or side by side.
+
+        | Verdict         | Meaning                             | The relay                       |
+        | None            | safely stored                       | deletes it                      |
+        | `Refused`       | something is wrong with this event  | tries it later, holding its key |
+        | `Undeliverable` | nobody takes it                     | moves it to the dead table      |
+        | other exception | an outage, which raising also means | pauses, and counts no attempt   |
+        """
+
+    def close(self) -> None:
+        """Release what `open` took. The sink may be opened again."""
 
 
 class AmqpSink(Sink):

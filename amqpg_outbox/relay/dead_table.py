@@ -3,34 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from amqpg_outbox.clock import Now, to_datetime
-from amqpg_outbox.database import delete_by_key, has_event_id_in, has_id_in
-from amqpg_outbox.progress import Progress, quietly
-from amqpg_outbox.tables import CONTENT, OutboxTables
-
-if TYPE_CHECKING:
-    from amqpg_outbox.outbox import Outbox
+from amqpg_outbox.db.clock import to_datetime
+from amqpg_outbox.db.statements import delete_by_key, has_event_id_in, has_id_in
+from amqpg_outbox.db.tables import CONTENT
+from amqpg_outbox.event import DeadEvent
+from amqpg_outbox.outbox import Outbox
+from amqpg_outbox.telemetry import Progress, quietly
 
 _BATCH = 200
-
-
-@dataclass(frozen=True, slots=True)
-class DeadEvent:
-    """An entry of the dead table or of a dead queue. `body` is text, and may not be JSON."""
-
-    id: str | None
-    type: str | None
-    key: str | None
-    tenant: str | None
-    body: str
-    error: str | None
-    died_at: datetime | None
 
 
 class DeadTable:
@@ -98,13 +81,3 @@ class DeadTable:
                 return
             yield batch
             first = batch[-1] + 1
-
-
-def bury(connection: sa.Connection, tables: OutboxTables, ids: Sequence[int], error: str) -> int:
-    """Move events to the dead table. It copies first, so it is safe without a transaction."""
-    events, dead = tables.events, tables.dead
-    copied = sa.exists().where(dead.c.id == events.c.id, dead.c.event_id == events.c.event_id)
-    copies = sa.select(events.c.id, *events.c[CONTENT], Now(), sa.literal(error, sa.Text))
-    copies = copies.where(has_id_in(events, ids), ~copied)
-    connection.execute(dead.insert().from_select(["id", *CONTENT, "died_ms", "error"], copies))
-    return delete_by_key(connection, events, ids)

@@ -9,16 +9,18 @@ from contextlib import nullcontext
 import sqlalchemy as sa
 
 import amqpg
-from amqpg_outbox import drivers, telemetry, wakeups
-from amqpg_outbox.background import FAILURES, Background, check_seconds, pauses
-from amqpg_outbox.courier import Courier, Settings
-from amqpg_outbox.database import PrivateConnection
+from amqpg_outbox import telemetry, wakeups
+from amqpg_outbox.background import FAILURES, Background, pauses
+from amqpg_outbox.db import dialects
+from amqpg_outbox.db.clock import check_seconds
+from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.errors import SetupError, describe
 from amqpg_outbox.outbox import Outbox
-from amqpg_outbox.progress import Progress, quietly
-from amqpg_outbox.sink import Sink
+from amqpg_outbox.relay.publishing import Publisher, Settings
+from amqpg_outbox.relay.sinks import Sink
+from amqpg_outbox.telemetry import Progress, quietly
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("amqpg_outbox.relay")
 
 _SHORTEST_POLL = 0.004
 
@@ -33,10 +35,10 @@ class Relay:
     def __init__(
         self,
         outbox: Outbox,
-        engine: drivers.EngineSource,
+        engine: dialects.EngineSource,
         sink: Sink,
         *,
-        context: drivers.Context = nullcontext,
+        context: dialects.Context = nullcontext,
         batch_size: int = 1000,
         lease: float = 15.0,
         poll_interval: float = 1.0,
@@ -71,7 +73,7 @@ class Relay:
 
     def start(self) -> None:
         """Work in the background. It waits out a database or a sink that is not there yet."""
-        engine = drivers.prepare(self._engine, self._context, background=True)
+        engine = dialects.prepare(self._engine, self._context, background=True)
         listens = self._outbox.notify and engine.name == "postgresql"
         if listens and engine.driver != "psycopg":
             raise SetupError("notify=True needs psycopg 3, with a postgresql+psycopg:// URL")
@@ -110,41 +112,41 @@ class Relay:
 
         Returns the number delivered, which `progress` is told in parts. An outage raises.
         """
-        engine = drivers.prepare(self._engine, self._context, background=False)
+        engine = dialects.prepare(self._engine, self._context, background=False)
         if not self._background.wait(0):
             raise RuntimeError("this relay is running already")
-        courier = Courier(self._outbox, engine, self._sink, self._settings, greedy=True)
-        courier.progress = progress
+        publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=True)
+        publisher.progress = progress
         try:
-            while courier.sweep(amqpg.Signal()):
+            while publisher.poll(amqpg.Signal()):
                 pass
         finally:
-            courier.close()
-        return courier.delivered
+            publisher.close()
+        return publisher.delivered
 
     def _work(self, engine: sa.Engine, stopping: amqpg.Signal) -> None:
-        courier = Courier(self._outbox, engine, self._sink, self._settings, greedy=False)
+        publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=False)
         try:
-            self._deliver_until(stopping, courier)
+            self._deliver_until(stopping, publisher)
         finally:
             self._outbox.doorbell.sleepers.discard(self._sleeper)
             telemetry.backlogs.pop(self, None)
         # Not under `finally`: a forked child kills this worker, and must leave the parent's lease.
         try:
-            courier.close()
+            publisher.close()
         except FAILURES as error:
             log.warning("the relay stopped without handing over: %r", describe(error))
         if isinstance(self.last_error, amqpg.ConnectionLost):
             raise self.last_error
 
-    def _deliver_until(self, stopping: amqpg.Signal, courier: Courier) -> None:
+    def _deliver_until(self, stopping: amqpg.Signal, publisher: Publisher) -> None:
         rest, outage = _SHORTEST_POLL, pauses()
         while True:
             self._sleeper.arm()
             if stopping.is_set():
                 return
             try:
-                found = courier.sweep(stopping)
+                found = publisher.poll(stopping)
             except FAILURES as error:
                 self.last_error = error
                 if isinstance(error, amqpg.Closed | amqpg.ConnectionLost):  # both are for good

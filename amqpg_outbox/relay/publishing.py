@@ -12,7 +12,9 @@ event of its key.
 
 from __future__ import annotations
 
+import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,16 +22,20 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg_outbox import telemetry
-from amqpg_outbox.database import PrivateConnection
-from amqpg_outbox.errors import Refused, Undeliverable
+from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.leases import Leases
+from amqpg_outbox.db.statements import bury, chunks, delete_by_key, has_id_in
+from amqpg_outbox.db.tables import OutboxTables
+from amqpg_outbox.errors import Refused, Undeliverable, describe
 from amqpg_outbox.event import Envelope
-from amqpg_outbox.leases import Leases
-from amqpg_outbox.ledger import Ledger
 from amqpg_outbox.outbox import Outbox
-from amqpg_outbox.progress import Progress, quietly
-from amqpg_outbox.row import Row
-from amqpg_outbox.sink import Sink
-from amqpg_outbox.sweep import MAX_PAGE, MIN_PAGE, Lane, Sweep
+from amqpg_outbox.relay.pages import Row
+from amqpg_outbox.relay.polling import MAX_PAGE, MIN_PAGE, Lane, Poller
+from amqpg_outbox.relay.sinks import Sink
+from amqpg_outbox.telemetry import Progress, quietly
+
+log = logging.getLogger("amqpg_outbox.relay")
 
 _ROUND_SECONDS = 0.25  # what a round aims at, and so how long a long lane delays the others
 
@@ -48,7 +54,7 @@ class Settings:
         return min(self.poll_interval, self.lease / 4)
 
 
-class Courier:
+class Publisher:
     def __init__(
         self, outbox: Outbox, engine: sa.Engine, sink: Sink, settings: Settings, *, greedy: bool
     ) -> None:
@@ -59,33 +65,33 @@ class Courier:
         self._labels = {"outbox": outbox.name}
         self._database = database = PrivateConnection(engine)
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
-        self._sweep = Sweep(outbox.tables.events, database, engine.name)
-        self._ledger = Ledger(outbox.tables, database, settings.retry_delays)
+        self._poller = Poller(outbox.tables.events, database, engine.name)
+        self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)
         self._sink_works = False
         self._balance_due = 0.0
         self._depth = MIN_PAGE
 
-    def sweep(self, stopping: amqpg.Signal) -> bool:
+    def poll(self, stopping: amqpg.Signal) -> bool:
         """Give each lane a turn, and say if any had work. An outage raises."""
-        self._ledger.write()
+        self._outcomes.write()
         if not self._sink_works:
             self._leave()  # so that a relay that can deliver takes over
             self._sink.open()
             self._sink_works = True
         self._balance()
-        self._sweep.restart()
+        self._poller.restart()
         found = False
-        while not (self._sweep.is_finished or stopping.is_set()):
-            if lanes := self._sweep.read(self._settings.batch_size, self._depth):
+        while not (self._poller.is_finished or stopping.is_set()):
+            if lanes := self._poller.read(self._settings.batch_size, self._depth):
                 found = True
                 self._publish_round(lanes, stopping)
-                self._ledger.write()
+                self._outcomes.write()
             self._balance()
         return found
 
     def close(self) -> None:
         try:
-            self._ledger.write()
+            self._outcomes.write()
             self._leave()
         finally:
             self._database.close()
@@ -93,7 +99,7 @@ class Courier:
 
     def _balance(self) -> None:
         if (now := time.monotonic()) >= self._balance_due:
-            self._sweep.cover(self._leases.balance())
+            self._poller.cover(self._leases.balance())
             self._balance_due = now + self._settings.tick / 2
 
     def _leave(self) -> None:
@@ -101,7 +107,7 @@ class Courier:
         self._leases.leave()
 
     def _publish_round(self, lanes: list[Lane], stopping: amqpg.Signal) -> None:
-        """What is left when time is up stays in the table for the next sweep."""
+        """What is left when time is up stays in the table for the next poll."""
         started = time.monotonic()
         allowed = min(4 * _ROUND_SECONDS, self._settings.lease / 4)
         width = self._settings.batch_size
@@ -124,12 +130,12 @@ class Courier:
         delivered = 0
         for lane, row, verdict in zip(lanes, rows, verdicts, strict=True):
             if verdict is None:
-                self._ledger.finish(row)
+                self._outcomes.finish(row)
                 delivered += 1
             elif isinstance(verdict, Undeliverable):
                 self._give_up(row, verdict)
             elif isinstance(verdict, Refused):
-                self._ledger.refuse(row, verdict)
+                self._outcomes.refuse(row, verdict)
                 telemetry.failed.add(1, self._labels | {"reason": "refused"})
                 lane.clear()
             else:
@@ -144,9 +150,9 @@ class Courier:
 
     def _give_up(self, row: Row, verdict: Undeliverable) -> None:
         if self._settings.drop_undeliverable:
-            self._ledger.finish(row)
+            self._outcomes.finish(row)
         else:
-            self._ledger.bury(row, verdict)
+            self._outcomes.bury(row, verdict)
         telemetry.failed.add(1, self._labels | {"reason": "undeliverable"})
 
     def _ask_sink(self, envelopes: list[Envelope]) -> list[Exception | None]:
@@ -165,6 +171,55 @@ class Courier:
         for index, span in spans.items():
             telemetry.end_relay_span(span, verdicts[index])
         return verdicts
+
+
+class Outcomes:
+    """What became of published events, held until the database knows it too.
+
+    Every write can be repeated, so after an error `write` is simply called again.
+    """
+
+    def __init__(
+        self, tables: OutboxTables, database: PrivateConnection, retry_delays: tuple[float, ...]
+    ) -> None:
+        self._tables = tables
+        self._database = database
+        self._retry_delays = retry_delays
+        self._finished: list[int] = []
+        self._dead: defaultdict[str, list[int]] = defaultdict(list)
+        self._refused: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+
+    def finish(self, row: Row) -> None:
+        self._finished.append(row.id)
+
+    def bury(self, row: Row, error: Exception) -> None:
+        self._dead[describe(error)].append(row.id)
+
+    def refuse(self, row: Row, error: Exception) -> None:
+        self._refused[row.attempts + 1, describe(error)].append(row.id)
+
+    def write(self) -> None:
+        if not (self._finished or self._dead or self._refused):
+            return
+        events = self._tables.events
+        with self._database.use() as connection:
+            for error, ids in self._dead.items():
+                for some in chunks(ids):
+                    bury(connection, self._tables, some, error)
+                log.warning("moved %d event(s) to the dead table: %r", len(ids), error)
+            for some in chunks(sorted(self._finished)):
+                delete_by_key(connection, events, some)
+            for (attempts, error), ids in self._refused.items():
+                delay = self._retry_delays[min(attempts, len(self._retry_delays)) - 1]
+                backoff = events.update().values(
+                    attempts=attempts, last_error=error, retry_ms=Now() + to_ms(delay)
+                )
+                for some in chunks(ids):
+                    connection.execute(backoff.where(has_id_in(events, some)))
+                log.warning("%d event(s) will be tried again in %g s: %r", len(ids), delay, error)
+        self._finished.clear()
+        self._dead.clear()
+        self._refused.clear()
 
 
 def _checked(verdicts: object, count: int) -> list[Exception | None]:

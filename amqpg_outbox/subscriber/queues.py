@@ -1,4 +1,4 @@
-"""A subscriber's queues.
+"""A subscriber's queues, and what an operator can do with the events that it has parked.
 
     exchange ──bindings──> <queue> ──failed──> <queue>.retry.<ms> ──expired──> <queue>
                                    └─given up─> <queue>.dead
@@ -9,13 +9,16 @@ after its delay, so changing the delays declares new queues and contradicts no o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import amqpg
-from amqpg_outbox.background import check_seconds
-from amqpg_outbox.clock import to_ms
-from amqpg_outbox.event import MAX_FIELD_BYTES
+from amqpg_outbox import message
+from amqpg_outbox.db.clock import check_seconds, to_ms
+from amqpg_outbox.event import MAX_FIELD_BYTES, DeadEvent
+from amqpg_outbox.message import declare_topic_exchange
+from amqpg_outbox.telemetry import Progress, quietly
 
 # RabbitMQ 4 drops a quorum queue's message after 20 returns unless told otherwise, and a restart
 # or a look at the dead queue is a return. Its "no limit" of -1 is unknown to RabbitMQ 3.
@@ -77,12 +80,50 @@ class Topology:
         return f"{self.queue}.retry.{ms}"
 
 
-def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | None = None) -> None:
-    """One that exists is used as it is: it may have arguments, or not be ours to configure."""
-    try:
-        channel.declare_exchange(name, "topic", timeout=timeout)
-    except (amqpg.PreconditionFailed, amqpg.AccessRefused) as refusal:
-        try:
-            channel.declare_exchange(name, passive=True, timeout=timeout)
-        except amqpg.NotFound:
-            raise refusal from None
+class DeadQueue:
+    """The dead queue of the work queue `queue`. It has the same calls as `DeadTable`."""
+
+    def __init__(self, connection: amqpg.Connection, queue: str) -> None:
+        self._connection = connection
+        self._queue = queue
+        self._dead_queue = dead_queue_of(queue)
+
+    def count(self) -> int:
+        with self._connection.channel() as channel:
+            return channel.declare_queue(self._dead_queue, passive=True).message_count
+
+    def peek(self, limit: int) -> list[DeadEvent]:
+        with self._connection.channel() as channel:
+            return [message.dead_event_of(d) for d in itertools.islice(self._each(channel), limit)]
+
+    def replay(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+        """Send events back to their own work queue, with all their attempts before them."""
+        return self._remove(ids, progress, replay=True)
+
+    def discard(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+        return self._remove(ids, progress, replay=False)
+
+    def _remove(self, ids: Collection[str] | None, progress: Progress, *, replay: bool) -> int:
+        wanted = None if ids is None else set(ids)
+        total = 0
+        with self._connection.channel() as channel:
+            for delivery in self._each(channel):
+                if wanted is None or delivery.message_id in wanted:
+                    if replay:
+                        drop = message.FAILURE_HEADERS
+                        channel.publish_copy(delivery, "", self._queue, drop_headers=drop)
+                    delivery.ack()
+                    total += 1
+                    progress(1)
+        return total
+
+    def _each(self, channel: amqpg.Channel) -> Iterator[amqpg.Delivery]:
+        """Stops at what was there at the start: a replayed event may be parked again at once.
+
+        What is not acked goes back to its place when the channel closes.
+        """
+        for _ in range(channel.declare_queue(self._dead_queue, passive=True).message_count):
+            delivery = channel.get(self._dead_queue)
+            if delivery is None:
+                return
+            yield delivery

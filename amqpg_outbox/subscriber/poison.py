@@ -18,10 +18,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from amqpg_outbox.attempt import Ending, Outcome
 from amqpg_outbox.errors import PermanentFailure, describe
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
+from amqpg_outbox.subscriber.attempt import Ending, Outcome
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 

@@ -15,13 +15,15 @@ from typing import Any
 import sqlalchemy as sa
 
 import amqpg
-from amqpg_outbox import crashes, message, sqlite, telemetry
-from amqpg_outbox.attempt import Attempts, Ending, Outcome
+from amqpg_outbox import message, telemetry
 from amqpg_outbox.background import pauses
+from amqpg_outbox.db import sqlite
 from amqpg_outbox.errors import InvalidEvent, PermanentFailure, describe
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
-from amqpg_outbox.topology import Topology
+from amqpg_outbox.subscriber import poison
+from amqpg_outbox.subscriber.attempt import Attempts, Ending, Outcome
+from amqpg_outbox.subscriber.queues import Topology
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
@@ -33,7 +35,7 @@ _MAX_INTERRUPTIONS = 5
 Pause = Callable[[BaseException, float], bool]
 
 
-class _Abandoned(Exception):
+class _Requeue(Exception):
     """The delivery goes back to its queue as it came."""
 
 
@@ -51,7 +53,7 @@ class Dispatch:
     def settle(self, delivery: amqpg.Delivery) -> None:
         try:
             result = self._process(delivery)
-        except (_Abandoned, amqpg.Closed):
+        except (_Requeue, amqpg.Closed):
             delivery.nack()
             return
         delivery.ack()
@@ -83,13 +85,13 @@ class Dispatch:
 
     def _handle(self, delivery: amqpg.Delivery, event: Event) -> Outcome:
         attempt = functools.partial(self.attempts.run, self.engine, event)
-        redelivery = crashes.Redelivery(self.inbox, self.name, self.engine, event, self.max_crashes)
+        redelivery = poison.Redelivery(self.inbox, self.name, self.engine, event, self.max_crashes)
         interruptions, outage = 0, pauses()
         while True:
             if delivery.redelivered:
                 outcome = redelivery.run(attempt)
             else:
-                with crashes.beside_others():
+                with poison.beside_others():
                     outcome = attempt()
             if outcome.error is None or outcome.ending is Ending.FAILED:
                 return outcome
@@ -97,7 +99,7 @@ class Dispatch:
             if interruptions == _MAX_INTERRUPTIONS:
                 return outcome
             if not (self.pause(outcome.error, next(outage)) and delivery.is_pending):
-                raise _Abandoned
+                raise _Requeue
 
     def _set_aside(self, delivery: amqpg.Delivery, queue: str, error: BaseException) -> str:
         telemetry.record_failure(error)
@@ -112,7 +114,7 @@ class Dispatch:
             except amqpg.Error as trouble:
                 if not self.pause(trouble, next(outage)):
                     break
-        raise _Abandoned
+        raise _Requeue
 
     def _copy(self, delivery: amqpg.Delivery, queue: str, headers: dict[str, Any]) -> str:
         try:

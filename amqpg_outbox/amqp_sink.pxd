@@ -1,2 +1,0 @@
-cdef _await(sent)
-cdef _verdict(answer)

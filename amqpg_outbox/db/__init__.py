@@ -1,0 +1,1 @@
+"""What relays and subscribers ask of a database, and how each database differs in it."""

@@ -1,3 +1,0 @@
-cimport cython
-
-from amqpg_outbox.row cimport Row
