@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,7 +21,7 @@ from amqpg.broker.stats import snapshot
 from amqpg.broker.tls import BrokerTLS
 from amqpg.codec.properties import Properties, decode_header
 from amqpg.errors import BrokerError
-from amqpg.net.hub import IOHub, after_fork_in_child, io_hub
+from amqpg.net.hub import IOHub, after_fork_in_child, call_elsewhere, io_hub, spawn_worker
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -140,7 +141,7 @@ class Broker:
                 raise BrokerError("the broker is running already")
             node = Node(io, self.settings, self._gate, self._notifier.emitter)
             try:
-                node.recover(self.data_dir, self._vhosts, self._on_recovery)
+                node.recover(self.data_dir, self._vhosts, self._report_recovery)
                 self._declare_definitions(node)
                 if self.status_port is not None:
                     self._open_status(node, self.status_port)
@@ -154,6 +155,11 @@ class Broker:
                 raise
             self._node = node
             _running.add(self)
+
+    def _report_recovery(self, done: int, total: int) -> None:
+        """Only the start waits for the user's function, and what that raises ends the start."""
+        if self._on_recovery is not None:
+            call_elsewhere(spawn_worker, partial(self._on_recovery, done, total))
 
     def _declare_definitions(self, node: Node) -> None:
         wanted = self._definitions.topology

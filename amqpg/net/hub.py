@@ -281,6 +281,35 @@ def start_native_thread(function: Callable[[], object]) -> None:
     _start_thread(function, ())
 
 
+def call_elsewhere(
+    start: Callable[[Callable[[], None]], None],
+    function: Callable[[], T],
+    timeout: float | None = None,
+) -> T:
+    """Return or raise as `function` does, run by `spawn_worker` or `start_native_thread`."""
+    results: list[T] = []
+    errors: list[Exception] = []
+    finished = Signal()
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except Exception as error:
+            errors.append(error)
+        finally:
+            finished.set()
+
+    try:
+        start(call)
+    except RuntimeError:  # Python 3.12 starts no thread during the flush at exit
+        call()
+    if not finished.wait(timeout):
+        raise TimeoutError
+    if not results:
+        raise errors[0] if errors else InterruptedError("the call was killed")
+    return results[0]
+
+
 def let_others_run() -> None:
     """Give this thread's other greenlets and its sockets a turn, if it has any."""
     hub = get_hub_if_exists()

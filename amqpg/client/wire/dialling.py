@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import _socket
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import gevent.socket
 
 from amqpg.client.settings import Settings, read_urls
 from amqpg.client.url import Address
 from amqpg.errors import ConnectError, Error
-from amqpg.net.hub import Signal, spawn_worker, start_native_thread
-
-T = TypeVar("T")
+from amqpg.net.hub import call_elsewhere, spawn_worker, start_native_thread
 
 
 def addresses_to_try(settings: Settings, last: Address | None) -> list[Address]:
@@ -28,7 +26,7 @@ def addresses_to_try(settings: Settings, last: Address | None) -> list[Address]:
 def _ask(function: Callable[[], str | Sequence[str]], settings: Settings) -> list[Address]:
     """The function is user code, and may block on a secret store, so a worker calls it."""
     try:
-        urls = _call_elsewhere(spawn_worker, function, settings.connect_timeout)
+        urls = call_elsewhere(spawn_worker, function, settings.connect_timeout)
     except Error:
         raise
     except Exception as error:  # its text may quote a secret, so only the traceback carries it
@@ -45,7 +43,7 @@ def dial(address: Address) -> gevent.socket.socket:
 
     # Not gevent's resolver: its thread pool may be full of callers who wait for this connection,
     # and it cannot be started once the interpreter has begun to exit.
-    *others, last = _call_elsewhere(start_native_thread, look_up, None)
+    *others, last = call_elsewhere(start_native_thread, look_up)
     for family, *_, endpoint in others:
         try:
             return _connect(family, endpoint)
@@ -63,28 +61,3 @@ def _connect(family: int, endpoint: Any) -> gevent.socket.socket:
         socket.close()
         raise
     return socket
-
-
-def _call_elsewhere(
-    start: Callable[[Callable[[], None]], None], function: Callable[[], T], timeout: float | None
-) -> T:
-    results: list[T] = []
-    errors: list[Exception] = []
-    finished = Signal()
-
-    def call() -> None:
-        try:
-            results.append(function())
-        except Exception as error:
-            errors.append(error)
-        finished.set()
-
-    try:
-        start(call)
-    except RuntimeError:  # Python 3.12 starts no thread during the flush at exit
-        call()
-    if not finished.wait(timeout):
-        raise TimeoutError
-    if errors:
-        raise errors[0]
-    return results[0]
