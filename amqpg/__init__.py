@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from amqpg.client.transaction import Transaction
     from amqpg.codec.properties import Properties
     from amqpg.net.hub import Signal, spawn_worker
+    from amqpg.service import Health, Service
 else:
     # Each loads when it is first named. So a broker's process does not carry the client, and
     # pytest, which imports the plugin at every start, does not load gevent.
@@ -65,6 +66,8 @@ else:
         "Properties": "codec.properties",
         "Signal": "net.hub",
         "spawn_worker": "net.hub",
+        "Health": "service",
+        "Service": "service",
     }
 
     def __getattr__(name):
@@ -94,6 +97,7 @@ __all__ = [
     "Delivery",
     "EncodeError",
     "Error",
+    "Health",
     "Nacked",
     "NotFound",
     "NotSent",
@@ -105,6 +109,7 @@ __all__ = [
     "Queue",
     "ResourceLocked",
     "Returned",
+    "Service",
     "Signal",
     "TLSError",
     "Timeout",

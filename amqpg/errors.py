@@ -26,6 +26,10 @@ Error
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+MAX_ERROR_BYTES = 1000
+
 
 class Error(Exception):
     """The root of the tree."""
@@ -123,3 +127,27 @@ class Unconfirmed(PublishError):
 
 class BrokerError(Error):
     """The embedded broker cannot start or go on."""
+
+
+def describe(error: BaseException) -> str:
+    """The error as short text that any database and any header can hold."""
+    if isinstance(wrapped := getattr(error, "orig", None), BaseException):
+        error = wrapped  # SQLAlchemy's wrapper would add the statement's parameters
+    text, module = type(error).__name__, type(error).__module__
+    if module.partition(".")[0] not in ("builtins", "__main__", "amqpg", "amqpg_outbox"):
+        text = f"{module}.{text}"
+    try:
+        text += f": {error}"
+    except Exception:
+        pass
+    encoded = text.replace("\0", "\\x00").encode(errors="backslashreplace")
+    return encoded[:MAX_ERROR_BYTES].decode(errors="ignore").strip()
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, the one that led to it, and so on."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

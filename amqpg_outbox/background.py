@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
 import gevent
 
 import amqpg
-from amqpg_outbox.errors import describe
+from amqpg.errors import describe
 
 log = logging.getLogger("amqpg_outbox")
 
@@ -21,34 +22,65 @@ FAILURES = (Exception, gevent.Timeout)
 # and collecting them would send a rollback, so they are kept here.
 inherited: list[object] = []
 
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 2.0
+OUTAGE = amqpg.Backoff(initial=0.05, maximum=2.0)
 
 
-class Background:
-    """The workers of one relay or subscriber. They end by themselves once `stopping` is set."""
+class Background(amqpg.Service):
+    """The life cycle of a relay or a subscriber, whose workers end once `stopping` is set."""
 
     def __init__(self, what: str) -> None:
-        self.stopping = amqpg.Signal()
+        self._stopping = amqpg.Signal()
         self._what = what
         self._pid = os.getpid()
         self._ended: list[amqpg.Signal] = []
         self._failure: Exception | None = None
 
-    @property
-    def has_started(self) -> bool:
-        return bool(self._ended) and self._pid == os.getpid()
+    @abstractmethod
+    def _begin(self, stopping: amqpg.Signal) -> None:
+        """Check the set-up, and `_spawn` the workers."""
 
-    def reset(self) -> None:
-        """Make ready for a start. A stop that was requested before the first one still counts."""
+    @abstractmethod
+    def _troubles(self) -> Iterator[str]:
+        """The reasons for ill health while it runs."""
+
+    def start(self) -> None:
         if not self.wait(0):
             raise RuntimeError(f"this {self._what} is running already")
-        if self._ended:
-            self.stopping, self._ended = amqpg.Signal(), []
+        if self._ended:  # a stop that was requested before the first start still counts
+            self._stopping, self._ended = amqpg.Signal(), []
         self._pid, self._failure = os.getpid(), None
+        self._begin(self._stopping)
 
-    def spawn(self, work: Callable[[], object]) -> None:
-        ended, stopping = amqpg.Signal(), self.stopping
+    def request_stop(self) -> None:
+        self._stopping.set()
+
+    def stop(self, timeout: float = 30.0) -> bool:
+        if not self.wait(0):
+            self.request_stop()
+        return self.wait(timeout)
+
+    def run(self) -> None:
+        """Work until a stop is requested. Raises `ConnectionLost` if the connection gives up."""
+        with self:
+            self._stopping.wait()
+        if self._failure is not None:
+            raise self._failure
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if self._pid != os.getpid():  # the workers are the parent's
+            return True
+        if timeout is None:
+            return all(ended.wait() for ended in self._ended)
+        deadline = time.monotonic() + timeout
+        return all(ended.wait(deadline - time.monotonic()) for ended in self._ended)
+
+    def health(self) -> amqpg.Health:
+        if self.wait(0):
+            return amqpg.Health((f"the {self._what} is not running",))
+        return amqpg.Health(tuple(self._troubles()))
+
+    def _spawn(self, work: Callable[[], object]) -> None:
+        ended, stopping = amqpg.Signal(), self._stopping
 
         def run() -> None:
             try:
@@ -66,25 +98,3 @@ class Background:
 
         self._ended.append(ended)
         amqpg.spawn_worker(run)
-
-    def raise_failure(self) -> None:
-        """Raise what ended the work, if it was not a request to stop."""
-        if self._failure is not None:
-            raise self._failure
-
-    def wait(self, timeout: float | None) -> bool:
-        """Whether all workers ended in time. Those from before a fork do not count."""
-        if not self.has_started:
-            return True
-        if timeout is None:
-            return all(ended.wait() for ended in self._ended)
-        deadline = time.monotonic() + timeout
-        return all(ended.wait(deadline - time.monotonic()) for ended in self._ended)
-
-
-def pauses() -> Iterator[float]:
-    """How long to wait after each failure of an outage."""
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)

@@ -12,11 +12,7 @@ amqpg.Error
 
 from __future__ import annotations
 
-from sqlalchemy.exc import StatementError
-
 import amqpg
-
-MAX_ERROR_BYTES = 1000
 
 
 class OutboxError(amqpg.Error):
@@ -45,15 +41,3 @@ class Refused(OutboxError):
 
 class Undeliverable(OutboxError):
     """A sink's verdict: nobody takes the event. It goes to the dead table, and its key moves on."""
-
-
-def describe(error: BaseException) -> str:
-    """The error as short text that any database and any header can hold."""
-    if isinstance(error, StatementError) and error.orig is not None:
-        error = error.orig  # SQLAlchemy's wrapper would add the statement's parameters
-    try:
-        text = f"{type(error).__name__}: {error}"
-    except Exception:
-        text = type(error).__name__
-    encoded = text.replace("\0", "\\x00").encode(errors="backslashreplace")
-    return encoded[:MAX_ERROR_BYTES].decode(errors="ignore").strip()

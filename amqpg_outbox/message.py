@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import json
-from datetime import datetime, timezone
-from typing import Any, NoReturn
+from datetime import datetime
+from typing import NoReturn
 
 import amqpg
-from amqpg_outbox.errors import InvalidEvent, describe
+from amqpg.client.consuming import parking
+from amqpg_outbox.errors import InvalidEvent
 from amqpg_outbox.event import DeadEvent, Envelope, Event, check_field
 
 TENANT = "tenant-id"
 KEY = "event-key"
-
-# On the copies in the retry queues and the dead queue.
-FAILED_ATTEMPTS = "x-failed-attempts"
-FAILED_AT = "x-failed-at"
-ERROR = "x-error"
-ORIGINAL_QUEUE = "x-original-queue"
-ORIGINAL_EXCHANGE = "x-original-exchange"
-ORIGINAL_ROUTING_KEY = "x-original-routing-key"
-
-FAILURE_HEADERS = (FAILED_ATTEMPTS, FAILED_AT, ERROR)
 
 
 def headers_of(envelope: Envelope) -> dict[str, str]:
@@ -53,7 +44,7 @@ def event_of(delivery: amqpg.Delivery) -> Event:
         key_of(delivery),
         None if tenant in (None, "") else check_field(TENANT, tenant),
         _time(delivery.properties.timestamp),
-        _failed_attempts(delivery) + 1,
+        parking.failed_attempts(delivery) + 1,
     )
 
 
@@ -65,21 +56,9 @@ def dead_event_of(delivery: amqpg.Delivery) -> DeadEvent:
         key_of(delivery),
         _text(headers.get(TENANT)),
         delivery.body.decode(errors="replace"),
-        _text(headers.get(ERROR)),
-        _time(headers.get(FAILED_AT)),
+        _text(headers.get(parking.ERROR)),
+        _time(headers.get(parking.FAILED_AT)),
     )
-
-
-def failure_headers(delivery: amqpg.Delivery, error: BaseException) -> dict[str, Any]:
-    headers = delivery.headers
-    return {
-        FAILED_ATTEMPTS: _failed_attempts(delivery) + 1,
-        FAILED_AT: datetime.now(timezone.utc).replace(microsecond=0),
-        ERROR: describe(error),
-        ORIGINAL_QUEUE: delivery.queue,
-        ORIGINAL_EXCHANGE: headers.get(ORIGINAL_EXCHANGE, delivery.exchange),
-        ORIGINAL_ROUTING_KEY: headers.get(ORIGINAL_ROUTING_KEY, delivery.routing_key),
-    }
 
 
 def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | None = None) -> None:
@@ -93,14 +72,9 @@ def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | N
             raise refusal from None
 
 
-def _failed_attempts(delivery: amqpg.Delivery) -> int:
-    count = delivery.headers.get(FAILED_ATTEMPTS)
-    return count if isinstance(count, int) and 0 <= count < 2**31 else 0
-
-
 def _type_of(delivery: amqpg.Delivery) -> str | None:
     """Other publishers may set no type. The routing key that they used stands in."""
-    first_key = delivery.headers.get(ORIGINAL_ROUTING_KEY, delivery.routing_key)
+    first_key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
     return _text(delivery.properties.type or first_key)
 
 

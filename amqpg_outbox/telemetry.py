@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from opentelemetry import metrics, propagate, trace
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from amqpg_outbox.errors import describe
+from amqpg.errors import describe
 from amqpg_outbox.event import Envelope
 
 log = logging.getLogger("amqpg_outbox.relay")

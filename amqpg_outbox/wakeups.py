@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 import amqpg
+from amqpg.errors import describe
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.errors import describe
 
 log = logging.getLogger("amqpg_outbox.relay")
 

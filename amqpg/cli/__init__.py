@@ -5,23 +5,20 @@ from __future__ import annotations
 
 import importlib
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Any
 
 import click
 
 import amqpg
-from amqpg.cli.terminal import Failure
+from amqpg.cli.terminal import Commands
 from amqpg.version import __version__
 
 #: Each is defined in the module of its name, which is imported only when it is called for.
 _COMMANDS = ["serve", "publish", "consume", "move", "export", "store"]
 
 
-class _Commands(click.Group):
+class _Commands(Commands):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
 
@@ -30,28 +27,6 @@ class _Commands(click.Group):
             return None
         command: click.Command = getattr(importlib.import_module(f"amqpg.cli.{cmd_name}"), cmd_name)
         return command
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _errors_as_one_line():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with _errors_as_one_line():
-            return super().invoke(ctx)
-
-
-@contextmanager
-def _errors_as_one_line() -> Iterator[None]:
-    try:
-        yield
-    except click.UsageError as error:
-        if error.message.startswith("Usage:"):  # a bare group shows its help this way
-            raise
-        raise Failure(error.format_message(), 2) from None
-    except BrokenPipeError:  # click ends quietly, as tools in a pipeline do
-        raise
-    except (amqpg.Error, OSError, KeyboardInterrupt) as error:
-        raise Failure.of(error, str(error) or "interrupted") from None
 
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:

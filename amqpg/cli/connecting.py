@@ -6,14 +6,13 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import amqpg
-from amqpg.cli.terminal import log_to_stderr
-
-F = TypeVar("F", bound=Callable[..., Any])
+from amqpg.cli import terminal
+from amqpg.cli.terminal import F, log_to_stderr
 
 _POLL_INTERVAL = 0.1
 
@@ -28,15 +27,7 @@ def seconds_option(flag: str, **details: Any) -> Callable[[F], F]:
     return click.option(flag, type=float, callback=_positive, metavar="SECONDS", **details)
 
 
-url_option = click.option(
-    "--url",
-    envvar="AMQP_URL",
-    show_envvar=True,
-    default="amqp://localhost/",
-    show_default=True,
-    metavar="URL",
-    help="The broker. Put one with a password in the variable, where other users cannot read it.",
-)
+url_option = terminal.url_option(default="amqp://localhost/", show_default=True)
 timeout_option = seconds_option(
     "--timeout", default=30.0, show_default=True, help="How long the broker may take to answer."
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import resource
-import signal
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -14,7 +13,7 @@ import click
 from amqpg.broker import Broker
 from amqpg.cli import broker_options
 from amqpg.cli.broker_options import option, was_given
-from amqpg.cli.terminal import log_to_stderr, printable, progress
+from amqpg.cli.terminal import log_to_stderr, on_stop_signal, printable, progress
 from amqpg.net.hub import Signal
 
 _LONG_RECOVERY = 1.0
@@ -64,8 +63,7 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    on_stop_signal(stop.set)
     with suppress(Stopped), closing(recovery), broker:
         recovery.close()
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))

@@ -1,16 +1,43 @@
-"""What commands write for people. No name that a client chose can act on the terminal."""
+"""What `amqpg` and `amqpg-outbox` share: output, errors, exit codes and signals.
+
+No name that a client chose can act on the terminal.
+"""
 
 from __future__ import annotations
 
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from amqpg.errors import ConnectError, ConnectionLost, URLError
+from amqpg.errors import ConnectError, ConnectionLost, Error, URLError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+UNREACHABLE = 3
+"""The exit code for a server that cannot be reached, refused the login, or was lost."""
+
+
+def url_option(**details: Any) -> Callable[[F], F]:
+    return click.option(
+        "--url",
+        "--amqp-url",
+        "url",
+        envvar="AMQP_URL",
+        show_envvar=True,
+        metavar="URL",
+        help="The broker. Put one with a password in the variable, which other users cannot read.",
+        **details,
+    )
+
+
+def on_stop_signal(action: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: action())
 
 
 def printable(text: str) -> str:
@@ -34,8 +61,34 @@ class Failure(click.ClickException):
         if isinstance(cause, KeyboardInterrupt):
             return cls(message, 130)
         if any(isinstance(kind, ConnectError | ConnectionLost) for kind in kinds):
-            return cls(message, 3)
+            return cls(message, UNREACHABLE)
         return cls(message, 2 if isinstance(cause, URLError) else 1)
+
+
+class Commands(click.Group):
+    """A group whose commands end with one line and an exit code, never with a traceback."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors_as_one_line():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _errors_as_one_line():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _errors_as_one_line() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        if error.message.startswith("Usage:"):  # a bare group shows its help this way
+            raise
+        raise Failure(error.format_message(), 2) from None
+    except BrokenPipeError:  # click ends quietly, as tools in a pipeline do
+        raise
+    except (Error, OSError, KeyboardInterrupt) as error:
+        raise Failure.of(error, str(error) or "interrupted") from None
 
 
 class _OneLine(logging.Formatter):

@@ -10,7 +10,7 @@ from amqpg.client import declarations
 from amqpg.client.channel_state import Wiring
 from amqpg.client.connection_state import close_and_wait, process
 from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
-from amqpg.client.consuming.copies import copy_properties
+from amqpg.client.consuming.copies import Original, copy_properties
 from amqpg.client.consuming.delivery import Delivery
 from amqpg.client.consuming.fetching import stream
 from amqpg.client.consuming.on_error import OnErrorChoice
@@ -85,7 +85,7 @@ class Channel:
 
     def publish_copy(
         self,
-        delivery: Delivery,
+        delivery: Original,
         exchange: str,
         routing_key: str,
         *,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -43,6 +44,10 @@ class Backoff:
     def pause(self, failures: int) -> float:
         """How long to wait after that many failures in a row."""
         return min(self.maximum, self.initial * 2.0 ** min(failures, 64)) * _random.uniform(0.5, 1)
+
+    def pauses(self) -> Iterator[float]:
+        """The pause after each failure of one outage."""
+        return map(self.pause, itertools.count())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,23 +7,25 @@ from typing import Any
 import click
 import sqlalchemy as sa
 
-import amqpg
+from amqpg.cli.terminal import UNREACHABLE, Commands, Failure
+from amqpg.errors import describe
 from amqpg_outbox.cli import dead, relay, tables
-from amqpg_outbox.cli.output import printable
-from amqpg_outbox.errors import describe
+from amqpg_outbox.db import dialects
 
 
-class _OneLineErrors(click.Group):
+class _Commands(Commands):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except amqpg.Error as error:
-            raise click.ClickException(printable(str(error))) from None
         except sa.exc.SQLAlchemyError as error:
-            raise click.ClickException(printable(" ".join(describe(error).split()))) from None
+            is_unreachable = isinstance(error, sa.exc.DBAPIError) and (
+                error.connection_invalidated or dialects.is_from_connecting(error)
+            )
+            message = " ".join(describe(error).split())
+            raise Failure(message, UNREACHABLE if is_unreachable else 1) from None
 
 
-@click.group(cls=_OneLineErrors, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
     """Run and look after a transactional outbox.
 
@@ -33,7 +35,12 @@ def main() -> None:
       amqpg-outbox relay --exchange shop.events
       amqpg-outbox status
 
-    The exit code is 0 for success, 1 for a failure and 2 for wrong usage.
+    \b
+    Exit codes:
+      0  done
+      1  refused or failed
+      2  wrong usage
+      3  no connection to the broker or the database
     """
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import click
 
+from amqpg.cli.terminal import log_to_stderr
 from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
 from amqpg_outbox.relay.dead_table import DeadTable
@@ -37,10 +38,10 @@ def dead() -> None:
 @click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
 @json_option
 def list_(
-    database: Database, amqp_url: str | None, queue: str | None, limit: int, as_json: bool
+    database: Database, url: str | None, queue: str | None, limit: int, as_json: bool
 ) -> None:
     """Show the oldest dead events, and leave them where they are. --json adds their bodies."""
-    place = _place(database, amqp_url, queue)
+    place = _place(database, url, queue)
     count, events = place.count(), place.peek(limit)
     report(
         as_json,
@@ -77,7 +78,7 @@ def discard(**options: Any) -> None:
 def _remove(
     result: Literal["replayed", "discarded"],
     database: Database,
-    amqp_url: str | None,
+    url: str | None,
     queue: str | None,
     ids: tuple[str, ...],
     everything: bool,
@@ -85,7 +86,7 @@ def _remove(
 ) -> None:
     if bool(ids) == everything:
         raise click.UsageError("give either the ids of events or --all")
-    place = _place(database, amqp_url, queue)
+    place = _place(database, url, queue)
     remove = place.replay if result == "replayed" else place.discard
     with progress_bar(result, len(ids) or place.count()) as bar:
         count = remove(ids or None, bar.update)
@@ -94,8 +95,9 @@ def _remove(
         raise click.ClickException(f"only {count} of those {len(set(ids))} ids were found")
 
 
-def _place(database: Database, amqp_url: str | None, queue: str | None) -> DeadTable | DeadQueue:
+def _place(database: Database, url: str | None, queue: str | None) -> DeadTable | DeadQueue:
     if queue is not None:
-        return DeadQueue(connect(amqp_url, reconnect=False), queue)
+        log_to_stderr("critical")  # what the client would log, it also raises
+        return DeadQueue(connect(url, reconnect=False), queue)
     outbox = database.outbox()
     return DeadTable(outbox, database.engine_with(outbox.tables.dead))

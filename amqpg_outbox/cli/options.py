@@ -12,19 +12,14 @@ import click
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.cli.terminal import url_option
 from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.outbox import Outbox
 
 Command = Callable[..., None]
 
-amqp_option = click.option(
-    "--amqp-url",
-    envvar="AMQP_URL",
-    show_envvar=True,
-    metavar="URL",
-    help="The broker, such as amqp://user:password@host/vhost.",
-)
+amqp_option = url_option()
 _DATABASE_OPTIONS = (
     click.option(
         "--database-url",
@@ -113,10 +108,10 @@ def database_options(command: Command) -> Command:
     return wrapped
 
 
-def connect(amqp_url: str | None, **options: Any) -> amqpg.Connection:
+def connect(url: str | None, **options: Any) -> amqpg.Connection:
     """The connection closes when the command ends."""
-    if not amqp_url:
-        raise click.UsageError("give --amqp-url, or set AMQP_URL")
-    connection = amqpg.Connection(amqp_url, **options)
+    if not url:
+        raise click.UsageError("give --url, or set AMQP_URL")
+    connection = amqpg.Connection(url, **options)
     click.get_current_context().call_on_close(connection.close)
     return connection

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from datetime import datetime
-from typing import NoReturn
+from typing import Any
 
 import click
-from tqdm import tqdm
+
+from amqpg.cli.terminal import printable, progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -20,10 +21,5 @@ def report(as_json: bool, data: object, *lines: str) -> None:
             click.echo(printable(line))
 
 
-def printable(text: str) -> str:
-    """Events come from elsewhere, and must not steer the terminal or forge a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def progress_bar(what: str, total: int | None = None) -> tqdm[NoReturn]:
-    return tqdm(desc=what, total=total, unit=" events", delay=0.5, disable=None, leave=False)
+def progress_bar(what: str, total: int | None = None) -> Any:
+    return progress(what, total, unit=" events", disable=None, leave=False)

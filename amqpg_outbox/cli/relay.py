@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-import signal
 
 import click
 
 import amqpg
+from amqpg.cli.terminal import log_to_stderr, on_stop_signal
 from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
 from amqpg_outbox.relay.relay import Relay
@@ -61,7 +61,7 @@ _SECONDS = click.FloatRange(0.01, 86400)
 @json_option
 def relay(
     database: Database,
-    amqp_url: str | None,
+    url: str | None,
     exchange: str,
     batch_size: int,
     lease: float,
@@ -75,9 +75,9 @@ def relay(
 
     It then finishes what is in flight and hands its shards over. Run as many as you like.
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr("info")
     outbox = database.outbox(notify=listen)
-    connection = connect(amqp_url)
+    connection = connect(url)
     relay = Relay(
         outbox,
         database.engine_with(outbox.tables.events),
@@ -92,8 +92,7 @@ def relay(
             count = relay.run_once(bar.update)
         report(as_json, {"delivered": count}, f"delivered {count}")
         return
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: relay.request_stop())
+    on_stop_signal(relay.request_stop)
     with relay:
         log.info("relaying %s to the exchange %r", outbox.tables.events.fullname, exchange)
         # A wrong password ends the command. A broker that is down is waited for.

@@ -21,13 +21,14 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.errors import describe
 from amqpg_outbox import telemetry
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.leases import Leases
 from amqpg_outbox.db.statements import bury, chunks, delete_by_key, has_id_in
 from amqpg_outbox.db.tables import OutboxTables
-from amqpg_outbox.errors import Refused, Undeliverable, describe
+from amqpg_outbox.errors import Refused, Undeliverable
 from amqpg_outbox.event import Envelope
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.pages import Row

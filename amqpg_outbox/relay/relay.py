@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.errors import describe
 from amqpg_outbox import telemetry, wakeups
-from amqpg_outbox.background import FAILURES, Background, pauses
+from amqpg_outbox.background import FAILURES, OUTAGE, Background
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.errors import SetupError, describe
+from amqpg_outbox.errors import SetupError
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.publishing import Publisher, Settings
 from amqpg_outbox.relay.sinks import Sink
@@ -25,7 +26,7 @@ log = logging.getLogger("amqpg_outbox.relay")
 _SHORTEST_POLL = 0.004
 
 
-class Relay:
+class Relay(Background):
     """Moves committed events to `sink`. Any number may run, in any number of processes.
 
     `engine` may be a function that returns it, which is called inside `context()`.
@@ -45,6 +46,7 @@ class Relay:
         retry_delays: Sequence[float] = (1, 2, 5, 10, 30, 60),
         drop_undeliverable: bool = False,
     ) -> None:
+        super().__init__("relay")
         if batch_size < 1:
             raise ValueError(f"batch_size must be 1 or more, not {batch_size}")
         if not retry_delays:
@@ -61,51 +63,28 @@ class Relay:
         self._settings = Settings(
             batch_size, lease, poll_interval, tuple(retry_delays), drop_undeliverable
         )
-        self._background = Background("relay")
         self._sleeper = wakeups.Sleeper()
 
-    def __enter__(self) -> Relay:
-        self.start()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
-
-    def start(self) -> None:
-        """Work in the background. It waits out a database or a sink that is not there yet."""
+    def _begin(self, stopping: amqpg.Signal) -> None:
         engine = dialects.prepare(self._engine, self._context, background=True)
         listens = self._outbox.notify and engine.name == "postgresql"
         if listens and engine.driver != "psycopg":
             raise SetupError("notify=True needs psycopg 3, with a postgresql+psycopg:// URL")
-        self._background.reset()
         self.last_error = None
-        stopping, channel = self._background.stopping, self._outbox.tables.events.name
+        channel = self._outbox.tables.events.name
         self._outbox.doorbell.sleepers.add(self._sleeper)
         telemetry.backlogs[self] = (self._outbox.name, lambda: self._measure_backlog(engine))
-        self._background.spawn(lambda: self._work(engine, stopping))
+        self._spawn(lambda: self._work(engine, stopping))
         if listens:
-            self._background.spawn(lambda: wakeups.listen(engine, channel, self._sleeper, stopping))
+            self._spawn(lambda: wakeups.listen(engine, channel, self._sleeper, stopping))
 
     def request_stop(self) -> None:
-        """Begin to stop, without waiting. A signal handler may call this."""
-        self._background.stopping.set()
+        super().request_stop()
         self._sleeper.wake()
 
-    def stop(self, timeout: float = 30.0) -> bool:
-        """Finish what is in flight and give up the leases. False if that took too long."""
-        if self._background.has_started:
-            self.request_stop()
-        return self._background.wait(timeout)
-
-    def run(self) -> None:
-        """Work until a stop is requested. Raises `ConnectionLost` if the connection gives up."""
-        with self:
-            self.wait()
-        self._background.raise_failure()
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Wait until the relay has stopped. False if `timeout` seconds pass first."""
-        return self._background.wait(timeout)
+    def _troubles(self) -> Iterator[str]:
+        if (error := self.last_error) is not None:
+            yield f"the relay pauses: {describe(error)}"
 
     def run_once(self, progress: Progress = quietly) -> int:
         """Deliver, in the caller, all that is due and that no other relay has leased.
@@ -113,7 +92,7 @@ class Relay:
         Returns the number delivered, which `progress` is told in parts. An outage raises.
         """
         engine = dialects.prepare(self._engine, self._context, background=False)
-        if not self._background.wait(0):
+        if not self.wait(0):
             raise RuntimeError("this relay is running already")
         publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=True)
         publisher.progress = progress
@@ -140,7 +119,7 @@ class Relay:
             raise self.last_error
 
     def _deliver_until(self, stopping: amqpg.Signal, publisher: Publisher) -> None:
-        rest, outage = _SHORTEST_POLL, pauses()
+        rest, outage = _SHORTEST_POLL, OUTAGE.pauses()
         while True:
             self._sleeper.arm()
             if stopping.is_set():
@@ -155,7 +134,7 @@ class Relay:
                 stopping.wait(next(outage))
                 continue
             if self.last_error is not None:
-                self.last_error, outage = None, pauses()
+                self.last_error, outage = None, OUTAGE.pauses()
                 log.info("the relay works again")
             if found or self._sleeper.sleep(rest):
                 rest = _SHORTEST_POLL

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
+from amqpg.errors import causes
 from amqpg_outbox.background import FAILURES, inherited
 from amqpg_outbox.db import dialects
 from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
@@ -156,7 +157,7 @@ def _kept_open(session: Session, connection: sa.Connection) -> Iterator[None]:
 
 
 def _classify(error: BaseException) -> Ending:
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, PermanentFailure | TransactionEnded):
             break
         if isinstance(cause, sa.exc.TimeoutError):  # the pool is exhausted
@@ -167,14 +168,6 @@ def _classify(error: BaseException) -> Ending:
             if dialects.is_from_connecting(cause):
                 return Ending.UNAVAILABLE
     return Ending.FAILED
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _require_finished(result: object) -> None:

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from amqpg_outbox.errors import PermanentFailure, describe
+from amqpg.errors import describe
+from amqpg_outbox.errors import PermanentFailure
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.subscriber.attempt import Ending, Outcome

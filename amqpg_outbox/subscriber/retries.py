@@ -10,15 +10,16 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.client.consuming.parking import failed_attempts
+from amqpg.errors import describe
 from amqpg_outbox import message, telemetry
-from amqpg_outbox.background import pauses
+from amqpg_outbox.background import OUTAGE
 from amqpg_outbox.db import sqlite
-from amqpg_outbox.errors import InvalidEvent, PermanentFailure, describe
+from amqpg_outbox.errors import InvalidEvent, PermanentFailure
 from amqpg_outbox.event import Event
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.subscriber import poison
@@ -66,27 +67,26 @@ class Dispatch:
             event = message.event_of(delivery)
         except InvalidEvent as invalid:
             log.error("%r parks a message: %r", self.name, describe(invalid))
-            return self._set_aside(delivery, self.topology.dead_queue, invalid)
+            return self._set_aside(delivery, invalid, final=True)
         ending, error = self._handle(delivery, event)
         if error is None:
             return "done" if ending is Ending.DONE else "duplicate"
-        queue = self.topology.queue_after(event.attempt)
-        if isinstance(error, PermanentFailure):
-            queue = self.topology.dead_queue
+        parking, final = self.topology.parking, isinstance(error, PermanentFailure)
+        queue = parking.dead_queue if final else parking.queue_after(event.attempt)
         log.log(
-            logging.ERROR if queue == self.topology.dead_queue else logging.WARNING,
+            logging.ERROR if queue == parking.dead_queue else logging.WARNING,
             "attempt %d at event %r failed, so it goes to %r",
             event.attempt,
             event.id,
             queue,
             exc_info=error,
         )
-        return self._set_aside(delivery, queue, error)
+        return self._set_aside(delivery, error, final=final)
 
     def _handle(self, delivery: amqpg.Delivery, event: Event) -> Outcome:
         attempt = functools.partial(self.attempts.run, self.engine, event)
         redelivery = poison.Redelivery(self.inbox, self.name, self.engine, event, self.max_crashes)
-        interruptions, outage = 0, pauses()
+        interruptions, outage = 0, OUTAGE.pauses()
         while True:
             if delivery.redelivered:
                 outcome = redelivery.run(attempt)
@@ -101,30 +101,18 @@ class Dispatch:
             if not (self.pause(outcome.error, next(outage)) and delivery.is_pending):
                 raise _Requeue
 
-    def _set_aside(self, delivery: amqpg.Delivery, queue: str, error: BaseException) -> str:
+    def _set_aside(self, delivery: amqpg.Delivery, error: BaseException, *, final: bool) -> str:
         telemetry.record_failure(error)
-        headers = message.failure_headers(delivery, error)
-        outage = pauses()
+        parking, attempt = self.topology.parking, failed_attempts(delivery) + 1
+        outage = OUTAGE.pauses()
         # Once its channel is lost the broker redelivers, and a copy would be a second message.
         while delivery.is_pending:
             try:
-                return self._copy(delivery, queue, headers)
+                queue = parking.set_aside(self.channel, delivery, error, attempt, final=final)
+                return "parked" if queue == parking.dead_queue else "retried"
             except amqpg.Closed:
                 break
             except amqpg.Error as trouble:
                 if not self.pause(trouble, next(outage)):
                     break
         raise _Requeue
-
-    def _copy(self, delivery: amqpg.Delivery, queue: str, headers: dict[str, Any]) -> str:
-        try:
-            self.channel.publish_copy(delivery, "", queue, headers=headers)
-        except amqpg.Unroutable:  # somebody has deleted the queue
-            self.topology.declare(self.channel)
-            self.channel.publish_copy(delivery, "", queue, headers=headers)
-        except amqpg.EncodeError:
-            if not headers:
-                raise
-            # Its own headers leave no room for ours, and without a count it cannot be retried.
-            return self._copy(delivery, self.topology.dead_queue, {})
-        return "parked" if queue == self.topology.dead_queue else "retried"

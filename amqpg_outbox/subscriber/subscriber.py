@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.errors import describe
 from amqpg_outbox import message
 from amqpg_outbox.background import Background
 from amqpg_outbox.db import dialects, sqlite
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.errors import describe
 from amqpg_outbox.event import check_field
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.subscriber.attempt import Attempts, Handler, SessionFactory
@@ -25,7 +25,7 @@ log = logging.getLogger("amqpg_outbox.subscriber")
 _PURGE_INTERVAL = 60.0
 
 
-class Subscriber:
+class Subscriber(Background):
     """Runs `handler(session, event)` so that each event's writes commit once.
 
     A handler that raises is tried again after each of `retry_delays`, and then its event is
@@ -53,6 +53,7 @@ class Subscriber:
         context: dialects.Context = contextlib.nullcontext,
         session_factory: SessionFactory | None = None,
     ) -> None:
+        super().__init__("subscriber")
         if concurrency < 1:
             raise ValueError(f"concurrency must be 1 or more, not {concurrency}")
         if max_crashes < 3:
@@ -67,25 +68,15 @@ class Subscriber:
         self._prefetch = 4 * concurrency if prefetch is None else prefetch
         self._max_crashes = max_crashes
         self._context = context
-        self._background = Background("subscriber")
-
-    def __enter__(self) -> Subscriber:
-        self.start()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
+        self._consumer: amqpg.Consumer | None = None
 
     def declare(self) -> None:
         """Declare the exchange, the queues and the bindings. It needs no database."""
         with self._declared_channel() as channel:
             channel.close()
 
-    def start(self) -> None:
-        """Declare, and consume in the background."""
+    def _begin(self, stopping: amqpg.Signal) -> None:
         engine = dialects.prepare(self._engine, self._context, background=True)
-        self._background.reset()
-        stopping = self._background.stopping
         consumer: amqpg.Consumer | None = None
 
         def pause(error: BaseException, seconds: float) -> bool:
@@ -98,7 +89,7 @@ class Subscriber:
 
         with self._declared_channel() as channel:
             dispatch = self._dispatch(engine, channel, pause)
-            consumer = channel.consume(
+            consumer = self._consumer = channel.consume(
                 self._topology.queue,
                 receive,
                 ack="manual",
@@ -107,28 +98,13 @@ class Subscriber:
                 concurrency=1 if engine.name == "sqlite" else self._concurrency,
                 prefetch=self._prefetch,
             )
-        self._background.spawn(consumer.wait)  # it also ends with its connection
-        self._background.spawn(lambda: self._close_when(stopping, consumer, channel))
-        self._background.spawn(lambda: self._purge_until(stopping, engine))
+        self._spawn(consumer.wait)  # it also ends with its connection
+        self._spawn(lambda: self._close_when(stopping, consumer, channel))
+        self._spawn(lambda: self._purge_until(stopping, engine))
 
-    def request_stop(self) -> None:
-        """Begin to stop, without waiting. A signal handler may call this."""
-        self._background.stopping.set()
-
-    def stop(self, timeout: float = 30.0) -> bool:
-        """Let running handlers finish, and return the rest. False if that took too long."""
-        if self._background.has_started:
-            self.request_stop()
-        return self._background.wait(timeout)
-
-    def run(self) -> None:
-        """Work until a stop is requested, of the subscriber or of its connection.
-
-        Raises `ConnectionLost` if the connection gives up reconnecting.
-        """
-        with self:
-            self._background.stopping.wait()
-        self._background.raise_failure()
+    def _troubles(self) -> Iterator[str]:
+        if self._consumer is not None and not self._consumer.is_active:
+            yield f"{self.name!r} is not consuming: {self._consumer.last_error}"
 
     def drain(self) -> int:
         """Declare, then handle what is in the queue now, in the caller, one event at a time.

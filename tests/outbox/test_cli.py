@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tqdm import tqdm
 
 from amqpg_outbox import Refused, Undeliverable
-from amqpg_outbox.cli import main, output
+from amqpg_outbox.cli import main
 from tests.outbox.conftest import on_our_broker, on_postgresql, on_servers, on_sqlite
 from tests.outbox.shop import Shop
 from tests.support.processes import reserved_port
@@ -91,7 +91,7 @@ def test_the_dead_table_can_be_listed_replayed_and_discarded(cli, shop, sink):
 def test_long_work_shows_progress(cli, shop, sink, monkeypatch):
     screen = io.StringIO()
     at_once = {"file": screen, "disable": False, "delay": 0, "mininterval": 0}
-    monkeypatch.setattr(output, "tqdm", lambda **options: tqdm(**options | at_once))
+    monkeypatch.setattr("tqdm.tqdm", lambda **options: tqdm(**options | at_once))
     sink.judge = lambda payload: Undeliverable("no queue")
     shop.add(*range(250))
     shop.relay(sink).run_once()
@@ -183,7 +183,7 @@ def test_a_relay_that_is_stopped_by_a_signal_is_replaced(shop, bus, relay_proces
 @on_sqlite
 def test_a_wrong_password_ends_the_relay_and_is_not_shown(shop, url, relay_process):
     process = relay_process(AMQP_URL=url.replace("//", "//guest:s3cret@"))
-    assert process.wait(60) == 1
+    assert process.wait(60) == 3
     errors = process.stderr.read()
     assert errors.splitlines()[-1].startswith("Error: ")
     assert "s3cret" not in errors
@@ -206,6 +206,17 @@ def test_mistakes_get_one_line_with_the_mend(cli, engine, tmp_path):
             (f"postgresql+psycopg://u:s3cret@127.0.0.1:{port}/db", "refused"),
             (f"mysql+pymysql://u:s3cret@127.0.0.1:{port}/db", "refused"),
         ]:
-            said = cli("status", DATABASE_URL=url, code=1 + (complaint == "percent-encode"))
+            code = {"percent-encode": 2, "refused": 3}.get(complaint, 1)
+            said = cli("status", DATABASE_URL=url, code=code)
             assert complaint in said.splitlines()[-1]
             assert "s3cret" not in said
+
+
+@pytest.mark.parametrize("flag", ["--url", "--amqp-url"])
+def test_both_commands_take_the_same_flag_and_exit_alike_without_a_broker(flag):
+    with reserved_port() as port:
+        for command in ("amqpg consume q", "amqpg_outbox dead list --queue q"):
+            arguments = [sys.executable, "-m", *command.split(), flag, f"amqp://127.0.0.1:{port}"]
+            done = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
+            assert done.returncode == 3
+            assert done.stderr.startswith("Error: ") and done.stderr.count("\n") == 1
