@@ -1,8 +1,9 @@
 """An AMQP 0-9-1 broker to embed in a program, or to run with `amqpg serve`."""
 
-from amqpg.broker.auth import Access, Login, Permissions, User
+from amqpg.broker.access.control import Access, Login
+from amqpg.broker.access.users import Permissions, User
 from amqpg.broker.broker import Broker, QueuedMessage
-from amqpg.broker.events import (
+from amqpg.broker.model.events import (
     AlarmEvent,
     ChannelEvent,
     ConnectionEvent,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from amqpg.broker.events import AlarmEvent, Emitter, Kind
+from amqpg.broker.model.events import AlarmEvent, Emitter, Kind
 
 log = logging.getLogger("amqpg.broker")
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gevent.lock import Semaphore
 
-from amqpg.broker.auth import Authenticator, Authorizer, Gate, User
+from amqpg.broker.access.control import AccessControl, Authenticator, Authorizer
+from amqpg.broker.access.users import User
 from amqpg.broker.definitions import Definitions, Source, declare, export, read, rehearse
-from amqpg.broker.events import Event, Kind
+from amqpg.broker.model.events import Event, Kind
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier, Subscription
 from amqpg.broker.settings import Settings
@@ -26,7 +27,7 @@ from amqpg.net.hub import IOHub, after_fork_in_child, call_elsewhere, io_hub, sp
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from amqpg.broker.status import StatusServer
+    from amqpg.broker.http import StatusServer
 
 T = TypeVar("T")
 
@@ -83,7 +84,9 @@ class Broker:
         self._definitions = Definitions() if definitions is None else read(definitions)
         self._vhosts = [*_names(vhosts), *self._definitions.vhosts]
         self._users = self._definitions.users_with(users)
-        self._gate = Gate(self._users, authenticator, authorizer, self.settings.handshake_timeout)
+        self._access = AccessControl(
+            self._users, authenticator, authorizer, self.settings.handshake_timeout
+        )
         self._tls = tls
         self._io_thread = io_thread
         self._on_recovery = on_recovery
@@ -139,7 +142,7 @@ class Broker:
         with self._starting_or_stopping:
             if self._node is not None:
                 raise BrokerError("the broker is running already")
-            node = Node(io, self.settings, self._gate, self._notifier.emitter)
+            node = Node(io, self.settings, self._access, self._notifier.emitter)
             try:
                 node.recover(self.data_dir, self._vhosts, self._report_recovery)
                 self._declare_definitions(node)
@@ -168,7 +171,7 @@ class Broker:
             declare(wanted, node.context.vhosts)
 
     def _open_status(self, node: Node, port: int) -> None:
-        from amqpg.broker.status import StatusServer  # HTTP and Prometheus cost megabytes
+        from amqpg.broker.http import StatusServer  # HTTP and Prometheus cost megabytes
 
         host, names = self._status_host, self._status_names
         self._status = StatusServer(node, self._notifier, host, port, names, self._tls)
@@ -285,7 +288,7 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-#: Those that run. Holding them keeps one alive, and within reach of a fork, if its owner does not.
+#: The running brokers. This keeps them from being collected, and lets a forked child find them.
 _running: set[Broker] = set()
 
 

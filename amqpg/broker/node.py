@@ -1,4 +1,4 @@
-"""One run of a broker, from recovery to the last closed socket. All of it lives on one hub."""
+"""A running broker, from recovery to the last closed socket. All of it lives on one hub."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from gevent.pool import Group
 
+from amqpg.broker.access.control import AccessControl
 from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources
-from amqpg.broker.auth import Gate
-from amqpg.broker.events import Emitter, Kind, StoreEvent
 from amqpg.broker.listener import Listener
+from amqpg.broker.model.events import Emitter, Kind, StoreEvent
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import Store
@@ -32,23 +32,27 @@ if TYPE_CHECKING:
 
 
 class Node:
-    def __init__(self, io: IOHub, settings: Settings, gate: Gate, events: Emitter) -> None:
+    def __init__(
+        self, io: IOHub, settings: Settings, access: AccessControl, events: Emitter
+    ) -> None:
         self.io = io
         self.started_at = time.time()
         # Freeing one large block teaches glibc to keep freed memory of that order. Otherwise each
         # large message is faulted in page by page, which costs more than all its copying.
         bytes(4 << 20)
         self._loop: Any = io.hub.loop
-        # Wall time at the start, so that downtime counts; then monotonic, so that no step does.
+        # Starting at wall time makes downtime count toward TTLs. From then on it is monotonic.
         self._epoch = time.time() - time.monotonic()
         self._model_timer: Any = None
         self._resource_timer = self._loop.timer(CHECK_INTERVAL, CHECK_INTERVAL)
+        #: Every accepted socket, logged in or not, by its id.
+        self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
         self._listeners: list[Listener] = []
         timers = Timers(self._clock, self._wake_at)
         self.services = Services(Store(), timers, events, settings.max_queue_length)
         self.alarms = Alarms(events, self._on_alarm)
-        self.context = Context(settings, gate, self.services, self.alarms)
+        self.context = Context(settings, access, self.services, self.alarms)
 
     def recover(
         self,
@@ -87,13 +91,18 @@ class Node:
 
     def _serve(self, tls: SSLContext | None, by_certificate: bool, socket: Any, peer: Any) -> None:
         if not self.context.stopping:
-            Connection(self.context, socket, peer).serve(tls, by_certificate)
+            connection = Connection(self.context, socket, peer)
+            self.connections[connection.client.id] = connection
+            try:
+                connection.serve(tls, by_certificate)
+            finally:
+                del self.connections[connection.client.id]
 
     def close_connections(self, reason: str) -> None:
         refusal = Refusal(Reply.CONNECTION_FORCED, reason)
-        connections = list(self.context.connections.values())
+        connections = list(self.connections.values())
         for connection in connections:  # first, or one's messages would be delivered to the next
-            connection.link.closing = True
+            connection.client.closing = True
         for connection in connections:
             connection.close(refusal)
 
@@ -107,8 +116,8 @@ class Node:
     def abandon(self) -> None:
         """In a forked child: let go of every descriptor, sending and writing nothing."""
         self._halt()
-        for connection in list(self.context.connections.values()):
-            connection.link.abort("the process forked")
+        for connection in list(self.connections.values()):
+            connection.client.abort("the process forked")
         self.services.store.abandon()
 
     def _halt(self) -> None:
@@ -119,8 +128,8 @@ class Node:
         self._wake_at(0)
 
     def _on_alarm(self) -> None:
-        for connection in self.context.connections.values():
-            connection.link.on_alarm()
+        for connection in self.connections.values():
+            connection.client.on_alarm()
 
     def _clock(self) -> int:
         return int((self._epoch + time.monotonic()) * 1000)

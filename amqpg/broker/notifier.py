@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import gevent
 
-from amqpg.broker.events import Emitter, Event, Kind
+from amqpg.broker.model.events import Emitter, Event, Kind
 from amqpg.net.hub import Signal, let_others_run, native_lock, spawn_worker
 
 log = logging.getLogger("amqpg.broker")
@@ -69,25 +69,25 @@ class Notifier:
             self.dropped += 1
             return
         self._ring.append(event)
-        if self._worker is None or not self._worker.hired:
+        if self._worker is None or not self._worker.running:
             worker = self._worker = _Worker()
             spawn_worker(lambda: self._work(worker))
         self._worker.more.set()
 
     def _work(self, worker: _Worker) -> None:
         try:
-            while worker.hired:
+            while worker.running:
                 worker.more = more = Signal()  # before looking, so that no event slips between
                 if not self._ring:
                     if worker.finishing:
                         return
                     more.park()
                 turn_ends = time.monotonic() + _TURN
-                while self._ring and worker.hired and time.monotonic() < turn_ends:
+                while self._ring and worker.running and time.monotonic() < turn_ends:
                     self._handle(self._ring.popleft())
                 let_others_run()
         finally:
-            worker.hired = False  # if Ctrl-C or a handler's exit ended it, the next event hires one
+            worker.running = False  # after Ctrl-C or a handler's exit, the next event starts one
             worker.done.set()
 
     def _handle(self, event: Event) -> None:
@@ -106,7 +106,7 @@ class Notifier:
             worker.finishing = True
             worker.more.set()
             worker.done.wait(timeout)
-            worker.hired = False
+            worker.running = False
             self.dropped += len(self._ring)
             self._ring = deque()
 
@@ -116,4 +116,4 @@ class _Worker:
         self.more = Signal()
         self.done = Signal()
         self.finishing = False
-        self.hired = True
+        self.running = True

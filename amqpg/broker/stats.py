@@ -46,8 +46,8 @@ def snapshot(node: Node, notifier: Notifier, only: set[str] | None = None) -> di
     services, resources = node.services, node.resources
     connections = [
         connection
-        for connection in node.context.connections.values()
-        if connection.link.opened and (only is None or connection.link.vhost.name in only)
+        for connection in node.connections.values()
+        if connection.client.opened and (only is None or connection.client.vhost.name in only)
     ]
     exchanges = [exchange for vhost in vhosts for exchange in vhost.exchanges.values()]
     each = [vhost_counts(vhost) for vhost in vhosts]
@@ -102,28 +102,28 @@ def _queue(queue: Queue) -> dict[str, Any]:
 
 
 def _connection(connection: Connection) -> dict[str, Any]:
-    link = connection.link
+    client = connection.client
     return {
-        "id": link.id,
-        "vhost": link.vhost.name,
-        "user": link.user,
-        "peer": link.peer,
-        "name": link.name,
-        "product": link.product,
-        "tls": link.transport.cipher is not None,
-        "blocked": link.blocked,
+        "id": client.id,
+        "vhost": client.vhost.name,
+        "user": client.user,
+        "peer": client.peer,
+        "name": client.name,
+        "product": client.product,
+        "tls": client.transport.cipher is not None,
+        "blocked": client.blocked,
         "channels": len(connection.channels),
-        "write_buffer": link.transport.pending,
+        "write_buffer": client.transport.pending,
     }
 
 
 def _consumers(connection: Connection) -> list[dict[str, Any]]:
     return [
         {
-            "vhost": connection.link.vhost.name,
+            "vhost": connection.client.vhost.name,
             "queue": consumer.queue.spec.name,
             "tag": consumer.tag,
-            "connection": connection.link.id,
+            "connection": connection.client.id,
             "channel": number,
             "prefetch": consumer.prefetch,
             "no_ack": consumer.no_ack,

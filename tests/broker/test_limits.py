@@ -9,7 +9,7 @@ import pytest
 from gevent.server import StreamServer
 from pika.spec import Basic, Tx
 
-from amqpg.broker.protocol import link
+from amqpg.broker.protocol.client import DELIVERY_BUFFER, REPLY_BUFFER
 from tests.support.peer import (
     ChannelClosed,
     ConnectionClosed,
@@ -167,7 +167,7 @@ def test_a_consumer_that_stops_reading_holds_a_bounded_buffer(start, connect, no
     stuck.peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
     stuck.consume(stuck.declare("jobs"), no_ack=no_ack)
     other.fill("jobs", [str(number).ljust(100_000) for number in range(300)])
-    assert 0 < max(write_buffers(broker)) < link.DELIVERY_BUFFER + 110_000
+    assert 0 < max(write_buffers(broker)) < DELIVERY_BUFFER + 110_000
     waiting = other.depth("jobs")
     assert waiting > 100
     assert int(other.get("jobs").text) == 300 - waiting
@@ -182,7 +182,7 @@ def test_a_client_that_reads_no_answers_is_not_read_either(start, connect, event
     channel.fill(channel.declare("jobs"), [bytes(1_000_000)] * 50)
     peer.write(method_frame(1, Basic.Get(queue="jobs", no_ack=True)) * 50)
     eventually(lambda: write_buffers(broker)[0])
-    assert write_buffers(broker)[0] < link.REPLY_BUFFER + 1_100_000
+    assert write_buffers(broker)[0] < REPLY_BUFFER + 1_100_000
     assert connect(broker).open().channel().depth("jobs") > 10
     assert [len(channel.reply().body) for _ in range(50)] == [1_000_000] * 50
 

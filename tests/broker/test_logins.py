@@ -7,7 +7,7 @@ from gevent.event import Event
 from pika.spec import Connection
 
 from amqpg.broker import Access, BrokerError, Login, Permissions, User
-from amqpg.broker.auth import Gate
+from amqpg.broker.access.control import AccessControl
 from tests.support.peer import ChannelClosed, ConnectionClosed
 
 
@@ -54,8 +54,8 @@ def test_bad_users_are_refused_at_once():
 )
 @pytest.mark.parametrize("authenticator", [None, lambda login: True])
 def test_guest_works_only_from_loopback(host, admitted, authenticator):
-    gate = Gate(None, authenticator, None, timeout=30)
-    assert gate.admits(Login("guest", "guest", host)) is admitted
+    access = AccessControl(None, authenticator, None, timeout=30)
+    assert access.admits(Login("guest", "guest", host)) is admitted
 
 
 def test_no_password_shows_in_a_log_or_a_repr(start, connect, caplog):

@@ -99,7 +99,7 @@ def test_a_taken_port_stops_the_start_and_leaves_nothing_open(start, broker):
 
 
 def test_a_visitor_who_never_finishes_is_cut_off(broker, monkeypatch):
-    monkeypatch.setattr("amqpg.broker.status.server._VISIT_SECONDS", 0.05)
+    monkeypatch.setattr("amqpg.broker.http.server._VISIT_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", broker.status_port)) as slow:
         slow.sendall(b"GET / HTTP/1.1\r\nHost: local")
         assert slow.recv(100) == b""

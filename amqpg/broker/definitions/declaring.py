@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from amqpg.broker.definitions.terms import refuse, title
-from amqpg.broker.events import Emitter
+from amqpg.broker.model.events import Emitter
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Store, Topology

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from amqpg.broker.auth import Permissions, User
+from amqpg.broker.access.users import Permissions, User
 from amqpg.broker.definitions.terms import HASHING, is_server_named, refuse
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.codec.tables import encode_short_string, encode_table

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from amqpg.broker.auth import Permissions, User
+from amqpg.broker.access.users import Permissions, User
 from amqpg.broker.definitions.terms import HASHING, is_server_named, refuse, title
 from amqpg.broker.model.storage import Topology
 from amqpg.broker.model.vhost import PREDECLARED, VirtualHost

@@ -4,7 +4,7 @@ from amqpg.broker.model.message cimport Entry
 
 
 cdef class Consumer:
-    cdef public object queue, tag, priority
+    cdef public object tag, priority
     cdef public bint exclusive, registered, in_line
 
     cpdef bint has_room(self) except -1

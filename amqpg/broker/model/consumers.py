@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
 
 from amqpg.broker.model.message import Entry
 
@@ -11,10 +10,9 @@ from amqpg.broker.model.message import Entry
 class Consumer:
     """What a queue delivers to. The protocol layer supplies the three methods."""
 
-    __slots__ = ("exclusive", "in_line", "priority", "queue", "registered", "tag")
+    __slots__ = ("exclusive", "in_line", "priority", "registered", "tag")
 
-    def __init__(self, queue: Any, tag: str, exclusive: bool) -> None:
-        self.queue = queue
+    def __init__(self, tag: str, exclusive: bool) -> None:
         self.tag = tag
         self.priority = 0
         self.exclusive = exclusive

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from amqpg.broker.events import Kind
+from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import NO_TTL, Message
 from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.services import Services

@@ -53,8 +53,8 @@ class Binding:
     @property
     def survives_restart(self) -> bool:
         end = self.destination
-        lasting = end.spec.durable if isinstance(end, Exchange) else end.spec.survives_restart
-        return lasting and self.source.spec.durable
+        durable = end.spec.durable if isinstance(end, Exchange) else end.spec.survives_restart
+        return durable and self.source.spec.durable
 
     def attach(self) -> None:
         self.source.matcher.add(self)  # first, since it may refuse

@@ -51,11 +51,11 @@ class Direct:
         return self._by_key.get(key, ())
 
 
-class _Node:
+class _Branch:
     __slots__ = ("bindings", "children", "repeats")
 
     def __init__(self, repeats: bool) -> None:
-        self.children: dict[str, _Node] = {}
+        self.children: dict[str, _Branch] = {}
         self.bindings: dict[Binding, None] = {}
         #: Reached through `#`, so it takes any further word and stays.
         self.repeats = repeats
@@ -64,48 +64,48 @@ class _Node:
 class Topic:
     """A trie of pattern words, walked along all its paths at once.
 
-    Each word of a key visits a node at most once, so no pattern can cause backtracking, and
+    Each word of a key visits a branch at most once, so no pattern can cause backtracking, and
     bindings that do not match cost nothing.
     """
 
     def __init__(self) -> None:
-        self._root = _Node(repeats=False)
+        self._root = _Branch(repeats=False)
 
     def add(self, binding: Binding) -> None:
-        node = self._root
+        branch = self._root
         for word in _words(binding.spec.routing_key):
-            node = node.children.setdefault(word, _Node(repeats=word == "#"))
-        node.bindings[binding] = None
+            branch = branch.children.setdefault(word, _Branch(repeats=word == "#"))
+        branch.bindings[binding] = None
 
     def remove(self, binding: Binding) -> None:
-        node = self._root
+        branch = self._root
         path = []
         for word in _words(binding.spec.routing_key):
-            path.append((node, word))
-            node = node.children[word]
-        del node.bindings[binding]
-        while path and not node.bindings and not node.children:
-            node, word = path.pop()
-            del node.children[word]
+            path.append((branch, word))
+            branch = branch.children[word]
+        del branch.bindings[binding]
+        while path and not branch.bindings and not branch.children:
+            branch, word = path.pop()
+            del branch.children[word]
 
     def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]:
-        nodes: dict[_Node, None] = {}
-        _enter(nodes, self._root)
+        branches: dict[_Branch, None] = {}
+        _enter(branches, self._root)
         for word in _words(key):
-            before, nodes = nodes, {}
-            for node in before:
-                if node.repeats:
-                    _enter(nodes, node)
-                _enter(nodes, node.children.get(word))
-                _enter(nodes, node.children.get("*"))
-        return [binding for node in nodes for binding in node.bindings]
+            before, branches = branches, {}
+            for branch in before:
+                if branch.repeats:
+                    _enter(branches, branch)
+                _enter(branches, branch.children.get(word))
+                _enter(branches, branch.children.get("*"))
+        return [binding for branch in branches for binding in branch.bindings]
 
 
-def _enter(nodes: dict[_Node, None], node: _Node | None) -> None:
-    """Add a node, and those that `#` leads to on no word at all."""
-    while node is not None and node not in nodes:
-        nodes[node] = None
-        node = node.children.get("#")
+def _enter(branches: dict[_Branch, None], branch: _Branch | None) -> None:
+    """Add a branch, and those that `#` leads to on no word at all."""
+    while branch is not None and branch not in branches:
+        branches[branch] = None
+        branch = branch.children.get("#")
 
 
 def _words(key: str) -> list[str]:

@@ -14,6 +14,6 @@ cdef class Message:
 @cython.final
 cdef class Entry:
     cdef public Message message
-    cdef public object lane, consumer
+    cdef public object subqueue, consumer
     cdef public long long position, returns, delivered_at
     cdef public bint redelivered

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from amqpg.broker.model.consumers import Consumer
+    from amqpg.broker.model.subqueue import Subqueue
 
 NO_TTL = -1
 
@@ -61,21 +65,21 @@ class Entry:
     __slots__ = (
         "consumer",
         "delivered_at",
-        "lane",
+        "subqueue",
         "message",
         "position",
         "redelivered",
         "returns",
     )
 
-    def __init__(self, message: Message, lane: Any, position: int) -> None:
+    def __init__(self, message: Message, subqueue: Subqueue, position: int) -> None:
         self.message = message
-        self.lane = lane
-        #: Rises within the lane; a requeue goes back to it.
+        self.subqueue = subqueue
+        #: Rises within the subqueue; a requeue goes back to it.
         self.position = position
         self.redelivered = False
         #: How often a consumer gave it back: a quorum queue's `x-delivery-count`.
         self.returns = 0
         #: Who holds it and since when, while it is unacknowledged.
-        self.consumer: Any = None
+        self.consumer: Consumer | None = None
         self.delivered_at = 0

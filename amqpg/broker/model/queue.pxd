@@ -1,7 +1,7 @@
 cimport cython
 
 from amqpg.broker.model.consumers cimport Consumer, Consumers
-from amqpg.broker.model.lane cimport Lane
+from amqpg.broker.model.subqueue cimport Subqueue
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.services cimport Services
 
@@ -17,21 +17,21 @@ cdef class Queue:
     cdef long long _ttl, _max_length, _max_bytes
     cdef int _max_priority
     cdef bint _drops_head
-    cdef list _lanes, _waiting
+    cdef list _subqueues, _waiting
 
-    @cython.locals(lane=Lane, size=Py_ssize_t)
+    @cython.locals(subqueue=Subqueue, size=Py_ssize_t)
     cpdef int offer(self, Message message) except -1
     cpdef bint would_overflow(self, long long count, long long size) except -1
-    @cython.locals(lane=Lane, entry=Entry, discards=int)
+    @cython.locals(subqueue=Subqueue, entry=Entry, discards=int)
     cpdef advance(self)
-    @cython.locals(lane=Lane)
-    cdef Lane _front_lane(self)
+    @cython.locals(subqueue=Subqueue)
+    cdef Subqueue _front_subqueue(self)
     @cython.locals(ttl=cython.longlong, deadline=cython.longlong)
     cdef _reason_to_discard(self, Message front)
-    cdef Entry _take(self, Lane lane)
-    cdef bint _deliver_from(self, Lane lane) except -1
-    cdef Entry _hand_out(self, Lane lane)
-    @cython.locals(lane=Lane)
+    cdef Entry _take(self, Subqueue subqueue)
+    cdef bint _deliver_from(self, Subqueue subqueue) except -1
+    cdef Entry _hand_out(self, Subqueue subqueue)
+    @cython.locals(subqueue=Subqueue)
     cpdef ack(self, Entry entry)
     cpdef requeue(self, Entry entry)
     cpdef wake(self, Consumer consumer)

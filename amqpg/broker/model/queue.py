@@ -1,4 +1,4 @@
-"""A queue: ready messages in lanes by priority, handed to consumers in turn.
+"""A queue: ready messages in subqueues by priority, handed to consumers in turn.
 
 As in RabbitMQ, everything happens at the front: delivery, expiry and drop-head. `advance` does all
 three, and every change ends by calling it.
@@ -7,18 +7,21 @@ three, and every change ends by calling it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
-from amqpg.broker.events import Kind
 from amqpg.broker.model.arguments import QueueOptions
 from amqpg.broker.model.consumers import Consumer, Consumers
-from amqpg.broker.model.lane import Lane
+from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import QueueSpec
+from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.model.timers import Timer
 from amqpg.codec.replies import Reply
+
+if TYPE_CHECKING:
+    from amqpg.broker.model.exchange import Binding
 
 # The outcomes of `offer`. They are bits, so that `|` sums up those of several queues.
 ACCEPTED = 0
@@ -29,9 +32,22 @@ REFUSED = 2
 _DISCARDS_AT_ONCE = 500
 
 
+class QueueHost(Protocol):
+    """What a queue asks of its virtual host."""
+
+    def dead_letter(self, queue: Queue, message: Message, reason: str) -> None: ...
+
+    def remove_queue(self, queue: Queue) -> None: ...
+
+
 class Queue:
     def __init__(
-        self, vhost: Any, services: Services, spec: QueueSpec, options: QueueOptions, owner: object
+        self,
+        vhost: QueueHost,
+        services: Services,
+        spec: QueueSpec,
+        options: QueueOptions,
+        owner: object,
     ) -> None:
         self.spec = spec
         self.options = options
@@ -40,7 +56,7 @@ class Queue:
         self.deleted = False
         self.consumers = Consumers(options.single_active_consumer)
         #: The bindings that lead to it.
-        self.incoming: set[Any] = set()
+        self.incoming: set[Binding] = set()
 
         self._vhost = vhost
         self._services = services
@@ -53,11 +69,11 @@ class Queue:
         self.survives_restart = spec.survives_restart
 
         self._backlog = services.store.open_queue(spec, self.advance)
-        self._lanes: list[Lane] = []
-        self._sort_lanes()
+        self._subqueues: list[Subqueue] = []
+        self._sort_subqueues()
         #: Ready messages, their body bytes, and delivered messages not yet settled.
-        self.count: int = sum([lane.count for lane in self._lanes])
-        self.size: int = sum([lane.size for lane in self._lanes])
+        self.count: int = sum([subqueue.count for subqueue in self._subqueues])
+        self.size: int = sum([subqueue.size for subqueue in self._subqueues])
         self.unacked = 0
         #: Totals since the broker started.
         self.published = 0
@@ -79,36 +95,36 @@ class Queue:
         size = len(message.body)
         if not self._drops_head and self.would_overflow(1, size):
             if self.options.overflow == "reject-publish-dlx":
-                self._vhost.dead_letters.post(self, message, "maxlen")
+                self._vhost.dead_letter(self, message, "maxlen")
             self._report(Kind.MESSAGE_REFUSED, message, "maxlen")
             return REFUSED
-        if self._max_priority or not self._lanes:
-            lane = self._lane(min(message.priority, self._max_priority))
+        if self._max_priority or not self._subqueues:
+            subqueue = self._subqueue(min(message.priority, self._max_priority))
         else:
-            lane = self._lanes[0]
-        outcome = UNSYNCED if lane.append(message) else ACCEPTED
+            subqueue = self._subqueues[0]
+        outcome = UNSYNCED if subqueue.append(message) else ACCEPTED
         self.count += 1
         self.size += size
         self.published += 1
         if self._services.events.active:
             self._report(Kind.MESSAGE_ENQUEUED, message, None)
         # A message that finds a consumer waiting goes out whatever its TTL and the limits are.
-        if self.count != 1 or lane.peek() is None or not self._deliver_from(lane):
+        if self.count != 1 or subqueue.peek() is None or not self._deliver_from(subqueue):
             self.advance()
         return outcome
 
     def would_overflow(self, count: int, size: int) -> bool:
         return self.count + count > self._max_length or self.size + size > self._max_bytes
 
-    def _lane(self, priority: int) -> Lane:
-        if priority not in self._backlog.lanes:
-            self._backlog.add_lane(priority)
-            self._sort_lanes()
-        return self._backlog.lanes[priority]
+    def _subqueue(self, priority: int) -> Subqueue:
+        if priority not in self._backlog.subqueues:
+            self._backlog.add_subqueue(priority)
+            self._sort_subqueues()
+        return self._backlog.subqueues[priority]
 
-    def _sort_lanes(self) -> None:
-        lanes = self._backlog.lanes
-        self._lanes = [lanes[priority] for priority in sorted(lanes, reverse=True)]
+    def _sort_subqueues(self) -> None:
+        subqueues = self._backlog.subqueues
+        self._subqueues = [subqueues[priority] for priority in sorted(subqueues, reverse=True)]
 
     # Messages out
 
@@ -116,28 +132,28 @@ class Queue:
         """Drop, expire and deliver from the front for as long as there is reason to."""
         discards = 0
         while self.count:
-            lane = self._front_lane()
-            entry = lane.peek()
+            subqueue = self._front_subqueue()
+            entry = subqueue.peek()
             if entry is None:  # the store is reading it, and calls again
                 return
             reason = self._reason_to_discard(entry.message)
             if reason is None:
-                if not self._deliver_from(lane):
+                if not self._deliver_from(subqueue):
                     break
             elif discards < _DISCARDS_AT_ONCE:
                 discards += 1
-                self._discard(self._take(lane), reason)
+                self._discard(self._take(subqueue), reason)
             else:
                 self._front_timer.set_by(self._services.timers.clock() + 1)
                 return
         while self._waiting:
             self._waiting.pop()()
 
-    def _front_lane(self) -> Lane:
-        for lane in self._lanes:
-            if lane.count:
-                return lane
-        raise AssertionError("the queue counts messages that its lanes lack")
+    def _front_subqueue(self) -> Subqueue:
+        for subqueue in self._subqueues:
+            if subqueue.count:
+                return subqueue
+        raise AssertionError("the queue counts messages that its subqueues lack")
 
     def _reason_to_discard(self, front: Message) -> str | None:
         """Why the front message must go now. If it must go later, this sets the timer."""
@@ -154,31 +170,31 @@ class Queue:
             self._front_timer.set_by(deadline)
         return None
 
-    def _take(self, lane: Lane) -> Entry:
-        entry = lane.take()
+    def _take(self, subqueue: Subqueue) -> Entry:
+        entry = subqueue.take()
         assert entry is not None
         self.count -= 1
         self.size -= len(entry.message.body)
         return entry
 
-    def _deliver_from(self, lane: Lane) -> bool:
+    def _deliver_from(self, subqueue: Subqueue) -> bool:
         consumer = self.consumers.take_turn()
         if consumer is None:
             return False
-        consumer.deliver(self._hand_out(lane))
+        consumer.deliver(self._hand_out(subqueue))
         return True
 
-    def _hand_out(self, lane: Lane) -> Entry:
+    def _hand_out(self, subqueue: Subqueue) -> Entry:
         self.unacked += 1
         self.delivered += 1
-        return self._take(lane)
+        return self._take(subqueue)
 
     def is_busy(self) -> bool:
         """Whether the front is still being read or discarded, so that `get` must wait."""
         self.advance()
         if not self.count:
             return False
-        entry = self._front_lane().peek()
+        entry = self._front_subqueue().peek()
         return entry is None or self._reason_to_discard(entry.message) is not None
 
     def when_not_busy(self, callback: Callable[[], None]) -> None:
@@ -187,16 +203,16 @@ class Queue:
     def get(self) -> Entry | None:
         """Hand out the front message of a queue that is not busy. Call `advance` afterwards."""
         self.renew()
-        return self._hand_out(self._front_lane()) if self.count else None
+        return self._hand_out(self._front_subqueue()) if self.count else None
 
     def browse(self) -> list[Entry]:
         self.advance()
-        return [entry for lane in self._lanes for entry in lane.browse()]
+        return [entry for subqueue in self._subqueues for entry in subqueue.browse()]
 
     def purge(self) -> int:
         count = self.count
-        for lane in self._lanes:
-            lane.purge()
+        for subqueue in self._subqueues:
+            subqueue.purge()
         self.count = self.size = 0
         self.advance()
         return count
@@ -207,8 +223,8 @@ class Queue:
         self.unacked -= 1
         self.acked += 1
         if not self.deleted:
-            lane = entry.lane
-            lane.forget(entry)
+            subqueue = entry.subqueue  # a typed local, so that the compiled call is direct
+            subqueue.forget(entry)
 
     def reject(self, entry: Entry) -> None:
         self.unacked -= 1
@@ -226,15 +242,15 @@ class Queue:
             if entry.returns > self.options.delivery_limit:
                 self._discard(entry, "delivery_limit")
                 return
-        entry.lane.put_back(entry)
+        entry.subqueue.put_back(entry)
         self.count += 1
         self.size += len(entry.message.body)
 
     def _discard(self, entry: Entry, reason: str) -> None:
-        entry.lane.forget(entry)
+        entry.subqueue.forget(entry)
         if reason == "expired":
             self._report(Kind.MESSAGE_EXPIRED, entry.message, None)
-        self._vhost.dead_letters.post(self, entry.message, reason)
+        self._vhost.dead_letter(self, entry.message, reason)
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)
@@ -283,8 +299,8 @@ class Queue:
         """The virtual host has removed it."""
         self.deleted = True
         self._backlog.delete()
-        self._backlog.lanes.clear()
-        self._lanes = []
+        self._backlog.subqueues.clear()
+        self._subqueues = []
         self.count = self.size = 0
         self._front_timer.cancel()
         self._idle_timer.cancel()

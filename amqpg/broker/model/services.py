@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from amqpg.broker.events import Emitter, Kind, MessageEvent
 from amqpg.broker.model.arguments import UNLIMITED
+from amqpg.broker.model.events import Emitter, Kind, MessageEvent
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.storage import Store
 from amqpg.broker.model.timers import Timers

@@ -3,7 +3,7 @@
 The rules:
 
 - Every call comes from the broker's hub, and none yields or waits for the disk, but `close` and
-  `Lane.browse`.
+  `Subqueue.browse`.
 - All that is recorded between two yields of the hub goes into one commit, which survives a crash
   whole or not at all. That alone makes a dead-letter move and a transaction atomic.
 - Callbacks run on the broker's hub, never inside the call that registered them, and never yield.
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from amqpg.broker.model.lane import Lane
+from amqpg.broker.model.subqueue import Subqueue
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,20 +61,20 @@ class Topology:
 
 
 class Backlog:
-    """One queue's lanes."""
+    """One queue's subqueues."""
 
     def __init__(self) -> None:
-        #: By priority. A recovered backlog starts with the lanes that hold messages.
-        self.lanes: dict[int, Lane] = {}
+        #: By priority. A recovered backlog starts with the subqueues that hold messages.
+        self.subqueues: dict[int, Subqueue] = {}
 
-    def add_lane(self, priority: int) -> Lane:
-        lane = self.lanes[priority] = Lane()
-        return lane
+    def add_subqueue(self, priority: int) -> Subqueue:
+        subqueue = self.subqueues[priority] = Subqueue()
+        return subqueue
 
     def delete(self) -> None:
-        """The queue is gone, taken entries included. No call on it or its lanes follows."""
-        for lane in self.lanes.values():
-            lane.purge()  # entries point back at their lane, so this frees them without a GC pass
+        """The queue is gone, taken entries included. No call on it or its subqueues follows."""
+        for subqueue in self.subqueues.values():
+            subqueue.purge()  # entries point back at it, so this frees them without a GC pass
 
 
 class Store:

@@ -26,7 +26,7 @@ PREDECLARED = {
 
 
 class VirtualHost:
-    """A `client` below is whatever stands for one connection; it owns the exclusive queues."""
+    """A `client` argument identifies a connection, as the owner of exclusive queues."""
 
     def __init__(self, name: str, services: Services) -> None:
         self.name = name
@@ -37,7 +37,7 @@ class VirtualHost:
         }
         self.queues: dict[str, Queue] = {}
         self.router = Router(self.exchanges, self.queues)
-        self.dead_letters = DeadLetters(self.router, services)
+        self.dead_letter = DeadLetters(self.router, services).post
         #: Direct reply-to: by routing key, what delivers a reply and returns its outcome.
         self.reply_targets: dict[str, Callable[[Message], int]] = {}
         self._exclusive: dict[object, set[Queue]] = {}

@@ -1,7 +1,7 @@
 cimport cython
 
 from amqpg.broker.protocol.deliveries cimport Deliveries
-from amqpg.broker.protocol.link cimport Link
+from amqpg.broker.protocol.client cimport Client
 from amqpg.broker.protocol.publisher cimport Publisher
 from amqpg.codec.frames cimport FrameParser
 
@@ -12,7 +12,7 @@ cdef object _unpack_ack
 
 @cython.final
 cdef class Channel:
-    cdef readonly Link link
+    cdef readonly Client client
     cdef readonly object number
     cdef readonly Deliveries deliveries
     cdef readonly Publisher publisher

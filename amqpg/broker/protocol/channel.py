@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import struct
 
-from amqpg.broker.events import ChannelEvent, Kind
+from amqpg.broker.access.control import Action, Resource
+from amqpg.broker.model.events import ChannelEvent, Kind
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.protocol.client import Client, Interrupted
 from amqpg.broker.protocol.deliveries import Deliveries
-from amqpg.broker.protocol.link import Interrupted, Link
 from amqpg.broker.protocol.publisher import Publisher
 from amqpg.broker.protocol.requests import answer
 from amqpg.codec import methods
@@ -25,15 +26,15 @@ _FRAME_NAMES = {METHOD: "method", HEADER: "content header", BODY: "content body"
 
 
 class Channel:
-    def __init__(self, link: Link, number: int) -> None:
-        self.link = link
+    def __init__(self, client: Client, number: int) -> None:
+        self.client = client
         self.number = number
-        self.deliveries = Deliveries(link, number, self.close)
-        self.publisher = Publisher(link, number)
+        self.deliveries = Deliveries(client, number, self.close)
+        self.publisher = Publisher(client, number)
         #: The queue declared last, for which an empty name stands.
         self.last_queue = ""
         self.closing = False
-        link.services.events.emit(ChannelEvent, Kind.CHANNEL_OPENED, link.id, number)
+        client.services.events.emit(ChannelEvent, Kind.CHANNEL_OPENED, client.id, number)
 
     def on_frame(self, frame: FrameParser) -> bool:
         """Handle the parser's frame. False means that the channel is closed, its number free."""
@@ -67,11 +68,11 @@ class Channel:
         return True
 
     def _on_method(self, payload: bytes) -> bool:
-        method = decode_method(payload, self.link.context.settings.max_table_depth)
-        self.link.end_batch()
+        method = decode_method(payload, self.client.context.settings.max_table_depth)
+        self.client.end_batch()
         if isinstance(method, methods.ChannelClose):
             self.release()
-            self.link.send(self.number, methods.ChannelCloseOk())
+            self.client.send(self.number, methods.ChannelCloseOk())
             return False
         reply = answer(self, method)
         if reply is not None and not getattr(method, "no_wait", False):
@@ -80,17 +81,17 @@ class Channel:
 
     def _on_frame_while_closing(self, kind: int, payload: bytes) -> bool:
         if kind == METHOD and payload.startswith(methods.ChannelClose.ID):
-            self.link.send(self.number, methods.ChannelCloseOk())
+            self.client.send(self.number, methods.ChannelCloseOk())
         elif kind == METHOD and payload.startswith(methods.ChannelOpen.ID):
             raise Refusal(Reply.CHANNEL_ERROR, "second 'channel.open' seen")
         return kind != METHOD or payload != methods.ChannelCloseOk.ID
 
     def send(self, method: Method) -> None:
         if not self.closing:
-            self.link.send(self.number, method)
+            self.client.send(self.number, method)
 
-    def permit(self, action: str, kind: str, name: str) -> None:
-        self.link.permit(action, kind, name)
+    def permit(self, action: Action, kind: Resource, name: str) -> None:
+        self.client.permit(action, kind, name)
         self.check_still_open()
 
     def check_still_open(self) -> None:
@@ -99,9 +100,9 @@ class Channel:
             raise Interrupted
 
     def close(self, refusal: Refusal) -> None:
-        link = self.link
-        log.info("closing channel %d of connection %d: %r", self.number, link.id, str(refusal))
-        link.end_batch()
+        client = self.client
+        log.info("closing channel %d of connection %d: %r", self.number, client.id, str(refusal))
+        client.end_batch()
         self.send(methods.ChannelClose(*refusal.close_arguments()))
         self.release()
 
@@ -112,5 +113,5 @@ class Channel:
         self.closing = True
         self.publisher.release()
         self.deliveries.release()
-        link = self.link
-        link.services.events.emit(ChannelEvent, Kind.CHANNEL_CLOSED, link.id, self.number)
+        client = self.client
+        client.services.events.emit(ChannelEvent, Kind.CHANNEL_CLOSED, client.id, self.number)

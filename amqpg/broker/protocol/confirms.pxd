@@ -1,13 +1,13 @@
 cimport cython
 
-from amqpg.broker.protocol.link cimport Link
+from amqpg.broker.protocol.client cimport Client
 
 cdef int REFUSED, UNSYNCED
 
 
 @cython.final
 cdef class Confirms:
-    cdef Link _link
+    cdef Client _client
     cdef object _number, _refused, _waiting
     cdef long long _published, _answered
     cdef bint _in_batch, _batch_is_recorded

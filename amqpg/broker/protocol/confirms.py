@@ -11,7 +11,7 @@ import struct
 from collections import deque
 
 from amqpg.broker.model.queue import REFUSED, UNSYNCED
-from amqpg.broker.protocol.link import Link
+from amqpg.broker.protocol.client import Client
 from amqpg.codec import methods
 
 _ACK = methods.BasicAck.ID
@@ -20,8 +20,8 @@ _pack_frame = struct.Struct(">BHI4sQBB").pack
 
 
 class Confirms:
-    def __init__(self, link: Link, number: int) -> None:
-        self._link = link
+    def __init__(self, client: Client, number: int) -> None:
+        self._client = client
         self._number = number
         self._published = 0
         self._answered = 0
@@ -42,10 +42,10 @@ class Confirms:
             self._batch_is_recorded = True
         if not self._in_batch:
             self._in_batch = True
-            self._link.owed_confirms.append(self)
+            self._client.owed_confirms.append(self)
 
     def end_batch(self) -> None:
-        store = self._link.services.store
+        store = self._client.services.store
         if self._batch_is_recorded and store.has_unsynced():
             self._waiting.append(self._published)
             store.when_synced(self._on_synced)
@@ -69,5 +69,5 @@ class Confirms:
     def _send(self, method_id: bytes, tag: int) -> None:
         if tag > self._answered and not self.closed:
             multiple = tag > self._answered + 1
-            self._link.reply(_pack_frame(1, self._number, 13, method_id, tag, multiple, 0xCE))
+            self._client.reply(_pack_frame(1, self._number, 13, method_id, tag, multiple, 0xCE))
             self._answered = tag

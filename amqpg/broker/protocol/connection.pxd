@@ -1,7 +1,7 @@
 cimport cython
 
 from amqpg.broker.protocol.channel cimport Channel
-from amqpg.broker.protocol.link cimport Link
+from amqpg.broker.protocol.client cimport Client
 from amqpg.codec.frames cimport FrameParser
 
 cdef long long REPLY_BUFFER
@@ -9,10 +9,10 @@ cdef long long REPLY_BUFFER
 
 @cython.final
 cdef class Connection:
-    cdef readonly Link link
+    cdef readonly Client client
     cdef readonly dict channels
     cdef object _context, _reason
     cdef FrameParser _parser
 
-    @cython.locals(link=Link, parser=FrameParser, channel=Channel)
+    @cython.locals(client=Client, parser=FrameParser, channel=Channel)
     cdef _read_frames(self)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from amqpg.broker.auth import Login
-from amqpg.broker.events import ConnectionEvent, Kind
+from amqpg.broker.access.control import Login
+from amqpg.broker.model.events import ConnectionEvent, Kind
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.protocol.channel import Channel
+from amqpg.broker.protocol.client import REPLY_BUFFER, Client, Interrupted
 from amqpg.broker.protocol.context import Context
 from amqpg.broker.protocol.handshake import Handshake, WrongProtocol
-from amqpg.broker.protocol.link import REPLY_BUFFER, Interrupted, Link
 from amqpg.codec import methods
 from amqpg.codec.frames import HEARTBEAT, METHOD, FrameParser
-from amqpg.codec.method import decode_method
+from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
 from amqpg.errors import DecodeError
 from amqpg.net.transport import Transport
@@ -27,7 +27,7 @@ _LINGER = 0.5
 
 class Connection:
     def __init__(self, context: Context, socket: Any, address: Any) -> None:
-        self.link = Link(context, Transport(socket), address)
+        self.client = Client(context, Transport(socket), address)
         self.channels: dict[int, Channel] = {}
         self._context = context
         self._parser = FrameParser(context.settings.max_login_frame, lends=True)
@@ -35,33 +35,32 @@ class Connection:
         self._reason: str | None = None
 
     def serve(self, tls: Any, by_certificate: bool) -> None:
-        link, context = self.link, self._context
-        context.connections[link.id] = self
-        link.services.events.emit(ConnectionEvent, Kind.CONNECTION_OPENED, link.id, link.peer)
-        link.abort_after(context.settings.handshake_timeout, "the handshake took too long")
+        client, context = self.client, self._context
+        client.services.events.emit(ConnectionEvent, Kind.CONNECTION_OPENED, client.id, client.peer)
+        client.abort_after(context.settings.handshake_timeout, "the handshake took too long")
         try:
             if tls is not None:
-                link.transport.start_tls(tls, server_side=True, server_name=None)
+                client.transport.start_tls(tls, server_side=True, server_name=None)
             self._converse(by_certificate)
         except OSError as error:
             self._reason = self._reason or str(error)
         finally:
-            link.abort("closed")
+            client.abort("closed")
             self._release()
-            del context.connections[link.id]
-            context.opened -= link.opened
-            log.debug("connection %d from %s closed: %r", link.id, link.peer, self._reason)
-            identity = link.id, link.peer, link.user, link.vhost and link.vhost.name, link.name
-            link.services.events.emit(
+            context.opened -= client.opened
+            log.debug("connection %d from %s closed: %r", client.id, client.peer, self._reason)
+            vhost = client.vhost.name if client.opened else None
+            identity = client.id, client.peer, client.user, vhost, client.name
+            client.services.events.emit(
                 ConnectionEvent, Kind.CONNECTION_CLOSED, *identity, self._reason
             )
 
     def _converse(self, by_certificate: bool) -> None:
         try:
-            Handshake(self.link, self._parser, by_certificate).run()
-            self.link.cancel_abort()
+            Handshake(self.client, self._parser, by_certificate).run()
+            self.client.cancel_abort()
             self._read_frames()
-        except _Goodbye:
+        except _ClosedByClient:
             self._answer_close()
             return
         except WrongProtocol as error:
@@ -78,7 +77,7 @@ class Connection:
         except OSError:
             raise
         except Exception:
-            log.exception("a bug in the broker closes connection %d", self.link.id)
+            log.exception("a bug in the broker closes connection %d", self.client.id)
             self.close(Refusal(Reply.INTERNAL_ERROR, "see the broker's log"))
         self._await_close_ok()
 
@@ -86,25 +85,25 @@ class Connection:
 
     def _read_frames(self) -> None:
         """Handle every frame of a read, then answer them together. It ends by raising."""
-        link, parser = self.link, self._parser
-        link.now = link.services.timers.clock()
+        client, parser = self.client, self._parser
+        client.now = client.services.timers.clock()
         while True:
-            while not link.closing and parser.advance():
+            while not client.closing and parser.advance():
                 channel = self.channels.get(parser.channel)
                 if channel is None:
                     self._on_frame(parser.kind, parser.channel, parser.payload)
                 elif not channel.on_frame(parser):
                     self.channels.pop(parser.channel, None)
-                if link.replies > REPLY_BUFFER:
-                    link.wait_for_reader()
-            if link.closing:
+                if client.replies > REPLY_BUFFER:
+                    client.wait_for_reader()
+            if client.closing:
                 raise Interrupted
-            link.end_batch()
-            if link.has_published and link.services.store.congested:
-                link.wait_for_store(link.wait_while_open)
-            link.has_published = False
-            parser.feed(link.transport.read(parser.size))
-            link.now = link.services.timers.clock()
+            client.end_batch()
+            if client.has_published and client.services.store.congested:
+                client.wait_for_store(client.wait_while_open)
+            client.has_published = False
+            parser.feed(client.transport.read(parser.size))
+            client.now = client.services.timers.clock()
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:
         """A frame for no open channel."""
@@ -118,50 +117,50 @@ class Connection:
         if number:
             self._open_channel(number, method)
         elif isinstance(method, methods.ConnectionClose):
-            raise _Goodbye
+            raise _ClosedByClient
         elif isinstance(method, methods.ConnectionUpdateSecret):
             self._update_secret(method.new_secret)
         elif not isinstance(method, (methods.ConnectionBlocked, methods.ConnectionUnblocked)):
             text = f"unexpected method in connection state running: '{method.NAME}'"
             raise Refusal(Reply.CHANNEL_ERROR, text)
 
-    def _open_channel(self, number: int, method: Any) -> None:
-        if number > self.link.channel_max:
+    def _open_channel(self, number: int, method: Method) -> None:
+        if number > self.client.channel_max:
             text = f"channel number {number} is above the negotiated channel_max"
-            raise Refusal(Reply.NOT_ALLOWED, f"{text} ({self.link.channel_max})")
+            raise Refusal(Reply.NOT_ALLOWED, f"{text} ({self.client.channel_max})")
         if not isinstance(method, methods.ChannelOpen):
             raise Refusal(Reply.CHANNEL_ERROR, "expected 'channel.open'")
-        self.channels[number] = Channel(self.link, number)
-        self.link.send(number, methods.ChannelOpenOk())
+        self.channels[number] = Channel(self.client, number)
+        self.client.send(number, methods.ChannelOpenOk())
 
     def _update_secret(self, secret: bytes) -> None:
-        link = self.link
-        assert link.user is not None
+        client = self.client
+        assert client.user is not None
         password = secret.decode("utf-8", "surrogateescape")
-        login = Login(link.user, password, link.host, link.certificate())
-        if not self._context.gate.admits(login):
+        login = Login(client.user, password, client.host, client.certificate())
+        if not self._context.access.admits(login):
             raise Refusal(Reply.NOT_ALLOWED, "New secret was refused")
-        if not link.closing:
-            link.send(0, methods.ConnectionUpdateSecretOk())
+        if not client.closing:
+            client.send(0, methods.ConnectionUpdateSecretOk())
 
     # Closing
 
     def close(self, refusal: Refusal) -> None:
         """Begin to close, from anywhere on the hub. The client has `close_timeout` to answer."""
-        link = self.link
+        client = self.client
         if self._reason is not None:
             return
         self._reason = str(refusal)
         if refusal.code is not Reply.CONNECTION_FORCED:
-            log.warning("closing connection %d from %s: %r", link.id, link.peer, self._reason)
-        elif not link.opened:
-            link.abort(self._reason)
+            log.warning("closing connection %d from %s: %r", client.id, client.peer, self._reason)
+        elif not client.opened:
+            client.abort(self._reason)
             return
-        link.end_batch()
+        client.end_batch()
         self._release()
-        link.send(0, methods.ConnectionClose(*refusal.close_arguments()))
-        link.abort_after(self._context.settings.close_timeout, "the close got no answer")
-        link.wake()
+        client.send(0, methods.ConnectionClose(*refusal.close_arguments()))
+        client.abort_after(self._context.settings.close_timeout, "the close got no answer")
+        client.wake()
 
     def _await_close_ok(self) -> None:
         parser = self._parser
@@ -172,42 +171,42 @@ class Connection:
                         if parser.payload == methods.ConnectionCloseOk.ID:
                             return
                         if parser.payload.startswith(methods.ConnectionClose.ID):
-                            self.link.send(0, methods.ConnectionCloseOk())
+                            self.client.send(0, methods.ConnectionCloseOk())
                             self._await_hang_up()
-                parser.feed(self.link.transport.read())
+                parser.feed(self.client.transport.read())
         except DecodeError:
             self._linger()
 
     def _linger(self) -> None:
-        self.link.abort_after(_LINGER, "malformed input")
+        self.client.abort_after(_LINGER, "malformed input")
         self._await_hang_up()
 
     def _await_hang_up(self) -> None:
         """Read to the end: closing over unread bytes resets, and may destroy our answer."""
         while True:
-            self.link.transport.read()
+            self.client.transport.read()
 
     def _answer_close(self) -> None:
-        link = self.link
-        link.closing = True  # the client discards whatever is delivered from now on
+        client = self.client
+        client.closing = True  # the client discards whatever is delivered from now on
         self._reason = self._reason or "closed by the client"
-        link.wait_for_store(link.wait)  # a clean close leaves nothing of its work in doubt
-        link.end_batch()
+        client.wait_for_store(client.wait)  # close-ok promises that its work is on the disk
+        client.end_batch()
         self._release()
-        link.abort_after(self._context.settings.close_timeout, "the client did not hang up")
-        link.send(0, methods.ConnectionCloseOk())
+        client.abort_after(self._context.settings.close_timeout, "the client did not hang up")
+        client.send(0, methods.ConnectionCloseOk())
         self._await_hang_up()
 
     def _release(self) -> None:
         """Give back all that the client holds."""
-        self.link.closing = True
-        self.link.stalled.clear()
+        self.client.closing = True
+        self.client.stalled.clear()
         channels, self.channels = self.channels, {}
         for channel in channels.values():
             channel.release()
-        if self.link.opened and not self._context.stopping:
-            self.link.vhost.remove_exclusive_queues(self.link)
+        if self.client.opened and not self._context.stopping:
+            self.client.vhost.remove_exclusive_queues(self.client)
 
 
-class _Goodbye(Exception):
+class _ClosedByClient(Exception):
     """The client has sent connection.close."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import secrets
 from typing import TYPE_CHECKING
 
-from amqpg.broker.events import Kind
 from amqpg.broker.model.arguments import Arguments, wrong_queue_type
+from amqpg.broker.model.events import Kind
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.protocol.declaring import queue_name
 from amqpg.broker.protocol.deliveries import WireConsumer
 from amqpg.broker.protocol.direct_reply import DirectReply
-from amqpg.broker.protocol.envelope import DIRECT_REPLY
+from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.codec.replies import Reply
@@ -29,7 +29,7 @@ def set_prefetch(channel: Channel, request: methods.BasicQos) -> None:
     if not request.global_:
         deliveries.prefetch = count
         # Celery raises a running consumer's limit this way on any broker not named RabbitMQ.
-        if channel.link.product == "py-amqp":
+        if channel.client.product == "py-amqp":
             for consumer in deliveries.consumers.values():
                 consumer.prefetch = 0 if consumer.no_ack else count
     channel.send(methods.BasicQosOk())
@@ -95,11 +95,11 @@ def _wait_for_front(channel: Channel, queue: Queue) -> None:
 
     def on_front() -> None:
         called.append(None)
-        channel.link.wake()
+        channel.client.wake()
 
     queue.when_not_busy(on_front)
-    store = channel.link.services.store
-    channel.link.wait_while_open(lambda: called or store.failure)
+    store = channel.client.services.store
+    channel.client.wait_while_open(lambda: called or store.failure)
     channel.check_still_open()
     if not called:
         raise Refusal(Reply.INTERNAL_ERROR, f"cannot read {queue} from the disk: {store.failure}")
@@ -108,8 +108,7 @@ def _wait_for_front(channel: Channel, queue: Queue) -> None:
 def _readable_queue(channel: Channel, given: str) -> Queue:
     name = queue_name(channel, given)
     channel.permit("read", "queue", name)
-    queue: Queue = channel.link.vhost.queue(name, channel.link)
-    return queue
+    return channel.client.vhost.queue(name, channel.client)
 
 
 def nack(channel: Channel, request: methods.BasicNack) -> None:

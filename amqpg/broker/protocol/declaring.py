@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
-from amqpg.broker.model.vhost import VirtualHost, check_not_default, check_not_reserved
-from amqpg.broker.protocol.envelope import DIRECT_REPLY
+from amqpg.broker.model.vhost import check_not_default, check_not_reserved
+from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.codec.replies import Reply
@@ -29,26 +29,21 @@ def _one_line(name: str) -> str:
     return name.replace("\n", "").replace("\r", "")
 
 
-def _vhost(channel: Channel) -> VirtualHost:
-    vhost: VirtualHost = channel.link.vhost
-    return vhost
-
-
-def _settle(channel: Channel, request: Method, durable: bool) -> None:
+def _sync(channel: Channel, request: Method, durable: bool) -> None:
     if durable and not getattr(request, "no_wait", False):
-        channel.link.wait_for_sync()
+        channel.client.wait_for_sync()
 
 
-def _settle_absence(channel: Channel, request: Method) -> None:
+def _sync_absence(channel: Channel, request: Method) -> None:
     """What is not there may have been deleted a moment ago, by a commit not yet synced."""
-    _settle(channel, request, channel.link.services.store.failure is None)
+    _sync(channel, request, channel.client.services.store.failure is None)
 
 
 # Exchanges
 
 
 def declare_exchange(channel: Channel, request: methods.ExchangeDeclare) -> Method:
-    vhost, name = _vhost(channel), _one_line(request.exchange)
+    vhost, name = channel.client.vhost, _one_line(request.exchange)
     check_not_default(name)
     if request.passive:
         vhost.exchange(name)
@@ -59,18 +54,18 @@ def declare_exchange(channel: Channel, request: methods.ExchangeDeclare) -> Meth
         channel.permit("write", "exchange", alternate)
     flags = request.durable, request.auto_delete, request.internal
     vhost.declare_exchange(ExchangeSpec(vhost.name, name, request.type, *flags, request.arguments))
-    _settle(channel, request, request.durable)
+    _sync(channel, request, request.durable)
     return methods.ExchangeDeclareOk()
 
 
 def delete_exchange(channel: Channel, request: methods.ExchangeDelete) -> Method:
     name = _one_line(request.exchange)
     channel.permit("configure", "exchange", name)
-    exchange = _vhost(channel).delete_exchange(name, request.if_unused)
+    exchange = channel.client.vhost.delete_exchange(name, request.if_unused)
     if exchange is None:
-        _settle_absence(channel, request)
+        _sync_absence(channel, request)
     else:
-        _settle(channel, request, exchange.spec.durable)
+        _sync(channel, request, exchange.spec.durable)
     return methods.ExchangeDeleteOk()
 
 
@@ -78,13 +73,13 @@ def delete_exchange(channel: Channel, request: methods.ExchangeDelete) -> Method
 
 
 def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
-    vhost, name = _vhost(channel), _one_line(request.queue)
-    if name == DIRECT_REPLY or name in vhost.reply_targets:  # how a server asks after its caller
+    vhost, name = channel.client.vhost, _one_line(request.queue)
+    if name == DIRECT_REPLY or name in vhost.reply_targets:  # a responder checks on its caller
         return methods.QueueDeclareOk(name, 0, 1)
     if name.startswith(DIRECT_REPLY + "."):
         raise Refusal(Reply.NOT_FOUND, f"no {describe('queue', name, vhost.name)}")
     if request.passive:
-        queue = vhost.queue(name, channel.link)
+        queue = vhost.queue(name, channel.client)
         queue.renew()
     else:
         check_not_reserved("queue", name)
@@ -95,36 +90,36 @@ def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
             channel.permit("write", "exchange", dead)
         flags = request.durable, request.exclusive, request.auto_delete
         spec = QueueSpec(vhost.name, name, *flags, request.arguments)
-        queue = vhost.declare_queue(spec, channel.link)
-        _settle(channel, request, queue.survives_restart)
+        queue = vhost.declare_queue(spec, channel.client)
+        _sync(channel, request, queue.survives_restart)
     channel.last_queue = queue.spec.name
     queue.advance()  # the count leaves out what has just expired
     return methods.QueueDeclareOk(queue.spec.name, queue.count, len(queue.consumers.all))
 
 
 def delete_queue(channel: Channel, request: methods.QueueDelete) -> Method:
-    vhost, name = _vhost(channel), queue_name(channel, _one_line(request.queue))
+    vhost, name = channel.client.vhost, queue_name(channel, _one_line(request.queue))
     channel.permit("configure", "queue", name)
     if name not in vhost.queues:
-        _settle_absence(channel, request)
+        _sync_absence(channel, request)
         return methods.QueueDeleteOk(0)
-    queue = vhost.queue(name, channel.link)
+    queue = vhost.queue(name, channel.client)
     count = queue.count
     if request.if_empty and count:
         raise Refusal(Reply.PRECONDITION_FAILED, f"{queue} not empty")
     if request.if_unused and queue.consumers.all:
         raise Refusal(Reply.PRECONDITION_FAILED, f"{queue} in use")
     vhost.remove_queue(queue)
-    _settle(channel, request, queue.survives_restart)
+    _sync(channel, request, queue.survives_restart)
     return methods.QueueDeleteOk(count)
 
 
 def purge_queue(channel: Channel, request: methods.QueuePurge) -> Method:
     name = queue_name(channel, request.queue)
     channel.permit("read", "queue", name)
-    queue = _vhost(channel).queue(name, channel.link)
+    queue = channel.client.vhost.queue(name, channel.client)
     count = queue.purge()
-    _settle(channel, request, queue.survives_restart)
+    _sync(channel, request, queue.survives_restart)
     return methods.QueuePurgeOk(count)
 
 
@@ -158,7 +153,7 @@ def _queue_binding(
     key = request.routing_key if request.queue or request.routing_key else name
     channel.permit("write", "queue", name)
     channel.permit("read", "exchange", source)
-    return BindingSpec(_vhost(channel).name, source, name, False, key, request.arguments)
+    return BindingSpec(channel.client.vhost.name, source, name, False, key, request.arguments)
 
 
 def _exchange_binding(
@@ -167,17 +162,17 @@ def _exchange_binding(
     source, name = _one_line(request.source), _one_line(request.destination)
     channel.permit("write", "exchange", name)
     channel.permit("read", "exchange", source)
-    vhost = _vhost(channel).name
+    vhost = channel.client.vhost.name
     return BindingSpec(vhost, source, name, True, request.routing_key, request.arguments)
 
 
 def _bind(channel: Channel, request: Method, spec: BindingSpec) -> None:
-    _settle(channel, request, _vhost(channel).bind(spec, channel.link).survives_restart)
+    _sync(channel, request, channel.client.vhost.bind(spec, channel.client).survives_restart)
 
 
 def _unbind(channel: Channel, request: Method, spec: BindingSpec) -> None:
-    binding = _vhost(channel).unbind(spec, channel.link)
+    binding = channel.client.vhost.unbind(spec, channel.client)
     if binding is None:
-        _settle_absence(channel, request)
+        _sync_absence(channel, request)
     else:
-        _settle(channel, request, binding.survives_restart)
+        _sync(channel, request, binding.survives_restart)

@@ -4,7 +4,7 @@ from amqpg.broker.model.consumers cimport Consumer
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.services cimport Services
-from amqpg.broker.protocol.link cimport Link
+from amqpg.broker.protocol.client cimport Client
 
 cdef long long DELIVERY_BUFFER, OVERHEAD
 cdef object METHOD, HEADER, BODY, END, _pack_start, _pack_tag, _pack_next
@@ -14,20 +14,22 @@ cdef class Deliveries
 
 cdef class WireConsumer(Consumer):
     cdef Deliveries _deliveries
+    cdef readonly Queue queue
     cdef readonly bint no_ack
     cdef public long long prefetch
     cdef readonly long long held
     cdef bytes prefix
 
-    @cython.locals(deliveries=Deliveries, link=Link)
+    @cython.locals(deliveries=Deliveries, client=Client)
     cpdef bint has_room(self) except -1
     @cython.locals(deliveries=Deliveries)
     cpdef deliver(self, Entry entry)
+    cpdef wake(self)
 
 
 @cython.final
 cdef class Deliveries:
-    cdef readonly Link link
+    cdef readonly Client client
     cdef readonly object number
     cdef readonly dict consumers
     cdef public long long prefetch, shared_prefetch
@@ -36,9 +38,9 @@ cdef class Deliveries:
     cdef dict _unsettled
     cdef object over_prefetch, _close, _timer
 
-    @cython.locals(link=Link, address=bytes, body=bytes)
+    @cython.locals(client=Client, address=bytes, body=bytes)
     cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
-    @cython.locals(services=Services, queue=Queue)
+    @cython.locals(services=Services)
     cdef track(self, WireConsumer consumer, Entry entry)
     @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)
     cpdef ack(self, tag, bint multiple)

@@ -5,20 +5,24 @@ from __future__ import annotations
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from amqpg.broker.events import ConsumerEvent, Kind
 from amqpg.broker.model.consumers import Consumer
+from amqpg.broker.model.events import ConsumerEvent, Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.timers import Timer
-from amqpg.broker.protocol.link import DELIVERY_BUFFER, Link
+from amqpg.broker.protocol.client import DELIVERY_BUFFER, Client
 from amqpg.codec import methods
 from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import encode_short_string, int64
+
+if TYPE_CHECKING:
+    from amqpg.broker.protocol.direct_reply import DirectReply
+    from amqpg.broker.protocol.transaction import Transaction
 
 _pack_start = struct.Struct(">BHI").pack
 _pack_tag = struct.Struct(">Q?").pack
@@ -28,12 +32,13 @@ _pack_next = struct.Struct(">BBHI").pack  # the end of one frame and the start o
 class WireConsumer(Consumer):
     """A consumer on a channel. One that is never registered stands for a `basic.get`."""
 
-    __slots__ = ("_deliveries", "held", "no_ack", "prefetch", "prefix")
+    __slots__ = ("_deliveries", "held", "no_ack", "prefetch", "prefix", "queue")
 
     def __init__(
         self, deliveries: Deliveries, queue: Queue, tag: str, no_ack: bool, exclusive: bool = False
     ) -> None:
-        Consumer.__init__(self, queue, tag, exclusive)
+        Consumer.__init__(self, tag, exclusive)
+        self.queue = queue
         self._deliveries = deliveries
         self.no_ack = no_ack
         #: How many unsettled deliveries it may hold (0 for any number), and holds.
@@ -43,16 +48,16 @@ class WireConsumer(Consumer):
 
     def has_room(self) -> bool:
         deliveries = self._deliveries
-        link = deliveries.link
-        if link.closing or 0 < self.prefetch <= self.held:
+        client = deliveries.client
+        if client.closing or 0 < self.prefetch <= self.held:
             return False
-        if link.transport.error is not None:  # its buffer never fills, and would swallow the queue
+        if client.transport.error is not None:  # a dead socket drops writes, so it never looks full
             return False
         if 0 < deliveries.shared_prefetch <= deliveries.held and not self.no_ack:
             deliveries.over_prefetch[self] = None
             return False
-        if link.transport.pending >= DELIVERY_BUFFER:
-            link.stalled[self] = None
+        if client.transport.pending >= DELIVERY_BUFFER:
+            client.stalled[self] = None
             return False
         return True
 
@@ -65,11 +70,17 @@ class WireConsumer(Consumer):
             deliveries.held += 1
         deliveries.track(self, entry)
 
+    def wake(self) -> None:
+        self.queue.wake(self)
+
     def on_queue_deleted(self) -> None:
         deliveries = self._deliveries
         deliveries.forget(self)
-        if "consumer_cancel_notify" in deliveries.link.capabilities and not deliveries.link.closing:
-            deliveries.link.send(deliveries.number, methods.BasicCancel(self.tag, no_wait=True))
+        if (
+            "consumer_cancel_notify" in deliveries.client.capabilities
+            and not deliveries.client.closing
+        ):
+            deliveries.client.send(deliveries.number, methods.BasicCancel(self.tag, no_wait=True))
 
 
 def deliver_prefix(consumer_tag: str) -> bytes:
@@ -84,8 +95,8 @@ def _counted_header(entry: Entry) -> bytes:
 
 
 class Deliveries:
-    def __init__(self, link: Link, number: int, close: Callable[[Refusal], None]) -> None:
-        self.link = link
+    def __init__(self, client: Client, number: int, close: Callable[[Refusal], None]) -> None:
+        self.client = client
         self.number = number
         self.consumers: dict[str, WireConsumer] = {}
         #: The limit that each new consumer gets; and the one that all share, with their total.
@@ -94,16 +105,16 @@ class Deliveries:
         self.held = 0
         #: Consumers that wait for room under the shared limit, longest waiting first.
         self.over_prefetch: OrderedDict[WireConsumer, None] = OrderedDict()
-        self.transaction: Any = None
-        self.direct_reply: Any = None
+        self.transaction: Transaction | None = None
+        self.direct_reply: DirectReply | None = None
 
         self._last_tag = 0
         self._unsettled: dict[int, Entry] = {}
         #: No unsettled tag is lower. It keeps a `multiple` ack from searching.
         self._lowest_tag = 1
         self._close = close
-        self._timeout = int((link.context.settings.consumer_timeout or 0) * 1000)
-        self._timer = Timer(link.services.timers, self._check_timeout)
+        self._timeout = int((client.context.settings.consumer_timeout or 0) * 1000)
+        self._timer = Timer(client.services.timers, self._check_timeout)
 
     # Consumers
 
@@ -120,19 +131,19 @@ class Deliveries:
     def forget(self, consumer: WireConsumer) -> None:
         del self.consumers[consumer.tag]
         self.over_prefetch.pop(consumer, None)
-        self.link.stalled.pop(consumer, None)
+        self.client.stalled.pop(consumer, None)
         self._report_consumer(Kind.CONSUMER_CANCELLED, consumer)
 
     def wake_all(self) -> None:
         self.over_prefetch.clear()
         for consumer in list(self.consumers.values()):
-            consumer.queue.wake(consumer)
+            consumer.wake()
 
     def release(self) -> None:
         self._timer.cancel()
         if self.direct_reply is not None:
             self.direct_reply.cancel()
-        if self.link.context.stopping:
+        if self.client.context.stopping:
             return
         # All leave before anything moves, or one of them would be handed another's messages.
         queues = [consumer.queue for consumer in self.consumers.values()]
@@ -148,38 +159,39 @@ class Deliveries:
     def write(self, prefix: bytes, message: Message, header: bytes, redelivered: bool) -> None:
         """Write a basic.deliver under the next tag."""
         self._last_tag += 1
-        link, number, address, body = self.link, self.number, message.address, message.body
+        client, number, address, body = self.client, self.number, message.address, message.body
         start = _pack_start(METHOD, number, len(prefix) + 9 + len(address))
         tag = _pack_tag(self._last_tag, redelivered)
-        if 0 < len(body) <= link.frame_max - OVERHEAD:
+        if 0 < len(body) <= client.frame_max - OVERHEAD:
             to_header = _pack_next(0xCE, HEADER, number, len(header))
             to_body = _pack_next(0xCE, BODY, number, len(body))
             parts = (start, prefix, tag, address, to_header, header, to_body, body, END)
-            link.transport.write(b"".join(parts))
+            client.transport.write(b"".join(parts))
         else:
             method = b"".join((start, prefix, tag, address, END))
-            link.transport.write_all([method, *content_parts(number, header, body, link.frame_max)])
+            client.transport.write_all(
+                [method, *content_parts(number, header, body, client.frame_max)]
+            )
 
     def answer_get(self, queue: Queue, entry: Entry, no_ack: bool) -> None:
         self._last_tag += 1
-        link, message = self.link, entry.message
+        client, message = self.client, entry.message
         header = _counted_header(entry) if queue.options.quorum else message.header
         get_ok = methods.BasicGetOk(
             self._last_tag, entry.redelivered, message.exchange, message.routing_key, queue.count
         )
-        link.send(self.number, get_ok)
-        link.reply(b"".join(content_parts(self.number, header, message.body, link.frame_max)))
+        client.send(self.number, get_ok)
+        client.reply(b"".join(content_parts(self.number, header, message.body, client.frame_max)))
         self.track(WireConsumer(self, queue, "", no_ack), entry)
 
     def track(self, consumer: WireConsumer, entry: Entry) -> None:
         """Note that the entry went out under the last tag."""
-        services = self.link.services
+        services = self.client.services
         services.delivered += 1
         if services.events.active:
             self._report(Kind.MESSAGE_DELIVERED, consumer.queue, entry, False)
         if consumer.no_ack:
-            queue = consumer.queue
-            queue.ack(entry)
+            consumer.queue.ack(entry)
             return
         entry.consumer = consumer
         self._unsettled[self._last_tag] = entry
@@ -189,7 +201,7 @@ class Deliveries:
 
     def _check_timeout(self) -> None:
         for entry in self._unsettled.values():  # the oldest only
-            if entry.delivered_at + self._timeout > self.link.services.timers.clock():
+            if entry.delivered_at + self._timeout > self.client.services.timers.clock():
                 self._timer.set_by(entry.delivered_at + self._timeout)
             else:
                 text = (
@@ -203,7 +215,7 @@ class Deliveries:
     # Settling
 
     def ack(self, tag: int, multiple: bool) -> None:
-        if multiple or self.transaction is not None or self.link.services.events.active:
+        if multiple or self.transaction is not None or self.client.services.events.active:
             self.settle(tag, multiple, Kind.MESSAGE_ACKED, False)
             return
         # What `settle` would do, without its collections.
@@ -213,7 +225,7 @@ class Deliveries:
         consumer = self._free(entry)
         queue = consumer.queue
         queue.ack(entry)
-        self.link.services.acked += 1
+        self.client.services.acked += 1
         if not consumer.in_line:
             queue.wake(consumer)
         if self.over_prefetch:
@@ -249,7 +261,7 @@ class Deliveries:
 
     def apply(self, entries: dict[int, Entry], kind: Kind | None, requeue: bool) -> None:
         """Ack, reject or requeue them all, and only then let deliveries go on."""
-        services = self.link.services
+        services = self.client.services
         consumers: dict[WireConsumer, None] = {}
         for entry in entries.values():
             consumer = self._free(entry)
@@ -266,10 +278,11 @@ class Deliveries:
                 queue.reject(entry)
         self._share_room()
         for consumer in consumers:
-            consumer.queue.wake(consumer)
+            consumer.wake()
 
     def _free(self, entry: Entry) -> WireConsumer:
-        consumer: WireConsumer = entry.consumer
+        consumer = entry.consumer
+        assert isinstance(consumer, WireConsumer)
         entry.consumer = None
         if consumer.held:  # a get is not counted
             consumer.held -= 1
@@ -278,26 +291,25 @@ class Deliveries:
 
     def _share_room(self) -> None:
         while self.over_prefetch and self.held < self.shared_prefetch:
-            consumer, _ = self.over_prefetch.popitem(last=False)
-            consumer.queue.wake(consumer)
+            self.over_prefetch.popitem(last=False)[0].wake()
 
     # Events
 
     def _report(self, kind: Kind, queue: Queue, entry: Entry, requeue: bool) -> None:
-        self.link.services.report(
+        self.client.services.report(
             kind,
             queue.spec.vhost,
             entry.message,
             queue=queue.spec.name,
-            connection=self.link.id,
+            connection=self.client.id,
             channel=self.number,
             requeue=requeue,
         )
 
     def _report_consumer(self, kind: Kind, consumer: WireConsumer) -> None:
         spec = consumer.queue.spec
-        identity = self.link.id, self.number, spec.vhost, spec.name, consumer.tag
-        self.link.services.events.emit(ConsumerEvent, kind, *identity)
+        identity = self.client.id, self.number, spec.vhost, spec.name, consumer.tag
+        self.client.services.events.emit(ConsumerEvent, kind, *identity)
 
 
 def _unknown(tag: int) -> Refusal:

@@ -6,9 +6,9 @@ import secrets
 
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import ACCEPTED, REFUSED
+from amqpg.broker.protocol.client import REPLY_BUFFER
 from amqpg.broker.protocol.deliveries import Deliveries, deliver_prefix
-from amqpg.broker.protocol.envelope import DIRECT_REPLY
-from amqpg.broker.protocol.link import REPLY_BUFFER
+from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.broker.protocol.publisher import Publisher
 
 
@@ -18,18 +18,18 @@ class DirectReply:
         self._publisher = publisher
         self._deliveries = deliveries
         self._prefix = deliver_prefix(tag)
-        publisher.reply_key = f"{DIRECT_REPLY}.{secrets.token_urlsafe(24)}"
-        deliveries.link.vhost.reply_targets[publisher.reply_key] = self._deliver
+        self._key = publisher.reply_key = f"{DIRECT_REPLY}.{secrets.token_urlsafe(24)}"
+        deliveries.client.vhost.reply_targets[self._key] = self._deliver
         deliveries.direct_reply = self
 
     def cancel(self) -> None:
-        del self._deliveries.link.vhost.reply_targets[self._publisher.reply_key]
+        del self._deliveries.client.vhost.reply_targets[self._key]
         self._publisher.reply_key = self._deliveries.direct_reply = None
 
     def _deliver(self, message: Message) -> int:
-        link = self._deliveries.link
+        client = self._deliveries.client
         # There is no queue to wait in, so a caller that has stopped reading gets no more.
-        if link.closing or link.transport.pending > REPLY_BUFFER:
+        if client.closing or client.transport.pending > REPLY_BUFFER:
             return REFUSED
         self._deliveries.write(self._prefix, message, message.header, False)
         return ACCEPTED

@@ -7,10 +7,10 @@ import platform
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from amqpg.broker.auth import Access, Login
-from amqpg.broker.events import ConnectionEvent, Kind
+from amqpg.broker.access.control import Access, Login
+from amqpg.broker.model.events import ConnectionEvent, Kind
 from amqpg.broker.model.refusal import Refusal
-from amqpg.broker.protocol.link import Interrupted, Link
+from amqpg.broker.protocol.client import Client, Interrupted
 from amqpg.codec import frames, methods
 from amqpg.codec.frames import FrameParser
 from amqpg.codec.method import Method, decode_method
@@ -42,12 +42,12 @@ class WrongProtocol(Exception):
 
 
 class Handshake:
-    def __init__(self, link: Link, parser: FrameParser, by_certificate: bool) -> None:
-        self._link = link
+    def __init__(self, client: Client, parser: FrameParser, by_certificate: bool) -> None:
+        self._client = client
         self._parser = parser
-        self._context = link.context
-        self._settings = link.context.settings
-        self._certificate = link.certificate()
+        self._context = client.context
+        self._settings = client.context.settings
+        self._certificate = client.certificate()
         self._mechanisms = ["PLAIN", "AMQPLAIN"]
         if by_certificate and self._certificate:
             self._mechanisms.append("EXTERNAL")
@@ -61,9 +61,9 @@ class Handshake:
     def _read_header(self) -> None:
         data = b""
         while len(data) < 8:
-            data += self._link.transport.read()
+            data += self._client.transport.read()
             if not any(header.startswith(data[:8]) for header in _HEADERS):
-                self._link.reply(frames.PROTOCOL_HEADER)
+                self._client.reply(frames.PROTOCOL_HEADER)
                 raise WrongProtocol(f"not an AMQP 0-9-1 header: {data[:8]!r}")
         self._parser.feed(data[8:])
 
@@ -71,7 +71,7 @@ class Handshake:
         parser = self._parser
         while True:
             while not parser.advance():
-                parser.feed(self._link.transport.read())
+                parser.feed(self._client.transport.read())
             self._check_still_open()
             if parser.kind == frames.HEARTBEAT:
                 continue
@@ -81,17 +81,17 @@ class Handshake:
             if isinstance(method, wanted):
                 return method
             if isinstance(method, methods.ConnectionClose):
-                self._link.send(0, methods.ConnectionCloseOk())
-                self._link.transport.flush()
+                self._client.send(0, methods.ConnectionCloseOk())
+                self._client.transport.flush()
                 raise ConnectionAbortedError("the client gave up the handshake")
             raise Refusal(Reply.COMMAND_INVALID, f"expected '{wanted.NAME}', got '{method.NAME}'")
 
     def _check_still_open(self) -> None:
-        if self._link.closing:
+        if self._client.closing:
             raise Interrupted
 
     def _log_in(self) -> None:
-        link = self._link
+        client = self._client
         properties = {
             "product": "amqpg",
             "version": __version__,
@@ -99,23 +99,23 @@ class Handshake:
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
         }
         offered = " ".join(self._mechanisms).encode()
-        link.send(0, methods.ConnectionStart(0, 9, properties, offered, b"en_US"))
+        client.send(0, methods.ConnectionStart(0, 9, properties, offered, b"en_US"))
         answer = self._expect(methods.ConnectionStartOk)
         if answer.mechanism not in self._mechanisms:
             text = f"unknown authentication mechanism '{answer.mechanism}'"
             raise Refusal(Reply.COMMAND_INVALID, text)
         about = answer.client_properties
-        link.name, link.product = _text(about, "connection_name"), _text(about, "product")
+        client.name, client.product = _text(about, "connection_name"), _text(about, "product")
         if isinstance(capabilities := about.get("capabilities"), dict):
-            link.capabilities = frozenset(name for name, on in capabilities.items() if on is True)
+            client.capabilities = frozenset(name for name, on in capabilities.items() if on is True)
         username, password = self._credentials(answer)
-        admitted = isinstance(username, str) and self._context.gate.admits(
-            Login(username, password, link.host, self._certificate)
+        admitted = isinstance(username, str) and self._context.access.admits(
+            Login(username, password, client.host, self._certificate)
         )
         self._check_still_open()
         if not admitted:
-            log.warning("refused the login of %r from %s", username, link.peer)
-            if "authentication_failure_close" not in link.capabilities:
+            log.warning("refused the login of %r from %s", username, client.peer)
+            if "authentication_failure_close" not in client.capabilities:
                 raise ConnectionAbortedError("the login was refused")  # as the protocol prescribes
             raise Refusal(
                 Reply.ACCESS_REFUSED,
@@ -123,7 +123,7 @@ class Handshake:
                 "For details see the broker logfile.",
                 fatal=True,
             )
-        link.user = username
+        client.user = username
 
     def _credentials(self, answer: methods.ConnectionStartOk) -> tuple[str | None, str | None]:
         """The user's name, or None if the response is malformed; and the password."""
@@ -138,36 +138,36 @@ class Handshake:
         return _text(dict(pair for name in subject for pair in name), "commonName"), None
 
     def _tune(self) -> None:
-        link, ours = self._link, self._settings
-        link.send(0, methods.ConnectionTune(ours.channel_max, ours.frame_max, ours.heartbeat))
+        client, ours = self._client, self._settings
+        client.send(0, methods.ConnectionTune(ours.channel_max, ours.frame_max, ours.heartbeat))
         theirs = self._expect(methods.ConnectionTuneOk)
         _check_range("frame_max", theirs.frame_max, frames.MIN_FRAME_MAX, ours.frame_max)
         _check_range("channel_max", theirs.channel_max, 1, ours.channel_max)
-        link.frame_max = self._parser.frame_max = theirs.frame_max
-        link.channel_max = theirs.channel_max
-        link.heartbeat = theirs.heartbeat
-        link.transport.start_heartbeats(theirs.heartbeat)
+        client.frame_max = self._parser.frame_max = theirs.frame_max
+        client.channel_max = theirs.channel_max
+        client.heartbeat = theirs.heartbeat
+        client.transport.start_heartbeats(theirs.heartbeat)
 
     def _open(self) -> None:
-        link, context = self._link, self._context
+        client, context = self._client, self._context
         name = self._expect(methods.ConnectionOpen).virtual_host
         if name not in context.vhosts:
             raise Refusal(Reply.NOT_ALLOWED, f"vhost {name} not found")
-        assert link.user is not None
-        allowed = context.gate.allows(Access(link.user, name, "connect", "vhost", name))
+        assert client.user is not None
+        allowed = context.access.allows(Access(client.user, name, "connect", "vhost", name))
         self._check_still_open()
         if not allowed:
-            text = f"access to vhost '{name}' refused for user '{link.user}'"
+            text = f"access to vhost '{name}' refused for user '{client.user}'"
             raise Refusal(Reply.NOT_ALLOWED, text)
         if context.opened >= self._settings.max_connections:
             text = f"connection limit ({self._settings.max_connections}) is reached"
             raise Refusal(Reply.NOT_ALLOWED, f"connection refused: {text}")
         context.opened += 1
-        link.vhost = context.vhosts[name]
-        link.opened = True
-        link.send(0, methods.ConnectionOpenOk())
-        identity = link.id, link.peer, link.user, name, link.name
-        link.services.events.emit(ConnectionEvent, Kind.CONNECTION_AUTHENTICATED, *identity)
+        client.vhost = context.vhosts[name]
+        client.opened = True
+        client.send(0, methods.ConnectionOpenOk())
+        identity = client.id, client.peer, client.user, name, client.name
+        client.services.events.emit(ConnectionEvent, Kind.CONNECTION_AUTHENTICATED, *identity)
 
 
 def _text(table: Mapping[str, Any], key: str) -> str | None:

@@ -5,8 +5,8 @@ from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.router cimport Route, Router
 from amqpg.broker.model.services cimport Services
 from amqpg.broker.protocol.confirms cimport Confirms
-from amqpg.broker.protocol.envelope cimport Envelope
-from amqpg.broker.protocol.link cimport Link
+from amqpg.broker.protocol.header_summary cimport HeaderSummary
+from amqpg.broker.protocol.client cimport Client
 from amqpg.codec.assembly cimport Assembly
 from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
@@ -21,21 +21,21 @@ cdef class Publisher:
     cdef readonly int expects
     cdef public Confirms confirms
     cdef public object transaction, reply_key
-    cdef Link _link
+    cdef Client _client
     cdef object _number, _permitted
     cdef Router _router
     cdef unsigned long long _max_size
     cdef bytes _method, _address
     cdef bint _mandatory
     cdef Route _route
-    cdef Envelope _envelope
+    cdef HeaderSummary _summary
     cdef Assembly _body
 
     @cython.locals(size=Py_ssize_t, end=Py_ssize_t)
     cpdef on_publish(self, bytes payload)
     cpdef on_header(self, bytes payload)
     cpdef on_body(self, FrameParser frame)
-    @cython.locals(route=Route, facts=Envelope, message=Message, queues=list, outcome=int)
+    @cython.locals(route=Route, summary=HeaderSummary, message=Message, queues=list, outcome=int)
     cdef _publish(self, bytes body)
     cdef Route _find_route(self)
     @cython.locals(services=Services, queue=Queue, outcome=int)

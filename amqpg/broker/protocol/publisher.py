@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from amqpg.broker.events import Kind
+from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import ACCEPTED, REFUSED, Queue
 from amqpg.broker.model.refusal import Refusal
-from amqpg.broker.model.router import Route, Router, routing_keys
+from amqpg.broker.model.router import Route, routing_keys
+from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.confirms import Confirms
-from amqpg.broker.protocol.envelope import DIRECT_REPLY, Envelope
-from amqpg.broker.protocol.link import Link
+from amqpg.broker.protocol.header_summary import DIRECT_REPLY, HeaderSummary
 from amqpg.codec import methods
 from amqpg.codec.assembly import Assembly
 from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser, encode_content
@@ -20,20 +21,23 @@ from amqpg.codec.replies import Reply
 from amqpg.codec.tables import short_string_end
 from amqpg.errors import DecodeError
 
+if TYPE_CHECKING:
+    from amqpg.broker.protocol.transaction import Transaction
+
 _NO_KEYS: list[str] = []
 _REPLY_PREFIX = DIRECT_REPLY.encode()
 
 
 class Publisher:
-    def __init__(self, link: Link, number: int) -> None:
-        self._link = link
+    def __init__(self, client: Client, number: int) -> None:
+        self._client = client
         self._number = number
-        self._router: Router = link.vhost.router
-        self._max_size: int = link.context.settings.max_message_size
+        self._router = client.vhost.router
+        self._max_size = client.context.settings.max_message_size
         #: The kind of frame that must come next.
         self.expects = METHOD
         self.confirms: Confirms | None = None
-        self.transaction: Any = None
+        self.transaction: Transaction | None = None
         #: The routing key that reaches this channel's direct reply-to consumer.
         self.reply_key: str | None = None
 
@@ -42,7 +46,7 @@ class Publisher:
         self._address = b""
         self._mandatory = False
         self._route: Route | None = None
-        self._envelope = Envelope(link.context.settings.max_table_depth)
+        self._summary = HeaderSummary(client.context.settings.max_table_depth)
         self._body = Assembly()
         #: The exchange that passed the checks last.
         self._permitted: object = None
@@ -68,14 +72,14 @@ class Publisher:
             self._address = payload[6:end]
             self._mandatory = payload[end] & 1 == 1
             self._route = None
-        if self._link.alarmed:
-            self._link.wait_out_alarm()
-        self._link.has_published = True
+        if self._client.alarmed:
+            self._client.wait_out_alarm()
+        self._client.has_published = True
         self.expects = HEADER
 
     def on_header(self, payload: bytes) -> None:
-        self._envelope.read(payload)
-        size = self._envelope.body_size
+        self._summary.read(payload)
+        size = self._summary.body_size
         if size > self._max_size:
             text = f"message size {size} is larger than configured max size {self._max_size}"
             raise Refusal(Reply.PRECONDITION_FAILED, text)
@@ -99,25 +103,31 @@ class Publisher:
         route = self._route
         if route is None or route.version != self._router.version:
             route = self._route = self._find_route()
-        facts = self._envelope
-        assert facts.header is not None
-        now = self._link.now
+        summary = self._summary
+        assert summary.header is not None
+        now = self._client.now
         message = Message(
-            route.address, facts.header, body, facts.persistent, facts.priority, facts.ttl, now
+            route.address,
+            summary.header,
+            body,
+            summary.persistent,
+            summary.priority,
+            summary.ttl,
+            now,
         )
-        if facts.user_id is not None:
-            self._check_user_id(facts.user_id)
+        if summary.user_id is not None:
+            self._check_user_id(summary.user_id)
         more_keys = _NO_KEYS
-        if facts.may_have_copies or facts.wants_direct_reply:
+        if summary.may_have_copies or summary.wants_direct_reply:
             more_keys = self._rewrite(message)
         queues = self._router.find(route, message, more_keys)
         if self.transaction is not None:
             self.transaction.publish(message, queues, self._mandatory)
             return
         if message.persistent and self.store_refuses(queues):
-            why = self._link.services.store.refusal
+            why = self._client.services.store.refusal
             self._report(Kind.MESSAGE_REFUSED, message, False, why)
-            if self.confirms is None:  # no nack can tell it, and it may go on to ack its input
+            if self.confirms is None:  # there is no nack to send, and silence would lose it
                 raise Refusal(Reply.PRECONDITION_FAILED, f"the message was not stored: {why}")
             outcome = REFUSED
         else:
@@ -130,16 +140,16 @@ class Publisher:
         if route is not None and route.exchange is self._permitted:
             return route
         name = self._address[1 : 1 + self._address[0]].decode("utf-8", "surrogateescape")
-        self._link.permit("write", "exchange", name)
-        exchange = self._link.vhost.exchange(name)
+        self._client.permit("write", "exchange", name)
+        exchange = self._client.vhost.exchange(name)
         if exchange.spec.internal:
             raise Refusal(Reply.ACCESS_REFUSED, f"cannot publish to internal {exchange}")
         self._permitted = exchange
         return self._find_route()
 
     def _check_user_id(self, user_id: bytes) -> None:
-        claimed, user = user_id.decode("utf-8", "surrogateescape"), str(self._link.user)
-        if claimed != user and not self._link.context.gate.may_impersonate(user):
+        claimed, user = user_id.decode("utf-8", "surrogateescape"), str(self._client.user)
+        if claimed != user and not self._client.context.access.may_impersonate(user):
             text = f"user_id property set to '{claimed}' but authenticated user was '{user}'"
             raise Refusal(Reply.PRECONDITION_FAILED, text)
 
@@ -159,13 +169,13 @@ class Publisher:
             keys += routing_keys(headers.get(name))
         if "BCC" in headers:
             message.blind_keys = headers.pop("BCC").data
-        if message.blind_keys or self._envelope.wants_direct_reply:
+        if message.blind_keys or self._summary.wants_direct_reply:
             message.header = encode_header(size, properties)
         return keys
 
     def enqueue(self, message: Message, queues: list[Queue], mandatory: bool) -> int:
         """Offer a message to its queues, and return what they made of it."""
-        services = self._link.services
+        services = self._client.services
         services.published += 1
         if not queues:
             return self._handle_unrouted(message, mandatory)
@@ -181,33 +191,39 @@ class Publisher:
 
     def store_refuses(self, queues: list[Queue]) -> bool:
         """Whether a persistent message for these queues must be refused now."""
-        if self._link.services.store.refusal is not None:
+        if self._client.services.store.refusal is not None:
             for queue in queues:
                 if queue.survives_restart:
                     return True
         return False
 
-    def _reply_target(self, message: Message) -> Any:
-        return None if message.exchange else self._link.vhost.reply_targets.get(message.routing_key)
+    def _reply_target(self, message: Message) -> Callable[[Message], int] | None:
+        return (
+            None if message.exchange else self._client.vhost.reply_targets.get(message.routing_key)
+        )
 
     def _handle_unrouted(self, message: Message, mandatory: bool) -> int:
-        link = self._link
+        client = self._client
         deliver_reply = self._reply_target(message)
         self._report(Kind.MESSAGE_PUBLISHED, message, deliver_reply is None, None)
-        outcome: int = ACCEPTED if deliver_reply is None else deliver_reply(message)
+        outcome = ACCEPTED if deliver_reply is None else deliver_reply(message)
         if mandatory:  # as in RabbitMQ, even a direct reply that was delivered
             exchange, key = message.exchange, message.routing_key
-            link.send(self._number, methods.BasicReturn(Reply.NO_ROUTE, "NO_ROUTE", exchange, key))
-            link.reply(encode_content(self._number, message.header, message.body, link.frame_max))
+            client.send(
+                self._number, methods.BasicReturn(Reply.NO_ROUTE, "NO_ROUTE", exchange, key)
+            )
+            client.reply(
+                encode_content(self._number, message.header, message.body, client.frame_max)
+            )
         return outcome
 
     def _report(self, kind: Kind, message: Message, unroutable: bool, reason: str | None) -> None:
-        link = self._link
-        link.services.report(
+        client = self._client
+        client.services.report(
             kind,
-            link.vhost.name,
+            client.vhost.name,
             message,
-            connection=link.id,
+            connection=client.id,
             channel=self._number,
             unroutable=unroutable,
             reason=reason,

@@ -44,7 +44,7 @@ def _select_confirms(channel: Channel, request: methods.ConfirmSelect) -> Method
     if publisher.transaction is not None:
         raise Refusal(Reply.PRECONDITION_FAILED, "cannot switch from tx to confirm mode")
     if publisher.confirms is None:
-        publisher.confirms = Confirms(channel.link, channel.number)
+        publisher.confirms = Confirms(channel.client, channel.number)
     return methods.ConfirmSelectOk()
 
 
@@ -53,7 +53,7 @@ def _select_transactions(channel: Channel, request: methods.TxSelect) -> Method:
     if publisher.confirms is not None:
         raise Refusal(Reply.PRECONDITION_FAILED, "cannot switch from confirm to tx mode")
     if publisher.transaction is None:
-        transaction = Transaction(channel.link, publisher, deliveries)
+        transaction = Transaction(channel.client, publisher, deliveries)
         publisher.transaction = deliveries.transaction = transaction
     return methods.TxSelectOk()
 
@@ -69,7 +69,7 @@ def _roll_back(channel: Channel, request: methods.TxRollback) -> Method:
 
 
 def _transaction(channel: Channel) -> Transaction:
-    transaction: Transaction | None = channel.publisher.transaction
+    transaction = channel.publisher.transaction
     if transaction is None:
         raise Refusal(Reply.PRECONDITION_FAILED, "channel is not transactional")
     return transaction

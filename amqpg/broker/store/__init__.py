@@ -1,19 +1,19 @@
 """The log on disk. docs/storage.md gives the format and the ordering argument.
 
-- disk, paging, spill: what the model calls: the store, and lanes that page
+- disk, paging, spill: what the model calls: the store, and subqueues that page
 - journal, commit: group commit on the hub
-- upkeep, compaction: reclaiming space
-- catalog, ledger: what the log says: definitions, and each lane's live messages
+- reclaimer, compaction: reclaiming space
+- catalog, log_state: what the log says: definitions, and each subqueue's live messages
 - index, ranges, segments: where those messages lie, and how full each file is
 - worker, writer, reader: the threads and their jobs
-- survey, recovery, salvage: reading a directory from the start
+- scan, recovery, fsck: reading a directory from the start
 - framing, records, messages, manifest: the format
 - directory: every system call
 """
 
 from amqpg.broker.store.disk import open_store
 from amqpg.broker.store.errors import StoreDamaged, StoreError, StoreLocked, StoreTooNew
-from amqpg.broker.store.salvage import Report, check, repair, stored_topology
+from amqpg.broker.store.fsck import Report, check, repair, stored_topology
 
 __all__ = [
     "Report",

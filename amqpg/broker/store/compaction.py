@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from amqpg.broker.store import framing, records
 from amqpg.broker.store.directory import Directory
-from amqpg.broker.store.ledger import Ledger
+from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.messages import describe_message
 from amqpg.broker.store.reader import damaged_message, read_stored
 from amqpg.broker.store.segments import Segment
@@ -24,16 +24,16 @@ class Compaction:
     addresses. It takes the first one's number too, so names still sort in the order of the log.
     """
 
-    def __init__(self, group: list[Segment], ledgers: Iterable[Ledger]) -> None:
+    def __init__(self, group: list[Segment], log_states: Iterable[LogState]) -> None:
         self.group = group
         self._start, self._stop = group[0].start, group[-1].start + group[-1].size
         self.output = Segment(
             framing.name_segment(framing.number_of(group[0].name)), self._start, 0
         )
         self._wanted = [
-            (ledger, slots)
-            for ledger in ledgers
-            if (slots := ledger.index.between(self._start, self._stop)).lengths
+            (log_state, slots)
+            for log_state in log_states
+            if (slots := log_state.index.between(self._start, self._stop)).lengths
         ]
         self._moved: dict[int, int] = {}
         #: How many persistent messages each queue has in the new file.
@@ -68,9 +68,9 @@ class Compaction:
         self.output.size = len(framing.FILE_HEADER) + len(header) + len(payload)
 
     def relocate(self) -> None:
-        """Point the lanes at the new file. What they settled meanwhile is in it, and dead."""
-        for ledger, _ in self._wanted:
-            ledger.index.relocate(self._start, self._stop, self._moved)
+        """Point the subqueues at the new file. What they settled meanwhile is in it, and dead."""
+        for log_state, _ in self._wanted:
+            log_state.index.relocate(self._start, self._stop, self._moved)
 
     def _by_segment(
         self, places: dict[int, int]
@@ -81,15 +81,15 @@ class Compaction:
             yield segment, ordered[low : bisect_left(ordered, (segment.start + segment.size, 0))]
 
     def _placements(self, persistent: dict[int, tuple[int, int]]) -> Iterator[bytes]:
-        for ledger, slots in self._wanted:
-            if not ledger.durable:
+        for log_state, slots in self._wanted:
+            if not log_state.durable:
                 continue
             kept = [at for at, address in enumerate(slots.addresses) if address in persistent]
-            self.copied[ledger.queue] += len(kept)
+            self.copied[log_state.queue] += len(kept)
             if kept:
                 yield records.encode_placement(
-                    ledger.queue,
-                    ledger.priority,
+                    log_state.queue,
+                    log_state.priority,
                     [slots.positions[at] for at in kept],
                     [persistent[slots.addresses[at]][0] for at in kept],
                     [slots.lengths[at] for at in kept],

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from amqpg.broker.model.lane import Lane
 from amqpg.broker.model.storage import (
     Backlog,
     BindingSpec,
@@ -14,14 +13,15 @@ from amqpg.broker.model.storage import (
     Store,
     Topology,
 )
+from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.store import records
 from amqpg.broker.store.directory import Directory, make_directory
 from amqpg.broker.store.errors import StoreError
 from amqpg.broker.store.journal import Journal
-from amqpg.broker.store.ledger import TRANSIENT, Ledger
-from amqpg.broker.store.paging import PagedLane
+from amqpg.broker.store.log_state import TRANSIENT, LogState
+from amqpg.broker.store.paging import PagedSubqueue
 from amqpg.broker.store.recovery import recover
-from amqpg.broker.store.survey import FoundLane, OnProgress, Survey
+from amqpg.broker.store.scan import FoundSubqueue, OnProgress, Scan
 from amqpg.net.hub import IOHub, let_others_run
 
 
@@ -47,7 +47,7 @@ def open_store(
         make_directory(directory)
         opened = Directory(directory)
         try:
-            return DiskStore(opened, Survey(opened, report), io, max_bytes, on_flush)
+            return DiskStore(opened, Scan(opened, report), io, max_bytes, on_flush)
         except BaseException:
             opened.close()
             raise
@@ -59,23 +59,23 @@ class DiskStore(Store):
     def __init__(
         self,
         directory: Directory,
-        survey: Survey,
+        scan: Scan,
         io: IOHub,
         max_bytes: int | None,
         on_flush: Callable[[int, float], None],
     ) -> None:
         super().__init__()
         self._directory = directory
-        self._catalog, segments = recover(directory, survey)
-        self._lanes: set[PagedLane] = set()
-        self._topology = survey.topology()
+        self._catalog, segments = recover(directory, scan)
+        self._subqueues: set[PagedSubqueue] = set()
+        self._topology = scan.topology()
         #: Exchanges and bindings, by their encoded form.
         self._ids: dict[tuple[int, bytes], int] = {}
         #: Recovered queues that the model has yet to open.
-        self._unopened: dict[tuple[str, str], tuple[int, dict[int, FoundLane]]] = {}
-        for identity, spec in survey.specs.items():
+        self._unopened: dict[tuple[str, str], tuple[int, dict[int, FoundSubqueue]]] = {}
+        for identity, spec in scan.specs.items():
             if isinstance(spec, QueueSpec):
-                self._unopened[spec.vhost, spec.name] = identity, survey.lanes.get(identity, {})
+                self._unopened[spec.vhost, spec.name] = identity, scan.subqueues.get(identity, {})
             else:
                 self._ids[records.encode_spec(spec)] = identity
         self._journal = Journal(self, io, directory, self._catalog, segments, max_bytes, on_flush)
@@ -84,7 +84,7 @@ class DiskStore(Store):
         return self._topology
 
     def open_queue(self, spec: QueueSpec, on_loaded: Callable[[], None]) -> Backlog:
-        found: dict[int, FoundLane] = {}
+        found: dict[int, FoundSubqueue] = {}
         if not spec.survives_restart:
             identity = TRANSIENT
         elif (spec.vhost, spec.name) in self._unopened:
@@ -93,17 +93,17 @@ class DiskStore(Store):
             identity = self._define(spec)
         return DiskBacklog(self, identity, found, on_loaded)
 
-    def open_lane(self, found: FoundLane, on_loaded: Callable[[], None]) -> PagedLane:
-        lane = PagedLane(self._journal, found.ledger, on_loaded, found.count, found.size)
-        self._catalog.ledgers.add(found.ledger)
-        self._lanes.add(lane)
-        return lane
+    def open_subqueue(self, found: FoundSubqueue, on_loaded: Callable[[], None]) -> PagedSubqueue:
+        subqueue = PagedSubqueue(self._journal, found.log_state, on_loaded, found.count, found.size)
+        self._catalog.log_states.add(found.log_state)
+        self._subqueues.add(subqueue)
+        return subqueue
 
-    def delete_queue(self, identity: int, lanes: list[PagedLane]) -> None:
-        for lane in lanes:
-            lane.delete()
-            self._catalog.ledgers.remove(lane.ledger)
-            self._lanes.remove(lane)
+    def delete_queue(self, identity: int, subqueues: list[PagedSubqueue]) -> None:
+        for subqueue in subqueues:
+            subqueue.delete()
+            self._catalog.log_states.remove(subqueue.log_state)
+            self._subqueues.remove(subqueue)
         if identity != TRANSIENT:
             self._delete(identity)
 
@@ -139,17 +139,17 @@ class DiskStore(Store):
         return {
             "bytes": journal.segments.size,
             "files": len(journal.segments.ordered) + len(journal.segments.replaced),
-            "paged_messages": sum(lane.on_disk_only() for lane in self._lanes),
+            "paged_messages": sum(subqueue.on_disk_only() for subqueue in self._subqueues),
             "commits": journal.commits,
-            "checkpoints": journal.upkeep.checkpoints,
-            "compactions": journal.upkeep.compactions,
+            "checkpoints": journal.reclaimer.checkpoints,
+            "compactions": journal.reclaimer.compactions,
         }
 
     def close(self) -> None:
         if self._journal.closing:
             return
-        for lane in self._lanes:
-            lane.note_stop()
+        for subqueue in self._subqueues:
+            subqueue.note_stop()
         self._journal.close()
         self._directory.close()
 
@@ -163,24 +163,26 @@ class DiskBacklog(Backlog):
         self,
         store: DiskStore,
         identity: int,
-        found: dict[int, FoundLane],
+        found: dict[int, FoundSubqueue],
         on_loaded: Callable[[], None],
     ) -> None:
         super().__init__()
         self._store = store
         self._identity = identity
         self._on_loaded = on_loaded
-        self._opened: list[PagedLane] = []
-        for lane in found.values():
-            self._open(lane)
+        self._opened: list[PagedSubqueue] = []
+        for subqueue in found.values():
+            self._open(subqueue)
 
-    def add_lane(self, priority: int) -> Lane:
-        return self._open(FoundLane(Ledger(self._identity, priority)))
+    def add_subqueue(self, priority: int) -> Subqueue:
+        return self._open(FoundSubqueue(LogState(self._identity, priority)))
 
-    def _open(self, found: FoundLane) -> PagedLane:
-        lane = self.lanes[found.ledger.priority] = self._store.open_lane(found, self._on_loaded)
-        self._opened.append(lane)
-        return lane
+    def _open(self, found: FoundSubqueue) -> PagedSubqueue:
+        subqueue = self.subqueues[found.log_state.priority] = self._store.open_subqueue(
+            found, self._on_loaded
+        )
+        self._opened.append(subqueue)
+        return subqueue
 
     def delete(self) -> None:
         self._store.delete_queue(self._identity, self._opened)

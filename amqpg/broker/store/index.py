@@ -1,4 +1,4 @@
-"""Where one lane's messages lie in the log, in 12 bytes each."""
+"""Where one subqueue's messages lie in the log, in 12 bytes each."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ cdef long long _REVIEW_BYTES
 
 @cython.final
 cdef class Journal:
-    cdef public object segments, reader, workers, upkeep
+    cdef public object segments, reader, workers, reclaimer
     cdef public long long resident, commits
     cdef public bint disk_is_low, changed, closing
     cdef public list paging
@@ -21,7 +21,7 @@ cdef class Journal:
     cdef long long _segment_size, _appended, _room, _writing_size
     cdef bint _due
 
-    cpdef touch(self, object lane)
+    cpdef touch(self, object subqueue)
     cpdef count(self, Message message, Py_ssize_t size, bint recorded)
     cpdef _soon(self)
     cdef Commit _gather(self)

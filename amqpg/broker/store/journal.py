@@ -21,15 +21,15 @@ from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreError
 from amqpg.broker.store.reader import Reader
+from amqpg.broker.store.reclaimer import Reclaimer
 from amqpg.broker.store.records import encode_stop
 from amqpg.broker.store.segments import Segments
-from amqpg.broker.store.upkeep import Upkeep
 from amqpg.broker.store.worker import Workers
 from amqpg.broker.store.writer import Writer
 from amqpg.net.hub import IOHub, Signal
 
 if TYPE_CHECKING:
-    from amqpg.broker.store.paging import PagedLane
+    from amqpg.broker.store.paging import PagedSubqueue
 
 log = logging.getLogger("amqpg.broker.store")
 
@@ -38,7 +38,7 @@ SEGMENT_SIZE = 16 << 20
 UNWRITTEN_LIMIT = 16 << 20
 #: Acks wait this long for a publish to share a sync with. Alone, they would delay its confirm.
 _LINGER_SECONDS = 0.05
-#: After this many bytes of transient messages, their lanes must decide whether to page.
+#: After this many bytes of transient messages, their subqueues must decide whether to page.
 _REVIEW_BYTES = 1 << 20
 MEASURE_SECONDS = 1.0
 _UNLIMITED = 1 << 62
@@ -57,16 +57,16 @@ class Journal:
     ) -> None:
         self.segments = segments
         self.reader = Reader(directory)
-        #: The memory that the fronts of all lanes take.
+        #: The memory that the fronts of all subqueues take.
         self.resident = 0
         #: The file system is nearly full, and what is left is kept for acks.
         self.disk_is_low = False
         #: A change since the last seal has to reach the disk.
         self.changed = False
-        #: The lanes to tell when the commit that is being written is on the disk.
-        self.paging: list[PagedLane] = []
-        #: The lanes that are waiting for a read.
-        self.loading: set[PagedLane] = set()
+        #: The subqueues to tell when the commit that is being written is on the disk.
+        self.paging: list[PagedSubqueue] = []
+        #: The subqueues that are waiting for a read.
+        self.loading: set[PagedSubqueue] = set()
         self.closing = False
         self.commits = 0
 
@@ -79,7 +79,7 @@ class Journal:
         self._segment_size = min(SEGMENT_SIZE, max(self._max_bytes // 8, 512))
         self._on_flush = on_flush
 
-        self._touched: list[PagedLane] = []
+        self._touched: list[PagedSubqueue] = []
         self._records: list[bytes] = []
         self._waiters: list[Callable[[bool], None]] = []
         self._last_message: Message | None = None
@@ -95,7 +95,7 @@ class Journal:
 
         self._writer = Writer(directory, segments.head.name)
         self.workers = Workers(io, self._fail, self._stalled)
-        self.upkeep = Upkeep(
+        self.reclaimer = Reclaimer(
             directory, catalog, segments, self._segment_size, self._writer, self.workers, self._soon
         )
         self._assess()
@@ -108,15 +108,15 @@ class Journal:
         self.changed = True
         self._soon()
 
-    def touch(self, lane: PagedLane) -> None:
-        """Have the next seal ask the lane for its changes."""
-        self._touched.append(lane)
+    def touch(self, subqueue: PagedSubqueue) -> None:
+        """Have the next seal ask the subqueue for its changes."""
+        self._touched.append(subqueue)
         if not self._linger.active and not self.closing:
             self._linger = self._loop.timer(_LINGER_SECONDS, ref=False)
             self._linger.start(self._soon)
 
     def count(self, message: Message, size: int, recorded: bool) -> None:
-        """A lane has taken a message."""
+        """A subqueue has taken a message."""
         if message is not self._last_message:  # fan-out writes it once
             self._last_message = message
             self._appended += size
@@ -163,7 +163,7 @@ class Journal:
             if commit.messages or commit.records:
                 self._write(commit)
             self._assess()
-            self.upkeep.consider(self._room < 0)
+            self.reclaimer.consider(self._room < 0)
         except BaseException as error:  # Ctrl-C, say. No commit may follow half of one.
             if self._writing is None:
                 self._waiters = waiters
@@ -178,11 +178,11 @@ class Journal:
         self._due = self.changed = False
         self._appended = 0
         self._last_message = None
-        for lane in touched:
+        for subqueue in touched:
             if self._store.failure:
-                lane.drop_changes()
+                subqueue.drop_changes()
             else:
-                lane.seal(commit)
+                subqueue.seal(commit)
         return commit
 
     def _write(self, commit: Commit) -> None:
@@ -255,7 +255,7 @@ class Journal:
         """The writer will try again, but nobody is kept waiting for that."""
         self._stall = f"the store cannot write: {error.strerror}"
         self._assess()
-        self._disappoint_waiters()
+        self._fail_waiters()
 
     def _fail(self, error: BaseException) -> None:
         if self._store.failure:
@@ -265,13 +265,13 @@ class Journal:
         report = partial(log.error, exc_info=None if known else error)
         self._io.spawn(report, "%s: %s; restart the broker", self._path, self._store.failure)
         self._assess()
-        self._disappoint_waiters()
+        self._fail_waiters()
         self._writing, self._writing_size, self._due = None, 0, False
         self._soon()
-        for lane in list(self.loading):
-            lane.notify()
+        for subqueue in list(self.loading):
+            subqueue.notify()
 
-    def _disappoint_waiters(self) -> None:
+    def _fail_waiters(self) -> None:
         waiters, self._waiters = self._waiters, []
         if self._writing is not None:
             waiters, self._writing.waiters = self._writing.waiters + waiters, []

@@ -31,7 +31,7 @@ class Files(NamedTuple):
 
 
 def encode(files: Files, state: Iterable[bytes]) -> bytes:
-    """`state` is the definitions and each lane's progress, as records."""
+    """`state` is the definitions and each subqueue's progress, as records."""
     sizes = {**files.sealed, files.head: 0}
     listing = b"".join(_FILE.pack(name.encode(), size) for name, size in sizes.items())
     return b"".join([framing.record(FILES, _NEXT_ID.pack(files.next_id) + listing), *state])

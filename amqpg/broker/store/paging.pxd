@@ -1,10 +1,10 @@
 cimport cython
 
-from amqpg.broker.model.lane cimport Lane
+from amqpg.broker.model.subqueue cimport Subqueue
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.store.commit cimport Commit
 from amqpg.broker.store.journal cimport Journal
-from amqpg.broker.store.ledger cimport Ledger
+from amqpg.broker.store.log_state cimport LogState
 from amqpg.broker.store.spill cimport Spill
 
 cdef Py_ssize_t _ENTRY_OVERHEAD, _STORED_OVERHEAD
@@ -12,9 +12,9 @@ cdef Py_ssize_t _ENTRY_OVERHEAD, _STORED_OVERHEAD
 cdef Py_ssize_t _cost(Message message) except -1
 
 
-cdef class PagedLane(Lane):
+cdef class PagedSubqueue(Subqueue):
     cdef public Journal journal
-    cdef public Ledger ledger
+    cdef public LogState log_state
     cdef public long long paged
     cdef object on_loaded, tail, load
     cdef Spill spill
@@ -38,7 +38,7 @@ cdef class PagedLane(Lane):
     cdef bint _awaits_spill(self, Spill spill) except -1
     @cython.locals(entry=Entry)
     cdef list _entries(self, object slots, list messages)
-    @cython.locals(ledger=Ledger, journal=Journal, entries=list)
+    @cython.locals(log_state=LogState, journal=Journal, entries=list)
     cpdef seal(self, Commit commit)
     cpdef drop_changes(self)
     cdef _report_memory(self)

@@ -1,10 +1,10 @@
-"""A lane that records its changes and keeps only its front in memory.
+"""A subqueue that records its changes and keeps only its front in memory.
 
 Its ready entries are, in order:
 
     returned | fresh | `paged` entries that are on disk only | tail
 
-New entries go to `fresh` while nothing lies behind it. At a seal, those that do not fit the lane's
+New entries go to `fresh` while nothing lies behind it. At a seal, those that do not fit its
 allowance move to `tail` and are written, and once they are on the disk the tail is let go. So a
 transient message that is taken promptly is never written, and no message is out of reach while the
 disk is slow or full.
@@ -21,23 +21,23 @@ from functools import partial
 from heapq import heappush
 from operator import attrgetter
 
-from amqpg.broker.model.lane import Lane
 from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
-from amqpg.broker.store.ledger import Ledger
+from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.spill import Spill
 
 #: About what the objects of one entry take, beyond the bytes of its message.
 _ENTRY_OVERHEAD = 400
 #: About what the log adds to them.
 _STORED_OVERHEAD = 80
-#: Each front may take LANE_MEMORY until all together take TOTAL_MEMORY. An idle lane stops at half
-#: of that, since it may keep what it has for ever.
-LANE_MEMORY = 4 << 20
+#: Each front may take SUBQUEUE_MEMORY until all together take TOTAL_MEMORY. An idle one stops at
+#: half of that, since it may keep what it has for ever.
+SUBQUEUE_MEMORY = 4 << 20
 TOTAL_MEMORY = 32 << 20
-#: A lane that is being consumed may always take this much.
+#: A subqueue that is being consumed may always take this much.
 BUSY_MEMORY = 32 << 10
 
 
@@ -45,10 +45,10 @@ def _cost(message: Message) -> int:
     return len(message.body) + len(message.header) + _ENTRY_OVERHEAD
 
 
-class PagedLane(Lane):
+class PagedSubqueue(Subqueue):
     __slots__ = (
         "journal",
-        "ledger",
+        "log_state",
         "on_loaded",
         "tail",
         "paged",
@@ -71,13 +71,18 @@ class PagedLane(Lane):
     )
 
     def __init__(
-        self, journal: Journal, ledger: Ledger, on_loaded: Callable[[], None], count: int, size: int
+        self,
+        journal: Journal,
+        log_state: LogState,
+        on_loaded: Callable[[], None],
+        count: int,
+        size: int,
     ) -> None:
         super().__init__()
         self.journal = journal
-        self.ledger = ledger
+        self.log_state = log_state
         self.on_loaded = on_loaded
-        self.next_position = ledger.placed_below
+        self.next_position = log_state.placed_below
         self.count = count
         self.size = size
 
@@ -91,7 +96,7 @@ class PagedLane(Lane):
         self.spill: Spill | None = None
         #: About the memory that `returned` has gained since the last spill.
         self.requeued = 0
-        #: How far to read ahead. It grows as the lane is consumed, so an idle one reads little.
+        #: How far to read ahead. It grows as the subqueue is consumed, so an idle one reads little.
         self.window = BUSY_MEMORY
         #: The memory that `fresh` takes, and how much of it the journal knows of.
         self.resident = 0
@@ -124,7 +129,7 @@ class PagedLane(Lane):
         else:
             self.fresh.append(entry)
             self.resident += cost
-        recorded = message.persistent and self.ledger.durable
+        recorded = message.persistent and self.log_state.durable
         if recorded:
             self.unplaced.append(entry)
         if not self.touched:
@@ -149,7 +154,7 @@ class PagedLane(Lane):
             return None
         if self.returned:
             self.requeued = max(0, self.requeued - _cost(self.returned[0][1].message))
-            return Lane.take(self)
+            return Subqueue.take(self)
         if self.fresh:
             entry = self.fresh.popleft()
             self.resident -= _cost(entry.message)
@@ -171,17 +176,17 @@ class PagedLane(Lane):
         return entry
 
     def put_back(self, entry: Entry) -> None:
-        Lane.put_back(self, entry)
+        Subqueue.put_back(self, entry)
         self.requeued += _cost(entry.message)
-        if self.requeued > LANE_MEMORY:
+        if self.requeued > SUBQUEUE_MEMORY:
             self._touch()
-        if entry.returns and entry.message.persistent and self.ledger.durable:
+        if entry.returns and entry.message.persistent and self.log_state.durable:
             self.returns[entry.position] = entry.returns
             self._progress()
 
     def forget(self, entry: Entry) -> None:
         self._settle(entry.position, entry.position + 1)
-        if not self.progressed and entry.message.persistent and self.ledger.durable:
+        if not self.progressed and entry.message.persistent and self.log_state.durable:
             self._progress()
 
     def purge(self) -> None:
@@ -190,15 +195,15 @@ class PagedLane(Lane):
             self._settle(position, position + 1)
         self._settle(self.cursor, self.next_position)
         self.cursor = self.next_position
-        if self.count and self.ledger.durable:
+        if self.count and self.log_state.durable:
             self._progress()
-        Lane.purge(self)
+        Subqueue.purge(self)
         self.tail.clear()
         self.paged = self.resident = self.requeued = 0
         self.load = self.spill = None
 
     def browse(self) -> list[Entry]:
-        entries = Lane.browse(self)
+        entries = Subqueue.browse(self)
         for position in self.spill.positions() if self.spill else []:
             entries += self._read_now(position, 1)
         entries.sort(key=attrgetter("position"))
@@ -239,7 +244,7 @@ class PagedLane(Lane):
     def _read(self, size: int) -> None:
         if self.load is None:
             count = min(self.paged, size // _ENTRY_OVERHEAD + 1)
-            self._submit(self.ledger.index.starting_at(self.load_from, count, size))
+            self._submit(self.log_state.index.starting_at(self.load_from, count, size))
 
     def _awaits_spill(self, spill: Spill) -> bool:
         if not spill.precedes(self.returned):
@@ -257,7 +262,7 @@ class PagedLane(Lane):
         journal.workers.reading.submit(job, partial(self._loaded, slots))
 
     def _read_now(self, position: int, count: int) -> list[Entry]:
-        slots = self.ledger.index.starting_at(position, count, LANE_MEMORY)
+        slots = self.log_state.index.starting_at(position, count, SUBQUEUE_MEMORY)
         parts = self.journal.segments.split(slots.addresses)
         return self._entries(slots, self.journal.reader.load(slots, parts))
 
@@ -285,9 +290,9 @@ class PagedLane(Lane):
         entries = []
         for position, message in zip(slots.positions, messages, strict=True):
             entry = Entry(message, self, position)
-            if position < self.ledger.delivered_below or position < self.cursor:
+            if position < self.log_state.delivered_below or position < self.cursor:
                 entry.redelivered = True
-                entry.returns = self.ledger.returns.get(position, 0)
+                entry.returns = self.log_state.returns.get(position, 0)
             entries.append(entry)
         return entries
 
@@ -299,13 +304,13 @@ class PagedLane(Lane):
 
     def seal(self, commit: Commit) -> None:
         """Put the changes since the last seal into the commit, and page out what does not fit."""
-        ledger, journal = self.ledger, self.journal
+        log_state, journal = self.log_state, self.journal
         if self.resident:
             self._shed(self._allowance(self.cursor != self.sealed_cursor))
         self.sealed_cursor = self.cursor
         self._report_memory()
         # The second bound keeps entries that cannot be spilled from being looked at too often.
-        if self.requeued > max(LANE_MEMORY, len(self.returned) * _ENTRY_OVERHEAD // 2):
+        if self.requeued > max(SUBQUEUE_MEMORY, len(self.returned) * _ENTRY_OVERHEAD // 2):
             self._spill_returned()
 
         entries = self.unplaced
@@ -315,16 +320,16 @@ class PagedLane(Lane):
             entries = [entry for entry in entries if entry.position < first] + list(self.tail)
             journal.paging.append(self)
         if entries:
-            ledger.place(entries, commit, journal.segments)
+            log_state.place(entries, commit, journal.segments)
 
-        # While the log has none of this lane's messages, the latest range can go on growing. That
+        # While the log has none of its messages, the latest range can go on growing. That
         # makes a seal nearly free for each of many queues whose consumers keep up.
-        if ledger.index.blocks or self.progressed:
+        if log_state.index.blocks or self.progressed:
             self._close_range()
         if self.settled:
-            ledger.settle(self.settled, journal.segments)
+            log_state.settle(self.settled, journal.segments)
         if self.progressed:
-            commit.records.append(ledger.progress(self.settled, self.returns))
+            commit.records.append(log_state.progress(self.settled, self.returns))
         self.drop_changes()
 
     def drop_changes(self) -> None:
@@ -338,19 +343,19 @@ class PagedLane(Lane):
         tail = self.tail
         if tail and not self.paged:
             self.load_from = tail[0].position
-        while tail and tail[0].position < self.ledger.placed_below:
+        while tail and tail[0].position < self.log_state.placed_below:
             tail.popleft()
             self.paged += 1
 
     def note_stop(self) -> None:
         """Record how far deliveries went, which only a clean stop can vouch for."""
-        if self.ledger.durable and self.cursor > self.ledger.delivered_below:
-            self.ledger.delivered_below = self.cursor
+        if self.log_state.durable and self.cursor > self.log_state.delivered_below:
+            self.log_state.delivered_below = self.cursor
             self._progress()
 
     def delete(self) -> None:
         self.purge()
-        self.ledger.settle([0, self.next_position], self.journal.segments)
+        self.log_state.settle([0, self.next_position], self.journal.segments)
         self.unplaced = []
         self.progressed = False
         self.on_loaded = _ignore
@@ -358,18 +363,18 @@ class PagedLane(Lane):
     def _allowance(self, busy: bool) -> int:
         others = self.journal.resident - self.reported
         if busy:
-            return LANE_MEMORY if others < TOTAL_MEMORY else BUSY_MEMORY
-        return LANE_MEMORY if 2 * others < TOTAL_MEMORY else 0
+            return SUBQUEUE_MEMORY if others < TOTAL_MEMORY else BUSY_MEMORY
+        return SUBQUEUE_MEMORY if 2 * others < TOTAL_MEMORY else 0
 
     def _shed(self, allowance: int) -> None:
-        fresh, placed_below = self.fresh, self.ledger.placed_below
+        fresh, placed_below = self.fresh, self.log_state.placed_below
         while self.resident > allowance and fresh[-1].position >= placed_below:
             self.resident -= _cost(fresh[-1].message)
             self.tail.appendleft(fresh.pop())
 
     def _spill_returned(self) -> None:
         """Call it before a seal places anything, when all that the index holds is on the disk."""
-        spill = self.spill or Spill(self.ledger)
+        spill = self.spill or Spill(self.log_state)
         self.returned = spill.absorb(self.returned)
         self.spill = spill or None
         self.requeued = 0

@@ -10,8 +10,8 @@ from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
 from amqpg.broker.store.framing import record
 from amqpg.codec.tables import decode_table, encode_short_string, encode_table
 
-PLACEMENT = 2  # these messages joined this lane
-PROGRESS = 3  # these positions of this lane are gone
+PLACEMENT = 2  # these messages joined this subqueue
+PROGRESS = 3  # these positions of this subqueue are gone
 EXCHANGE = 4
 QUEUE = 5
 BINDING = 6
@@ -23,7 +23,7 @@ Spec = ExchangeSpec | QueueSpec | BindingSpec
 
 _ID = struct.Struct("<Q")
 
-# Lanes
+# Subqueues
 
 _PLACEMENT = struct.Struct("<QBI")  # queue, priority, messages
 _PROGRESS = struct.Struct("<QBQII")  # queue, priority, delivered_below, bounds, returns

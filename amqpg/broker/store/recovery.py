@@ -1,4 +1,4 @@
-"""Bring a surveyed directory to where a new head can be written."""
+"""Bring a scanned directory to where a new head can be written."""
 
 from __future__ import annotations
 
@@ -8,46 +8,46 @@ import os
 from amqpg.broker.store import framing, manifest
 from amqpg.broker.store.catalog import Catalog
 from amqpg.broker.store.directory import Directory
+from amqpg.broker.store.scan import Cut, Scan
 from amqpg.broker.store.segments import Segment, Segments
-from amqpg.broker.store.survey import Cut, Survey
 
 log = logging.getLogger("amqpg.broker.store")
 
 
-def recover(directory: Directory, survey: Survey) -> tuple[Catalog, Segments]:
+def recover(directory: Directory, scan: Scan) -> tuple[Catalog, Segments]:
     """End with a checkpoint. A crash at any step leaves a directory that recovers the same."""
-    survey.refuse_damage()
-    if survey.cut:
-        _keep_aside(directory, survey.cut)
-    if survey.segments:
-        _secure_head(directory, survey)
+    scan.refuse_damage()
+    if scan.cut:
+        _keep_aside(directory, scan.cut)
+    if scan.segments:
+        _secure_head(directory, scan)
 
-    catalog = catalog_of(survey)
-    segments = Segments(survey.segments or [Segment(framing.name_segment(0), 0, 0)])
+    catalog = catalog_of(scan)
+    segments = Segments(scan.segments or [Segment(framing.name_segment(0), 0, 0)])
     dropped = segments.roll()
     head = segments.head.name
     manifest.install(directory, head, catalog.manifest(segments.ordered[:-1], head))
-    for name in survey.leftovers + [segment.name for segment in dropped]:
+    for name in scan.leftovers + [segment.name for segment in dropped]:
         directory.remove(name)
     return catalog, segments
 
 
-def catalog_of(survey: Survey) -> Catalog:
+def catalog_of(scan: Scan) -> Catalog:
     catalog = Catalog()
-    catalog.next_id = survey.next_id
-    for identity, spec in survey.specs.items():
+    catalog.next_id = scan.next_id
+    for identity, spec in scan.specs.items():
         catalog.define(identity, spec)
-    for lanes in survey.lanes.values():
-        for lane in lanes.values():
-            ledger = lane.ledger
+    for subqueues in scan.subqueues.values():
+        for subqueue in subqueues.values():
+            log_state = subqueue.log_state
             # New messages must not get a position that is already gone or delivered.
-            ledger.placed_below = max(
-                ledger.placed_below, ledger.delivered_below, *ledger.gone.bounds()[-1:]
+            log_state.placed_below = max(
+                log_state.placed_below, log_state.delivered_below, *log_state.gone.bounds()[-1:]
             )
-            if not survey.stopped_cleanly:
+            if not scan.stopped_cleanly:
                 # A delivery does not wait for the disk, so any message may have been delivered.
-                ledger.delivered_below = ledger.placed_below
-            catalog.ledgers.add(ledger)
+                log_state.delivered_below = log_state.placed_below
+            catalog.log_states.add(log_state)
     return catalog
 
 
@@ -65,13 +65,13 @@ def _keep_aside(directory: Directory, cut: Cut) -> None:
     )
 
 
-def _secure_head(directory: Directory, survey: Survey) -> None:
+def _secure_head(directory: Directory, scan: Scan) -> None:
     """Make sure that what we read is on the disk, and not only in the page cache."""
-    head = survey.segments[-1]
+    head = scan.segments[-1]
     with directory.opened(head.name, os.O_RDWR) as file:
-        if survey.cut:
-            file.truncate(survey.cut.offset)
-        if last := survey.last_commit:
+        if scan.cut:
+            file.truncate(scan.cut.offset)
+        if last := scan.last_commit:
             # If its sync failed, its pages count as clean, and only a new write makes them dirty.
             file.write(last.start, file.read(last.start, last.end - last.start))
         file.sync()

@@ -50,7 +50,7 @@ class Segments:
         self.dead = sum(segment.size for segment in ordered[:-1] if not segment.live)
 
     def split(self, addresses: Sequence[int]) -> list[tuple[Segment, int, int]]:
-        """Each segment that one lane's `addresses` touch, with the slice that lies in it."""
+        """Each segment that one subqueue's `addresses` touch, with the slice that lies in it."""
         parts = []
         low = 0
         while low < len(addresses):

@@ -1,14 +1,14 @@
 cimport cython
 
 from amqpg.broker.model.message cimport Entry
-from amqpg.broker.store.ledger cimport Ledger
+from amqpg.broker.store.log_state cimport LogState
 
 
 @cython.final
 cdef class Spill:
-    cdef Ledger _ledger
+    cdef LogState _log_state
     cdef object _negated
 
     cpdef bint precedes(self, list returned) except -1
-    @cython.locals(ledger=Ledger, entry=Entry, restorable=bint)
+    @cython.locals(log_state=LogState, entry=Entry, restorable=bint)
     cpdef list absorb(self, list returned)

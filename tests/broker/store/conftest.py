@@ -13,7 +13,7 @@ def path(tmp_path):
 def small(monkeypatch):
     """Sizes at which a few kilobytes are enough to page, checkpoint and compact."""
     monkeypatch.setattr(journal, "SEGMENT_SIZE", 2048)
-    monkeypatch.setattr(paging, "LANE_MEMORY", 2048)
+    monkeypatch.setattr(paging, "SUBQUEUE_MEMORY", 2048)
     monkeypatch.setattr(paging, "BUSY_MEMORY", 1024)
 
 

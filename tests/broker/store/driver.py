@@ -63,12 +63,12 @@ class Driver:
     def _on_loaded(self):
         self._loaded.set()
 
-    def lane(self, name="q", priority=0, **options):
+    def subqueue(self, name="q", priority=0, **options):
         if name not in self.queues:
             spec = QueueSpec("/", name, **options)
             self.queues[name] = self.store.open_queue(spec, self._on_loaded)
         backlog = self.queues[name]
-        return backlog.lanes.get(priority) or backlog.add_lane(priority)
+        return backlog.subqueues.get(priority) or backlog.add_subqueue(priority)
 
     def delete(self, name):
         self.queues.pop(name).delete()
@@ -83,24 +83,24 @@ class Driver:
     def publish(self, *bodies, queue="q", persistent=True):
         """One commit."""
         for body in bodies:
-            self.lane(queue).append(message(body, persistent))
+            self.subqueue(queue).append(message(body, persistent))
         return self.sync()
 
-    def take(self, lane):
-        assert lane.count
-        while (entry := lane.take()) is None:
+    def take(self, subqueue):
+        assert subqueue.count
+        while (entry := subqueue.take()) is None:
             self._loaded = Signal()
             assert self.store.failure is None
             assert self._loaded.wait(PATIENCE)
         return entry
 
     def drain(self, name="q"):
-        lane, bodies = self.lane(name), []
-        while lane.count:
-            entry = self.take(lane)
-            lane.forget(entry)
+        subqueue, bodies = self.subqueue(name), []
+        while subqueue.count:
+            entry = self.take(subqueue)
+            subqueue.forget(entry)
             bodies.append(entry.message.body)
         return bodies
 
     def bodies(self, name="q"):
-        return [entry.message.body for entry in self.lane(name).browse()]
+        return [entry.message.body for entry in self.subqueue(name).browse()]

@@ -17,13 +17,13 @@ def written(path):
             assert driver.sync()
             states[head.stat().st_size] = driver.bodies()
 
-        driver.lane()
+        driver.subqueue()
         commit()
         driver.publish(b"one")
         commit()
         driver.publish(b"two", b"")
         commit()
-        driver.lane().forget(driver.take(driver.lane()))
+        driver.subqueue().forget(driver.take(driver.subqueue()))
         commit()
     states[head.stat().st_size] = [b"two", b""]
     return head.name, states

@@ -44,7 +44,7 @@ def salvage(path):
     report = repair(path, write_files(path.with_name("repaired"), {}))
     with Driver(path.with_name("repaired")) as driver:
         state = recovered_state(driver)
-    counts = {name: sum(map(len, lanes.values())) for name, lanes in state[0].items()}
+    counts = {name: sum(map(len, subqueues.values())) for name, subqueues in state[0].items()}
     assert {queue.name: queue.messages for queue in report.queues} == counts
     return state
 
@@ -64,7 +64,7 @@ def test_a_flipped_bit_anywhere_before_the_last_commit_stops_the_start(path, who
             assert f"{path / name} is damaged at offset {damage.offset}:" in str(raised.value)
             if at % 3 == 0:
                 queues, _, _ = salvage(path)
-                kept = [body for lanes in queues.values() for body in lanes.get(0, [])]
+                kept = [body for subqueues in queues.values() for body in subqueues.get(0, [])]
                 assert kept == [body for body in BODIES if body in kept]
                 assert len(kept) >= (5 if name == "manifest" else 3)
                 assert files(path) == damaged
@@ -99,7 +99,7 @@ def test_an_outdated_manifest_stops_the_start_and_repair_keeps_the_newer_log(pat
 
 def test_a_missing_manifest_is_noticed_though_the_log_is_empty(path):
     with Driver(path) as driver:
-        driver.lane()
+        driver.subqueue()
     with Driver(path):  # the queue is now in the manifest alone
         crashed = files(path)
     (path / "manifest").unlink()
@@ -134,7 +134,7 @@ def test_repair_loses_only_the_message_that_was_hit(path, whole):
 def test_repair_keeps_the_original_when_its_dead_letter_was_hit(path):
     with Driver(path) as driver:
         driver.publish(b"original")
-        driver.lane().forget(driver.take(driver.lane()))
+        driver.subqueue().forget(driver.take(driver.subqueue()))
         driver.publish(b"letter", queue="dead")
     spoil(path, b"letter")
     assert salvage(path)[0] == {"q": {0: [b"original"]}, "dead": {}}
@@ -142,7 +142,7 @@ def test_repair_keeps_the_original_when_its_dead_letter_was_hit(path):
 
 def test_repair_finds_a_home_for_messages_whose_queue_was_hit(path):
     with Driver(path) as driver:
-        driver.lane("orders", 3).append(message(b"urgent", priority=3))
+        driver.subqueue("orders", 3).append(message(b"urgent", priority=3))
         driver.store.add_binding(BindingSpec("/", "amq.topic", "orders"))
         driver.sync()
     spoil(path, b"orders")
@@ -171,9 +171,16 @@ def test_repair_of_a_sound_directory_changes_nothing(small, path):
     assert salvage(path) == workload.history[-1]
 
     (path / "manifest").unlink()
-    salvaged = {b for lanes in salvage(path)[0].values() for lane in lanes.values() for b in lane}
+    salvaged = {
+        b
+        for subqueues in salvage(path)[0].values()
+        for subqueue in subqueues.values()
+        for b in subqueue
+    }
     alive = workload.history[-1][0].values()
-    assert salvaged >= {body for lanes in alive for lane in lanes.values() for body in lane}
+    assert salvaged >= {
+        body for subqueues in alive for subqueue in subqueues.values() for body in subqueue
+    }
 
 
 def test_repair_never_writes_among_other_files(path, whole):
@@ -185,9 +192,9 @@ def test_repair_never_writes_among_other_files(path, whole):
 def test_damage_met_while_running_fails_the_store_and_is_not_delivered(path, whole, eventually):
     with Driver(path) as driver:
         file = spoil(path, b"old-1")
-        assert driver.lane().peek() is None
+        assert driver.subqueue().peek() is None
         assert f"{file} is damaged at offset" in eventually(lambda: driver.store.failure)
-        assert driver.lane().peek() is None
+        assert driver.subqueue().peek() is None
         assert not driver.publish(b"more")
 
 
@@ -197,7 +204,7 @@ def test_compaction_does_not_give_damage_a_new_checksum(small, path):
         file = spoil(path, b"precious")
         while not driver.store.failure:
             assert driver.store.stats()["compactions"] == 0
-            driver.lane().append(message(bytes(500)))
+            driver.subqueue().append(message(bytes(500)))
             driver.drain()
             driver.sync()
     assert [damage.file for damage in check(path).damage] == [file.name]

@@ -12,7 +12,9 @@ from tests.broker.store.workload import Workload, recovered_state
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_lanes_keep_their_order_and_restarts_their_content(small, disk, path, monkeypatch, seed):
+def test_subqueues_keep_their_order_and_restarts_their_content(
+    small, disk, path, monkeypatch, seed
+):
     monkeypatch.setattr(index, "BLOCK_SIZE", 8)
     expected, delivered = ({}, set(), set()), set()
     compactions = paged = 0
@@ -20,7 +22,9 @@ def test_lanes_keep_their_order_and_restarts_their_content(small, disk, path, mo
         with Driver(path) as driver:
             assert recovered_state(driver) == expected
             for name, backlog in driver.queues.items():
-                for entry in (e for lane in backlog.lanes.values() for e in lane.browse()):
+                for entry in (
+                    e for subqueue in backlog.subqueues.values() for e in subqueue.browse()
+                ):
                     assert entry.redelivered == ((name, entry.message.body) in delivered)
             workload = Workload(driver, 10 * seed + life)
             for _ in range(150):

@@ -15,16 +15,16 @@ pytestmark = pytest.mark.usefixtures("small", "disk")
 BODIES = [b"%d" % number for number in range(300)]
 
 
-def in_memory(lane):
-    return sum(type(found) is Entry and found.lane is lane for found in gc.get_objects())
+def in_memory(subqueue):
+    return sum(type(found) is Entry and found.subqueue is subqueue for found in gc.get_objects())
 
 
 def give_back(driver, count):
-    lane = driver.lane()
-    for entry in [driver.take(lane) for _ in range(count)]:
+    subqueue = driver.subqueue()
+    for entry in [driver.take(subqueue) for _ in range(count)]:
         entry.redelivered = True
         entry.returns += entry.message.persistent
-        lane.put_back(entry)
+        subqueue.put_back(entry)
     driver.sync()
 
 
@@ -34,25 +34,25 @@ def test_requeued_messages_are_paged_out_and_come_back_first(path, persistent):
         driver.publish(*BODIES, persistent=persistent)
         give_back(driver, 200)
         give_back(driver, 100)
-        lane = driver.lane()
-        assert in_memory(lane) < 20
+        subqueue = driver.subqueue()
+        assert in_memory(subqueue) < 20
         assert driver.bodies() == BODIES
-        entries = [driver.take(lane) for _ in BODIES]
+        entries = [driver.take(subqueue) for _ in BODIES]
         assert [entry.message.body for entry in entries] == BODIES
         assert [entry.redelivered for entry in entries] == [True] * 200 + [False] * 100
         returns = [2] * 100 + [1] * 100 + [0] * 100 if persistent else [0] * 300
         assert [entry.returns for entry in entries] == returns
-        assert (lane.count, lane.size) == (0, 0)
+        assert (subqueue.count, subqueue.size) == (0, 0)
 
 
 def test_a_purge_takes_the_requeued_and_leaves_the_unacknowledged(path):
     with Driver(path) as driver:
         driver.publish(*BODIES)
-        lane = driver.lane()
-        driver.take(lane)
+        subqueue = driver.subqueue()
+        driver.take(subqueue)
         give_back(driver, 200)
-        assert lane.peek() is None  # so the purge overtakes a read
-        lane.purge()
+        assert subqueue.peek() is None  # so the purge overtakes a read
+        subqueue.purge()
         driver.publish(b"later")
         assert driver.drain() == [b"later"]
     with Driver(path) as driver:
@@ -63,23 +63,23 @@ def test_a_purge_takes_the_requeued_and_leaves_the_unacknowledged(path):
 def test_requeues_in_any_order_keep_the_order_of_the_queue(path, seed):
     chance = random.Random(seed)
     with Driver(path) as driver:
-        lane, ready, held = driver.lane(), [], []
+        subqueue, ready, held = driver.subqueue(), [], []
         for turn in range(60):
             for persistent in (True, False):
                 bodies = [b"%02d.%d.%d" % (turn, not persistent, number) for number in range(5)]
                 driver.publish(*bodies, persistent=persistent)
                 ready += bodies
             for _ in range(chance.randint(0, min(len(ready), 60))):
-                held.append(driver.take(lane))
+                held.append(driver.take(subqueue))
                 assert held[-1].message.body == ready.pop(0)
-            lane.peek()  # the next requeues may overtake a read
+            subqueue.peek()  # the next requeues may overtake a read
             chance.shuffle(held)
             for _ in range(chance.randint(0, len(held))):
                 entry = held.pop()
                 if chance.random() < 0.1:
-                    lane.forget(entry)
+                    subqueue.forget(entry)
                 else:
-                    lane.put_back(entry)
+                    subqueue.put_back(entry)
                     ready.append(entry.message.body)
             ready.sort()
         assert driver.drain() == ready

@@ -20,12 +20,12 @@ SEGMENT = 64 << 10
 @pytest.fixture
 def modest(monkeypatch):
     monkeypatch.setattr(journal, "SEGMENT_SIZE", SEGMENT)
-    monkeypatch.setattr(paging, "LANE_MEMORY", 64 << 10)
+    monkeypatch.setattr(paging, "SUBQUEUE_MEMORY", 64 << 10)
     monkeypatch.setattr(paging, "TOTAL_MEMORY", 256 << 10)
 
 
-def entries_in_memory(lanes):
-    return sum(type(found) is Entry and found.lane in lanes for found in gc.get_objects())
+def entries_in_memory(subqueues):
+    return sum(type(found) is Entry and found.subqueue in subqueues for found in gc.get_objects())
 
 
 def numbered(start, stop, size=0):
@@ -36,11 +36,11 @@ def numbered(start, stop, size=0):
 @pytest.mark.parametrize("durable", [True, False])
 def test_a_backlog_is_paged_out_and_comes_back_in_order(modest, path, persistent, durable):
     with Driver(path) as driver:
-        lane = driver.lane(durable=durable)
+        subqueue = driver.subqueue(durable=durable)
         for start in range(0, 5000, 500):
             driver.publish(*numbered(start, start + 500), persistent=persistent)
-        assert lane.count == 5000
-        assert entries_in_memory({lane}) < 200
+        assert subqueue.count == 5000
+        assert entries_in_memory({subqueue}) < 200
         assert driver.drain() == numbered(0, 5000)
 
 
@@ -59,56 +59,56 @@ def test_a_waiting_message_takes_about_twelve_bytes(path):
 
 def test_many_idle_queues_share_one_allowance(modest, path):
     with Driver(path) as driver:
-        lanes = {driver.lane(str(number)) for number in range(100)}
+        subqueues = {driver.subqueue(str(number)) for number in range(100)}
         for number in range(100):
             driver.publish(*numbered(0, 100), queue=str(number))
-        assert entries_in_memory(lanes) < 1000
+        assert entries_in_memory(subqueues) < 1000
     with Driver(path) as driver:
-        lanes = {driver.lane(str(number)) for number in range(100)}
-        for lane in lanes:
-            lane.peek()
-        driver.take(driver.lane("0"))
-        assert entries_in_memory(lanes) < 300
+        subqueues = {driver.subqueue(str(number)) for number in range(100)}
+        for subqueue in subqueues:
+            subqueue.peek()
+        driver.take(driver.subqueue("0"))
+        assert entries_in_memory(subqueues) < 300
 
 
 def test_a_consumer_that_keeps_up_is_served_from_memory(modest, path):
     with Driver(path) as driver:
         for number in range(10):  # these use up the allowance
             driver.publish(*numbered(0, 200), queue=str(number))
-        lane = driver.lane()
+        subqueue = driver.subqueue()
         driver.sync()
         driver.flushes.clear()
         for persistent in [False] * 20 + [True] * 20:
             assert persistent or not driver.flushes
             sent = message(bytes(100_000), persistent)
-            lane.append(sent)
-            entry = lane.take()
+            subqueue.append(sent)
+            entry = subqueue.take()
             assert entry.message is sent
             driver.sync()
-            lane.forget(entry)
+            subqueue.forget(entry)
 
 
 def test_idle_queues_leave_memory_for_a_consumer_that_lags_a_little(modest, path):
     with Driver(path) as driver:
         for number in range(10):
             driver.publish(*numbered(0, 200), queue=str(number))
-        lane = driver.lane()
+        subqueue = driver.subqueue()
         for body in numbered(0, 100):
-            lane.append(message(body, persistent=False))
-        lane.take()
+            subqueue.append(message(body, persistent=False))
+        subqueue.take()
         driver.sync()
-        assert all(lane.take() for _ in range(99))
+        assert all(subqueue.take() for _ in range(99))
 
 
 def test_a_large_message_in_many_queues_is_written_once_and_read_once(modest, path):
     with Driver(path) as driver:
         large = message(bytes(1 << 20))
         for number in range(50):
-            driver.lane(str(number)).append(large)
+            driver.subqueue(str(number)).append(large)
         driver.sync()
         assert disk_use(path) < 1.1 * len(large.body)
     with Driver(path) as driver:
-        entries = [driver.take(driver.lane(str(number))) for number in range(50)]
+        entries = [driver.take(driver.subqueue(str(number))) for number in range(50)]
         assert len({id(entry.message) for entry in entries}) == 1
         assert entries[0].message.body == large.body
 
@@ -129,7 +129,7 @@ def test_old_messages_do_not_pin_what_flows_past_them(modest, path, held_in, eve
         for number in range(150):  # one in every segment
             driver.publish(b"%d" % number, queue=name)
             if name == "q":
-                driver.take(driver.lane())
+                driver.take(driver.subqueue())
             driver.publish(*numbered(0, 16, 4096))
             driver.drain()
         driver.sync()
@@ -160,7 +160,7 @@ def test_traffic_goes_on_while_a_compaction_is_stuck(modest, disk, path):
 
 @pytest.mark.parametrize(
     "empty",
-    [Driver.drain, lambda driver: driver.lane().purge(), lambda driver: driver.delete("q")],
+    [Driver.drain, lambda driver: driver.subqueue().purge(), lambda driver: driver.delete("q")],
     ids=["drain", "purge", "delete"],
 )
 def test_space_comes_back_without_copying(modest, path, empty, eventually):
@@ -188,7 +188,7 @@ def test_acks_wait_for_company_and_are_then_written_unasked(path, eventually):
         for _ in range(3):
             started = time.monotonic()
             gevent.sleep(0.001)  # timers count from the loop's last look at the clock
-            driver.lane().forget(driver.take(driver.lane()))
+            driver.subqueue().forget(driver.take(driver.subqueue()))
             eventually(lambda: not driver.store.has_unsynced(), interval=0.001)
             waited = time.monotonic() - started
         assert waited >= 0.05

@@ -138,10 +138,10 @@ def test_a_slow_disk_holds_publishers_back(disk, path, monkeypatch):
     disk.watch(path)
     with Driver(path) as driver:
         with HeldSync(disk) as held:
-            driver.lane().append(message(bytes(2 << 20)))
+            driver.subqueue().append(message(bytes(2 << 20)))
             assert held.reached.wait(30)
             assert not driver.store.congested
-            driver.lane().append(message(bytes(2 << 20), persistent=False))
+            driver.subqueue().append(message(bytes(2 << 20), persistent=False))
             assert driver.store.congested
         assert driver.sync() and driver.sync()
         assert not driver.store.congested
@@ -232,7 +232,7 @@ def test_an_interrupted_seal_commits_nothing_more(path, monkeypatch):
 
     with Driver(path) as driver:
         driver.publish(b"original")
-        driver.lane().forget(driver.take(driver.lane()))
+        driver.subqueue().forget(driver.take(driver.subqueue()))
         monkeypatch.setattr(records, "encode_placement", interrupt)
         assert not driver.publish(b"its dead letter", queue="dead")
         monkeypatch.undo()

@@ -14,9 +14,9 @@ def recovered_state(driver):
     queues = {}
     for name, backlog in driver.queues.items():
         queues[name] = {}
-        for priority, lane in backlog.lanes.items():
-            bodies = [entry.message.body for entry in lane.browse()]
-            assert (lane.count, lane.size) == (len(bodies), sum(map(len, bodies)))
+        for priority, subqueue in backlog.subqueues.items():
+            bodies = [entry.message.body for entry in subqueue.browse()]
+            assert (subqueue.count, subqueue.size) == (len(bodies), sum(map(len, bodies)))
             if bodies:
                 queues[name][priority] = bodies
     return queues, {e.name for e in topology.exchanges}, {b.source for b in topology.bindings}
@@ -33,8 +33,8 @@ class Workload:
         self.exchanges = set(exchanges)
         #: By queue and priority: each live body, taken or not, and whether it is persistent.
         self.alive = {
-            name: {priority: dict.fromkeys(bodies, True) for priority, bodies in lanes.items()}
-            for name, lanes in queues.items()
+            name: {priority: dict.fromkeys(bodies, True) for priority, bodies in subqueues.items()}
+            for name, subqueues in queues.items()
         }
         self.taken = {}
         self.delivered = set()
@@ -44,10 +44,10 @@ class Workload:
         queues = {
             name: {
                 priority: bodies
-                for priority, lane in lanes.items()
-                if (bodies := [body for body, persistent in lane.items() if persistent])
+                for priority, subqueue in subqueues.items()
+                if (bodies := [body for body, persistent in subqueue.items() if persistent])
             }
-            for name, lanes in self.alive.items()
+            for name, subqueues in self.alive.items()
             if name != "transient"
         }
         return queues, set(self.exchanges), set(self.exchanges)
@@ -60,20 +60,20 @@ class Workload:
             action()
         self.history.append(self.state())
 
-    def _lane(self, name, priority):
-        lane = self.driver.lane(name, priority, durable=name != "transient")
-        return lane, self.alive.setdefault(name, {}).setdefault(priority, {})
+    def _subqueue(self, name, priority):
+        subqueue = self.driver.subqueue(name, priority, durable=name != "transient")
+        return subqueue, self.alive.setdefault(name, {}).setdefault(priority, {})
 
-    def _any_lane(self):
+    def _any_subqueue(self):
         name, priority = self.random.choice(QUEUES), self.random.choice([0, 0, 0, 3])
-        return name, *self._lane(name, priority)
+        return name, *self._subqueue(name, priority)
 
     def _append(self, names, persistent, priority):
         body = b"%d." % next(self._numbers) + bytes(self.random.choice([0, 30, 300]))
         new = message(body, persistent, priority)
         for name in names:
-            lane, alive = self._lane(name, priority)
-            assert lane.append(new) == (persistent and name != "transient")
+            subqueue, alive = self._subqueue(name, priority)
+            assert subqueue.append(new) == (persistent and name != "transient")
             alive[body] = persistent
 
     def publish(self):
@@ -85,11 +85,11 @@ class Workload:
         self._append(["idle"], True, 0)
 
     def take(self):
-        name, lane, alive = self._any_lane()
+        name, subqueue, alive = self._any_subqueue()
         ready = [body for body in alive if (name, body) not in self.taken]
-        assert (lane.count, lane.size) == (len(ready), sum(map(len, ready)))
-        front = lane.peek()
-        entry = lane.take()
+        assert (subqueue.count, subqueue.size) == (len(ready), sum(map(len, ready)))
+        front = subqueue.peek()
+        entry = subqueue.take()
         assert entry is front
         if entry is not None:
             assert entry.message.body == ready[0]
@@ -103,26 +103,26 @@ class Workload:
     def ack(self):
         if self.taken:
             entry, alive = self._pick()
-            entry.lane.forget(entry)
+            entry.subqueue.forget(entry)
             del alive[entry.message.body]
 
     def requeue(self):
         if self.taken:
             entry, _ = self._pick()
-            entry.lane.put_back(entry)
+            entry.subqueue.put_back(entry)
 
     def move(self):
         self.ack()
         self.publish()
 
     def purge(self):
-        name, lane, alive = self._any_lane()
-        lane.purge()
+        name, subqueue, alive = self._any_subqueue()
+        subqueue.purge()
         for body in [body for body in alive if (name, body) not in self.taken]:
             del alive[body]
 
     def delete(self):
-        name = self._any_lane()[0]
+        name = self._any_subqueue()[0]
         self.driver.delete(name)
         del self.alive[name]
         self.taken = {key: held for key, held in self.taken.items() if key[0] != name}

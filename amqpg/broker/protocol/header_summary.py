@@ -15,8 +15,8 @@ DIRECT_REPLY = "amq.rabbitmq.reply-to"
 _DIRECT_REPLY = DIRECT_REPLY.encode()
 
 
-class Envelope:
-    """The facts of the header read last."""
+class HeaderSummary:
+    """The fields that matter, of the header read last."""
 
     __slots__ = (
         "_max_depth",

@@ -5,7 +5,7 @@ from amqpg.net.transport cimport Transport
 
 
 @cython.final
-cdef class Link:
+cdef class Client:
     cdef readonly object context, id, host, peer
     cdef readonly Services services
     cdef readonly Transport transport

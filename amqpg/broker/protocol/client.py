@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import gevent
 from gevent.event import Event
 
-from amqpg.broker.auth import Access
+from amqpg.broker.access.control import Access, Action, Resource
 from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.protocol.context import Context
 from amqpg.codec import methods
 from amqpg.codec.method import Method
@@ -33,8 +34,16 @@ class Interrupted(Exception):
     """The connection or the channel began to close while a request was waiting."""
 
 
-class Link:
-    def __init__(self, context: Context, transport: Transport, address: Any) -> None:
+class OwesConfirms(Protocol):
+    def end_batch(self) -> None: ...
+
+
+class Stalled(Protocol):
+    def wake(self) -> None: ...
+
+
+class Client:
+    def __init__(self, context: Context, transport: Transport, address: tuple[str, int]) -> None:
         self.context = context
         self.services = context.services
         self.transport = transport
@@ -51,7 +60,7 @@ class Link:
         self.product: str | None = None
         self.capabilities: frozenset[str] = frozenset()
         self.frame_max = self.channel_max = self.heartbeat = 0
-        self.vhost: Any = None
+        self.vhost: VirtualHost  # only once `opened`
         self.opened = False
 
         self.closing = False
@@ -63,9 +72,9 @@ class Link:
         #: Whether those frames have held a publish.
         self.has_published = False
         #: The `Confirms` of the channels that have published since the last `end_batch`.
-        self.owed_confirms: list[Any] = []
+        self.owed_confirms: list[OwesConfirms] = []
         #: Consumers that found the write buffer full, longest waiting first.
-        self.stalled: OrderedDict[Any, None] = OrderedDict()
+        self.stalled: OrderedDict[Stalled, None] = OrderedDict()
         #: Bytes of answers since the write buffer was last empty.
         self.replies = 0
         #: Bytes that this connection's transactions hold.
@@ -98,8 +107,7 @@ class Link:
         self.replies = 0
         # One at a time from the front, so that a busy queue cannot keep the others waiting.
         while self.stalled and self.transport.pending < DELIVERY_BUFFER:
-            consumer, _ = self.stalled.popitem(last=False)
-            consumer.queue.wake(consumer)
+            self.stalled.popitem(last=False)[0].wake()
         self.wake()
 
     # Waiting, in the connection's own greenlet. It reads nothing meanwhile.
@@ -179,7 +187,7 @@ class Link:
         if tell:
             self.send(0, methods.ConnectionUnblocked())
 
-    def permit(self, action: Any, kind: Any, name: str) -> None:
+    def permit(self, action: Action, kind: Resource, name: str) -> None:
         """Refuse what the user may not do. It may yield, so ask before looking into the model."""
         if kind == "exchange" and not name:
             name = "amq.default"
@@ -188,7 +196,7 @@ class Link:
         if access in self._permits:
             return
         self.end_batch()
-        allowed = self.context.gate.allows(access)
+        allowed = self.context.access.allows(access)
         if self.closing:
             raise Interrupted
         if not allowed:

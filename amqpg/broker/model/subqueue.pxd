@@ -3,7 +3,7 @@ cimport cython
 from amqpg.broker.model.message cimport Entry, Message
 
 
-cdef class Lane:
+cdef class Subqueue:
     cdef public object fresh
     cdef public list returned
     cdef public long long next_position, count, size

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import hmac
 import ipaddress
 import logging
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from amqpg.errors import BrokerError
+from amqpg.broker.access.users import User
 from amqpg.net.hub import Signal, spawn_worker
 
 log = logging.getLogger("amqpg.broker")
 
-_SALT_SIZE = 4
+Action = Literal["connect", "configure", "write", "read"]
+Resource = Literal["vhost", "exchange", "queue"]
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,8 @@ class Access:
 
     username: str
     vhost: str
-    action: Literal["connect", "configure", "write", "read"]
-    kind: Literal["vhost", "exchange", "queue"]
+    action: Action
+    kind: Resource
     name: str
 
 
@@ -49,66 +46,8 @@ Authenticator = Callable[[Login], bool]
 Authorizer = Callable[[Access], bool]
 
 
-@dataclass(frozen=True)
-class Permissions:
-    """Regular expressions, searched for in a name. An empty or omitted one allows nothing."""
-
-    configure: str = ""
-    write: str = ""
-    read: str = ""
-
-    def __post_init__(self) -> None:
-        for action, pattern in vars(self).items():
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise BrokerError(f"the {action} pattern {pattern!r} is invalid: {error}") from None
-
-    def allow(self, action: str, name: str) -> bool:
-        pattern = getattr(self, action)
-        return bool(pattern and re.search(pattern, name))
-
-
-@dataclass(frozen=True)
-class User:
-    """Give a password, or its hash in RabbitMQ's format. With neither, no password logs in."""
-
-    name: str
-    password: InitVar[str | None] = None
-    _: KW_ONLY
-    password_hash: str = field(default="", repr=False)
-    algorithm: Literal["sha256", "sha512", "md5"] = "sha256"
-    #: By virtual host. None allows everything, everywhere.
-    permissions: Mapping[str, Permissions] | None = None
-    #: Only `impersonator` has an effect: it lifts the check of the `user_id` property.
-    tags: tuple[str, ...] = ()
-
-    def __post_init__(self, password: str | None) -> None:
-        if self.algorithm not in ("sha256", "sha512", "md5"):
-            raise BrokerError(f"user {self.name!r}: unknown hash algorithm {self.algorithm!r}")
-        if password:
-            salted = self._salted(os.urandom(_SALT_SIZE), password)
-            object.__setattr__(self, "password_hash", base64.b64encode(salted).decode())
-        try:
-            size = len(base64.b64decode(self.password_hash, validate=True))
-        except ValueError:
-            size = -1
-        if size not in (0, _SALT_SIZE + hashlib.new(self.algorithm).digest_size):
-            raise BrokerError(
-                f"user {self.name!r}: password_hash is not base64 of a salted {self.algorithm} hash"
-            )
-
-    def _salted(self, salt: bytes, password: str) -> bytes:
-        secret = password.encode("utf-8", "surrogateescape")
-        return salt + hashlib.new(self.algorithm, salt + secret).digest()
-
-    def has_password(self, password: str) -> bool:
-        known = base64.b64decode(self.password_hash)
-        return hmac.compare_digest(known, self._salted(known[:_SALT_SIZE], password))
-
-
-class Gate:
-    """Answers both questions, from the list of users or by asking the application."""
+class AccessControl:
+    """Decides on logins and access, from the list of users or by asking the application."""
 
     def __init__(
         self,

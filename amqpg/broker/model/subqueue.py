@@ -8,11 +8,11 @@ from heapq import heappop, heappush
 from amqpg.broker.model.message import Entry, Message
 
 
-class Lane:
+class Subqueue:
     """Entries in order of position, all in memory. The store's subclass records and pages them.
 
     Entries leave from the front only, so every entry that was put back lies before every fresh one.
-    A lane that pages may have `count > 0` while `peek` and `take` return None. It is then reading,
+    One that pages may have `count > 0` while `peek` and `take` return None. It is then reading,
     and calls its queue's `on_loaded` afterwards.
     """
 

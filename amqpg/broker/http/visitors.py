@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from amqpg.broker.auth import Access, Login, is_loopback
+from amqpg.broker.access.control import Access, Login, is_loopback
 from amqpg.broker.protocol.context import Context
 
 log = logging.getLogger("amqpg.broker")
@@ -21,13 +21,13 @@ _PROXY_HEADERS = ("HTTP_FORWARDED", "HTTP_X_FORWARDED_FOR", "HTTP_X_REAL_IP")
 Request = Mapping[str, Any]
 
 
-class TurnedAway(Exception):
+class HTTPError(Exception):
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
 
-class Door:
+class RequestGuard:
     def __init__(self, context: Context, host: str, names: Iterable[str], exposed: bool) -> None:
         self._context = context
         self._names = {name.lower() for name in ("localhost", host, *names)}
@@ -41,23 +41,23 @@ class Door:
         host = _host(request)
         if not host or not (host in self._names or _is_address(host)):
             reason = "unknown Host; to allow a name, give --status-name or status_names="
-            raise TurnedAway(HTTPStatus.MISDIRECTED_REQUEST, reason)
+            raise HTTPError(HTTPStatus.MISDIRECTED_REQUEST, reason)
 
     def visible_vhosts(self, request: Request) -> set[str]:
-        gate, vhosts = self._context.gate, list(self._context.vhosts)
+        access, vhosts = self._context.access, list(self._context.vhosts)
         local = _is_local(request)
         if local and not self._exposed:
             return set(vhosts)
         login = _login(request)
-        # Behind a proxy on this machine, the gate would take everyone's guest for a local one.
-        if login is None or (login.username == "guest" and not local) or not gate.admits(login):
+        # Behind a proxy on this machine, a remote guest would pass for a local one.
+        if login is None or (login.username == "guest" and not local) or not access.admits(login):
             if login is not None:
                 log.warning("refused the status login of %r from %s", login.username, login.host)
-            raise TurnedAway(HTTPStatus.UNAUTHORIZED, "log in as one of the broker's users")
+            raise HTTPError(HTTPStatus.UNAUTHORIZED, "log in as one of the broker's users")
         user = login.username
-        visible = {v for v in vhosts if gate.allows(Access(user, v, "connect", "vhost", v))}
+        visible = {v for v in vhosts if access.allows(Access(user, v, "connect", "vhost", v))}
         if not visible:
-            raise TurnedAway(HTTPStatus.FORBIDDEN, "this user may enter no virtual host")
+            raise HTTPError(HTTPStatus.FORBIDDEN, "this user may enter no virtual host")
         return visible
 
 

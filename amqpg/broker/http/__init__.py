@@ -7,6 +7,6 @@
 - page: the page, put together from page.html, page.css and page.js
 """
 
-from amqpg.broker.status.server import StatusServer
+from amqpg.broker.http.server import StatusServer
 
 __all__ = ["StatusServer"]

@@ -1,4 +1,4 @@
-"""Examine a stopped broker's data directory, and salvage a damaged one into a new directory."""
+"""Examine a stopped broker's data directory, and repair a damaged one into a new directory."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from amqpg.broker.store.directory import Directory, make_directory
 from amqpg.broker.store.errors import StoreError
 from amqpg.broker.store.records import encode_spec
 from amqpg.broker.store.recovery import catalog_of
+from amqpg.broker.store.scan import Cut, Damage, OnProgress, Scan
 from amqpg.broker.store.segments import Segment
-from amqpg.broker.store.survey import Cut, Damage, OnProgress, Survey
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +40,18 @@ class Report:
 
 def check(path: Path, on_progress: OnProgress | None = None) -> Report:
     """Verify every checksum, changing nothing."""
-    with _surveyed(path, on_progress) as (_, survey):
+    with _scanned(path, on_progress) as (_, scan):
         counts = Counter[int]()
-        for queue, lanes in survey.lanes.items():
-            counts[queue] = sum(lane.count for lane in lanes.values())
-        return _report(survey, counts)
+        for queue, subqueues in scan.subqueues.items():
+            counts[queue] = sum(subqueue.count for subqueue in subqueues.values())
+        return _report(scan, counts)
 
 
 def stored_topology(path: Path, on_progress: OnProgress | None = None) -> Topology:
     """The durable definitions that a broker would start with, changing nothing."""
-    with _surveyed(path, on_progress) as (_, survey):
-        survey.refuse_damage()
-        return survey.topology()
+    with _scanned(path, on_progress) as (_, scan):
+        scan.refuse_damage()
+        return scan.topology()
 
 
 def repair(path: Path, new_path: Path, on_progress: OnProgress | None = None) -> Report:
@@ -63,17 +63,17 @@ def repair(path: Path, new_path: Path, on_progress: OnProgress | None = None) ->
 
     if new_path.exists() and not (new_path.is_dir() and not any(new_path.iterdir())):
         raise StoreError(f"{new_path} is not an empty directory; give repair a new one")
-    with _surveyed(path, lambda done, total: report(0, done, total)) as (source, survey):
-        survey.stopped_cleanly &= not survey.damage
-        catalog = catalog_of(survey)
+    with _scanned(path, lambda done, total: report(0, done, total)) as (source, scan):
+        scan.stopped_cleanly &= not scan.damage
+        catalog = catalog_of(scan)
         make_directory(new_path)
         with closing(Directory(new_path)) as target:
             counts = Counter[int]()
             sealed: list[Segment] = []
-            done, total = 0, sum(segment.size for segment in survey.segments)
-            for segment in survey.segments:
+            done, total = 0, sum(segment.size for segment in scan.segments)
+            for segment in scan.segments:
                 if segment.live:
-                    compaction = Compaction([segment], catalog.ledgers)
+                    compaction = Compaction([segment], catalog.log_states)
                     compaction.output.name = framing.name_segment(len(sealed) + 1)
                     compaction.copy(source, target, skip_damaged=True)
                     sealed.append(compaction.output)
@@ -82,40 +82,40 @@ def repair(path: Path, new_path: Path, on_progress: OnProgress | None = None) ->
                 report(1, done, total)
             head = framing.name_segment(len(sealed) + 1)
             manifest.install(target, head, catalog.manifest(sealed, head))
-        return _report(survey, counts)
+        return _report(scan, counts)
 
 
 @contextmanager
-def _surveyed(path: Path, on_progress: OnProgress | None) -> Iterator[tuple[Directory, Survey]]:
+def _scanned(path: Path, on_progress: OnProgress | None) -> Iterator[tuple[Directory, Scan]]:
     try:
         with closing(Directory(path)) as directory:
-            survey = Survey(directory, on_progress)
-            if survey.is_new:
+            scan = Scan(directory, on_progress)
+            if scan.is_new:
                 raise StoreError(f"{path} is not a data directory: it has no manifest and no log")
-            if survey.damage:
-                _mend_topology(survey)
-            yield directory, survey
+            if scan.damage:
+                _mend_topology(scan)
+            yield directory, scan
     except OSError as error:
         raise StoreError(f"cannot work on {path}: {error}") from error
 
 
-def _mend_topology(survey: Survey) -> None:
+def _mend_topology(scan: Scan) -> None:
     """Make the definitions agree with each other, whichever records were lost."""
     # Of two with one name, the deletion of the earlier was lost.
     named: dict[tuple[type, str, str], int] = {}
-    for identity, spec in sorted(survey.specs.items()):
+    for identity, spec in sorted(scan.specs.items()):
         if not isinstance(spec, BindingSpec):
             earlier = named.get((type(spec), spec.vhost, spec.name))
             if earlier is not None:
-                del survey.specs[earlier]
-                survey.lanes.pop(earlier, None)
+                del scan.specs[earlier]
+                scan.subqueues.pop(earlier, None)
             named[type(spec), spec.vhost, spec.name] = identity
 
     def exists(kind: type, vhost: str, name: str) -> bool:
         return (kind, vhost, name) in named or (kind is ExchangeSpec and name.startswith("amq."))
 
     bound = set()
-    for identity, spec in list(survey.specs.items()):
+    for identity, spec in list(scan.specs.items()):
         if isinstance(spec, BindingSpec):
             destination = ExchangeSpec if spec.to_exchange else QueueSpec
             if (
@@ -123,23 +123,23 @@ def _mend_topology(survey: Survey) -> None:
                 or not exists(ExchangeSpec, spec.vhost, spec.source)
                 or not exists(destination, spec.vhost, spec.destination)
             ):
-                del survey.specs[identity]
+                del scan.specs[identity]
             bound.add(encode_spec(spec))
 
-    for queue in sorted(survey.lanes.keys() - survey.specs.keys()):
+    for queue in sorted(scan.subqueues.keys() - scan.specs.keys()):
         name = f"recovered.{queue}"
         while exists(QueueSpec, "/", name):
             name += ".again"
-        top = max(survey.lanes[queue])
-        survey.specs[queue] = QueueSpec("/", name, arguments={"x-max-priority": top} if top else {})
+        top = max(scan.subqueues[queue])
+        scan.specs[queue] = QueueSpec("/", name, arguments={"x-max-priority": top} if top else {})
 
 
-def _report(survey: Survey, counts: Counter[int]) -> Report:
-    specs = survey.specs
+def _report(scan: Scan, counts: Counter[int]) -> Report:
+    specs = scan.specs
     return Report(
-        damage=survey.damage,
-        cut=survey.cut,
-        stopped_cleanly=survey.stopped_cleanly,
+        damage=scan.damage,
+        cut=scan.cut,
+        stopped_cleanly=scan.stopped_cleanly,
         exchanges=sum(isinstance(spec, ExchangeSpec) for spec in specs.values()),
         bindings=sum(isinstance(spec, BindingSpec) for spec in specs.values()),
         queues=[

@@ -11,13 +11,13 @@ import gevent.ssl
 from gevent.pool import Pool
 from gevent.pywsgi import WSGIHandler, WSGIServer
 
-from amqpg.broker.auth import is_loopback
+from amqpg.broker.access.control import is_loopback
+from amqpg.broker.http.history import History
+from amqpg.broker.http.site import Site
+from amqpg.broker.http.visitors import RequestGuard
 from amqpg.broker.listener import listen
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
-from amqpg.broker.status.history import History
-from amqpg.broker.status.site import Site
-from amqpg.broker.status.visitors import Door
 from amqpg.broker.tls import BrokerTLS
 
 log = logging.getLogger("amqpg.broker")
@@ -60,9 +60,9 @@ class StatusServer:
         self._tls = tls.context(gevent.ssl.SSLContext) if tls and exposed else None
         self.scheme = "https" if self._tls else "http"
         self._history = History(node)
-        door = Door(node.context, host, names, exposed)
+        guard = RequestGuard(node.context, host, names, exposed)
         self._visits = Pool(_MOST_VISITS)
-        site = Site(node, notifier, door, self._history)
+        site = Site(node, notifier, guard, self._history)
         self._server = _Server(listener, site, spawn=self._visits, log=None)
         self._server.set_handle(self._serve)
         self._server.start()

@@ -1,6 +1,6 @@
 """Read a whole data directory, changing nothing. Recovery, `check` and `repair` all start here.
 
-The survey goes on past damage and lists it. What to do about it is for the caller to say.
+The scan goes on past damage and lists it. What to do about it is for the caller to say.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from amqpg.broker.store import framing, manifest, records
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreDamaged, StoreTooNew
 from amqpg.broker.store.framing import FILE_HEADER, Span
-from amqpg.broker.store.ledger import Ledger
+from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.segments import Segment, weigh
 
 OnProgress = Callable[[int, int], None]
@@ -36,18 +36,18 @@ class Cut:
 
 
 @dataclass(slots=True)
-class FoundLane:
-    ledger: Ledger
+class FoundSubqueue:
+    log_state: LogState
     count: int = 0
     size: int = 0
 
 
-class Survey:
+class Scan:
     def __init__(self, directory: Directory, on_progress: OnProgress | None = None) -> None:
         self.specs: dict[int, records.Spec] = {}
         self.next_id = 1
         #: By queue and priority. After damage, the queue's definition may be missing.
-        self.lanes: dict[int, dict[int, FoundLane]] = {}
+        self.subqueues: dict[int, dict[int, FoundSubqueue]] = {}
         self.segments: list[Segment] = []
         #: Segments that a crash left behind and the manifest does not name.
         self.leftovers: list[str] = []
@@ -164,8 +164,8 @@ class Survey:
     def _apply(self, kind: int, body: bytes) -> None:
         if kind == records.PROGRESS:
             progress = records.decode_progress(body)
-            if lane := self._lane(progress.queue, progress.priority):
-                lane.ledger.replay(progress)
+            if subqueue := self._subqueue(progress.queue, progress.priority):
+                subqueue.log_state.replay(progress)
         elif kind in (records.EXCHANGE, records.QUEUE, records.BINDING):
             identity, spec = records.decode_definition(kind, body)
             self.specs[identity] = spec
@@ -173,22 +173,22 @@ class Survey:
         elif kind == records.DELETION:
             identity = records.decode_id(body)
             self.specs.pop(identity, None)
-            self.lanes.pop(identity, None)
+            self.subqueues.pop(identity, None)
             self._deleted.add(identity)
         elif kind == records.STOP:
             self.stopped_cleanly = True
 
-    def _lane(self, queue: int, priority: int) -> FoundLane | None:
+    def _subqueue(self, queue: int, priority: int) -> FoundSubqueue | None:
         if queue not in self.specs and (queue < self._deleted_below or queue in self._deleted):
             return None
         self.next_id = max(self.next_id, queue + 1)
-        lanes = self.lanes.setdefault(queue, {})
-        if priority not in lanes:
-            lanes[priority] = FoundLane(Ledger(queue, priority))
-        return lanes[priority]
+        subqueues = self.subqueues.setdefault(queue, {})
+        if priority not in subqueues:
+            subqueues[priority] = FoundSubqueue(LogState(queue, priority))
+        return subqueues[priority]
 
     def _index(self, name: str, start: int, sealed_size: int | None) -> None:
-        """Verify one file, and add its live messages to their lanes."""
+        """Verify one file, and add its live messages to their subqueues."""
         data = self._read(name)
         segment = Segment(name, start, len(data))
         self.segments.append(segment)
@@ -221,22 +221,22 @@ class Survey:
         segment.size = offset
 
     def _place(self, placement: records.Placement, segment: Segment) -> None:
-        lane = self._lane(placement.queue, placement.priority)
-        if lane is None:
+        subqueue = self._subqueue(placement.queue, placement.priority)
+        if subqueue is None:
             return
-        ledger = lane.ledger
+        log_state = subqueue.log_state
         _, _, positions, offsets, lengths, body_sizes = placement
         # Only without a manifest can a position come twice: in a file and in its compacted copy.
-        first, stop, seen = positions[0], positions[-1] + 1, ledger.placed_below
-        ledger.placed_below = max(seen, stop)
-        if ledger.gone.covers(first, stop):
+        first, stop, seen = positions[0], positions[-1] + 1, log_state.placed_below
+        log_state.placed_below = max(seen, stop)
+        if log_state.gone.covers(first, stop):
             return
-        if first < seen or not ledger.gone.avoids(first, stop):
-            live = [at for at, p in enumerate(positions) if p >= seen and p not in ledger.gone]
+        if first < seen or not log_state.gone.avoids(first, stop):
+            live = [at for at, p in enumerate(positions) if p >= seen and p not in log_state.gone]
             positions, offsets, lengths, body_sizes = (
                 [column[at] for at in live] for column in (positions, offsets, lengths, body_sizes)
             )
-        ledger.index.extend(positions, [segment.start + offset for offset in offsets], lengths)
+        log_state.index.extend(positions, [segment.start + offset for offset in offsets], lengths)
         segment.live += weigh(lengths)
-        lane.count += len(positions)
-        lane.size += sum(body_sizes)
+        subqueue.count += len(positions)
+        subqueue.size += sum(body_sizes)

@@ -8,12 +8,12 @@ from http import HTTPStatus
 from typing import Any
 
 from amqpg.broker import definitions
+from amqpg.broker.http import metrics, page
+from amqpg.broker.http.history import History
+from amqpg.broker.http.visitors import HTTPError, Request, RequestGuard
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
 from amqpg.broker.stats import snapshot
-from amqpg.broker.status import metrics, page
-from amqpg.broker.status.history import History
-from amqpg.broker.status.visitors import Door, Request, TurnedAway
 from amqpg.errors import BrokerError
 
 _TEXT = "text/plain; charset=utf-8"
@@ -36,10 +36,12 @@ _Content = tuple[str, bytes]
 class Site:
     """A WSGI application."""
 
-    def __init__(self, node: Node, notifier: Notifier, door: Door, history: History) -> None:
+    def __init__(
+        self, node: Node, notifier: Notifier, guard: RequestGuard, history: History
+    ) -> None:
         self._node = node
         self._notifier = notifier
-        self._door = door
+        self._guard = guard
         self._paths: dict[str, Callable[[set[str]], _Content]] = {
             "/": lambda _: ("text/html; charset=utf-8", page.HTML),
             "/stats.json": lambda vhosts: _json(self._stats(vhosts)),
@@ -51,7 +53,7 @@ class Site:
     def __call__(self, request: Request, start_response: Callable[..., Any]) -> list[bytes]:
         try:
             status, (kind, body) = HTTPStatus.OK, self._answer(request)
-        except TurnedAway as refusal:
+        except HTTPError as refusal:
             status, kind = refusal.status, _TEXT
             body = f"{refusal}\n".encode(errors="backslashreplace")
         headers = [("Content-Type", kind), ("Content-Length", str(len(body))), *_HEADERS]
@@ -61,16 +63,16 @@ class Site:
         return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
 
     def _answer(self, request: Request) -> _Content:
-        self._door.check_host(request)
+        self._guard.check_host(request)
         if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
-            raise TurnedAway(HTTPStatus.METHOD_NOT_ALLOWED, "the status port is read-only")
+            raise HTTPError(HTTPStatus.METHOD_NOT_ALLOWED, "the status port is read-only")
         if request["PATH_INFO"] == "/healthz":  # probes have no login, and learn one bit
             if self._node.services.store.failure is not None:
-                raise TurnedAway(HTTPStatus.SERVICE_UNAVAILABLE, "failing")
+                raise HTTPError(HTTPStatus.SERVICE_UNAVAILABLE, "failing")
             return _TEXT, b"ok\n"
         if request["PATH_INFO"] not in self._paths:
-            raise TurnedAway(HTTPStatus.NOT_FOUND, f"try /healthz, {', '.join(self._paths)}")
-        return self._paths[request["PATH_INFO"]](self._door.visible_vhosts(request))
+            raise HTTPError(HTTPStatus.NOT_FOUND, f"try /healthz, {', '.join(self._paths)}")
+        return self._paths[request["PATH_INFO"]](self._guard.visible_vhosts(request))
 
     def _stats(self, vhosts: set[str]) -> dict[str, Any]:
         return snapshot(self._node, self._notifier, vhosts)
@@ -84,7 +86,7 @@ class Site:
         try:
             return _json(definitions.export(visible, users=()))  # no hash leaves by this port
         except BrokerError as error:
-            raise TurnedAway(HTTPStatus.CONFLICT, str(error)) from None
+            raise HTTPError(HTTPStatus.CONFLICT, str(error)) from None
 
 
 def _json(data: object) -> _Content:

@@ -1,4 +1,4 @@
-"""What the log says about one lane, as of the last sealed commit."""
+"""What the log says about one subqueue, as of the last sealed commit."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from amqpg.broker.store.segments import Segments
 TRANSIENT = 0
 
 
-class Ledger:
+class LogState:
     """A message is alive if a placement gave it a position, and that position is not gone."""
 
     __slots__ = (

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 
 def _read(name: str) -> str:
-    return files("amqpg.broker.status").joinpath(name).read_text(encoding="utf-8")
+    return files("amqpg.broker.http").joinpath(name).read_text(encoding="utf-8")
 
 
 def _allow(source: str) -> str:

@@ -8,7 +8,7 @@ from amqpg.broker.store.ranges cimport Ranges, merged
 
 
 @cython.final
-cdef class Ledger:
+cdef class LogState:
     cdef public object queue, priority
     cdef readonly Index index
     cdef readonly Ranges gone

@@ -4,7 +4,7 @@ from amqpg.codec.tables cimport check_table, short_string_end
 
 
 @cython.final
-cdef class Envelope:
+cdef class HeaderSummary:
     cdef int _max_depth
     cdef readonly bytes header, user_id
     cdef readonly unsigned long long body_size

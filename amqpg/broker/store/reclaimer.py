@@ -17,7 +17,7 @@ _SPARE_FILES = 16
 _SECONDS_AFTER_SHORTAGE = 1.0
 
 
-class Upkeep:
+class Reclaimer:
     def __init__(
         self,
         directory: Directory,
@@ -98,7 +98,7 @@ class Upkeep:
             return
         for segment in group:
             segment.pinned = True
-        compaction = Compaction(group, self._catalog.ledgers)
+        compaction = Compaction(group, self._catalog.log_states)
         self._compacting = True
         self._workers.compacting.submit(
             partial(self._copy, compaction), partial(self._compacted, compaction)
