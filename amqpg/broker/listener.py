@@ -12,6 +12,7 @@ from gevent import socket
 from gevent.server import StreamServer
 
 from amqpg.errors import BrokerError
+from amqpg.net.timer import LoopTimer
 
 log = logging.getLogger("amqpg.broker")
 
@@ -45,7 +46,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Listener(StreamServer):
     def __init__(self, host: str, port: int, serve: Callable[[Any, Any], None], spawn: Any) -> None:
         super().__init__(listen(host, port), serve, spawn=spawn)
-        self._pause = self.loop.timer(_PAUSE)
+        self._pause = LoopTimer(self.start_accepting)
         self._failing = False
 
     def do_read(self) -> Any:
@@ -56,12 +57,11 @@ class Listener(StreamServer):
                 log.error("cannot accept connections for now: %s", error)
             self._failing = True
             self.stop_accepting()
-            self._pause = self.loop.timer(_PAUSE)  # one that has fired would fire again at once
-            self._pause.start(self.start_accepting, update=True)
+            self._pause.start(_PAUSE)
             return None
         self._failing = False
         return accepted
 
     def close(self) -> None:
-        self._pause.stop()
+        self._pause.cancel()
         super().close()

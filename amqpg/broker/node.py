@@ -26,6 +26,7 @@ from amqpg.broker.store import open_store
 from amqpg.broker.tls import BrokerTLS
 from amqpg.codec.replies import Reply
 from amqpg.net.hub import IOHub
+from amqpg.net.timer import LoopTimer
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -40,16 +41,15 @@ class Node:
         # Freeing one large block teaches glibc to keep freed memory of that order. Otherwise each
         # large message is faulted in page by page, which costs more than all its copying.
         bytes(4 << 20)
-        self._loop: Any = io.hub.loop
         # Starting at wall time makes downtime count toward TTLs. From then on it is monotonic.
         self._epoch = time.time() - time.monotonic()
-        self._model_timer: Any = None
-        self._resource_timer = self._loop.timer(CHECK_INTERVAL, CHECK_INTERVAL)
         #: Every accepted socket, logged in or not, by its id.
         self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
         self._listeners: list[Listener] = []
         timers = Timers(self._clock, self._wake_at)
+        self._model_timer = LoopTimer(timers.run_due)
+        self._resource_timer = LoopTimer(lambda: self.resources.check())
         self.services = Services(Store(), timers, events, settings.max_queue_length)
         self.alarms = Alarms(events, self._on_alarm)
         self.context = Context(settings, access, self.services, self.alarms)
@@ -78,7 +78,7 @@ class Node:
             self.alarms, settings.memory_limit, directory, settings.disk_free_limit
         )
         self.resources.check()
-        self._resource_timer.start(self.resources.check)
+        self._resource_timer.start(CHECK_INTERVAL, repeat=True)
 
     def listen(self, port: int, tls: BrokerTLS | None = None) -> int:
         """Open a port, and return its number."""
@@ -124,8 +124,8 @@ class Node:
         self.context.stopping = True
         for listener in self._listeners:
             listener.close()
-        self._resource_timer.stop()
-        self._wake_at(0)
+        self._resource_timer.cancel()
+        self._model_timer.cancel()
 
     def _on_alarm(self) -> None:
         for connection in self.connections.values():
@@ -135,10 +135,5 @@ class Node:
         return int((self._epoch + time.monotonic()) * 1000)
 
     def _wake_at(self, deadline: int) -> None:
-        if self._model_timer is not None:
-            self._model_timer.stop()
-            self._model_timer.close()
-            self._model_timer = None
         if not self.context.stopping:
-            self._model_timer = self._loop.timer(max(0, deadline - self._clock()) / 1000)
-            self._model_timer.start(self.services.timers.run_due, update=True)
+            self._model_timer.start((deadline - self._clock()) / 1000)

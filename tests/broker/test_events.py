@@ -6,7 +6,8 @@ import pytest
 from gevent.event import Event as Gate
 from gevent.monkey import get_original
 
-from amqpg.broker import Kind, events
+from amqpg.broker import Kind
+from amqpg.broker.model import events
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 
 from amqpg.broker.node import Node
 from amqpg.broker.stats import COUNTS, broker_counts, summed, vhost_counts
+from amqpg.net.timer import LoopTimer
 
 INTERVAL = 2.0
 _SAMPLES = 301
@@ -18,9 +19,8 @@ class History:
         self._node = node
         #: When; the whole broker's counts; and each virtual host's.
         self._samples: deque[tuple[float, list[int], dict[str, list[int]]]] = deque(maxlen=_SAMPLES)
-        loop: Any = node.io.hub.loop
-        self._timer = loop.timer(INTERVAL, INTERVAL)
-        self._timer.start(self._sample)
+        self._timer = LoopTimer(self._sample)
+        self._timer.start(INTERVAL, repeat=True)
         self._sample()
 
     def _sample(self) -> None:
@@ -39,4 +39,4 @@ class History:
         return {"age": [round(now - when, 3) for when, _, _ in self._samples], **columns}
 
     def close(self) -> None:
-        self._timer.stop()
+        self._timer.cancel()

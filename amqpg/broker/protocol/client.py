@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
-import gevent
 from gevent.event import Event
 
 from amqpg.broker.access.control import Access, Action, Resource
@@ -17,6 +17,7 @@ from amqpg.broker.protocol.context import Context
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.codec.replies import Reply
+from amqpg.net.timer import LoopTimer
 from amqpg.net.transport import Transport
 
 #: Deliveries stop while this many bytes wait for the client to read them.
@@ -82,7 +83,7 @@ class Client:
 
         self._permits: set[Access] = set()
         self._changed: Event | None = None
-        self._deadline: Any = None
+        self._deadline: LoopTimer | None = None
 
     def certificate(self) -> Mapping[str, Any] | None:
         """The client's verified certificate, if it showed one."""
@@ -212,13 +213,12 @@ class Client:
 
     def abort_after(self, seconds: float, reason: str) -> None:
         self.cancel_abort()
-        self._deadline = gevent.get_hub().loop.timer(seconds)
-        self._deadline.start(self.abort, reason, update=True)
+        self._deadline = LoopTimer(partial(self.abort, reason))
+        self._deadline.start(seconds)
 
     def cancel_abort(self) -> None:
         if self._deadline is not None:
-            self._deadline.stop()
-            self._deadline.close()
+            self._deadline.cancel()
             self._deadline = None
 
     def abort(self, reason: str) -> None:

@@ -27,6 +27,7 @@ from amqpg.broker.store.segments import Segments
 from amqpg.broker.store.worker import Workers
 from amqpg.broker.store.writer import Writer
 from amqpg.net.hub import IOHub, Signal
+from amqpg.net.timer import LoopTimer
 
 if TYPE_CHECKING:
     from amqpg.broker.store.paging import PagedSubqueue
@@ -89,9 +90,8 @@ class Journal:
         self._writing: Commit | None = None
         self._writing_size = 0
         self._stall: str | None = None
-        # Each use takes a new timer. One that has expired would fire at once if started again.
-        self._linger: Any = self._loop.timer(0)
-        self._recheck: Any = self._loop.timer(0)
+        self._linger = LoopTimer(self._soon, ref=False)
+        self._recheck = LoopTimer(self._measure, ref=False)
 
         self._writer = Writer(directory, segments.head.name)
         self.workers = Workers(io, self._fail, self._stalled)
@@ -111,9 +111,8 @@ class Journal:
     def touch(self, subqueue: PagedSubqueue) -> None:
         """Have the next seal ask the subqueue for its changes."""
         self._touched.append(subqueue)
-        if not self._linger.active and not self.closing:
-            self._linger = self._loop.timer(_LINGER_SECONDS, ref=False)
-            self._linger.start(self._soon)
+        if not self._linger.is_pending and not self.closing:
+            self._linger.start(_LINGER_SECONDS)
 
     def count(self, message: Message, size: int, recorded: bool) -> None:
         """A subqueue has taken a message."""
@@ -220,10 +219,12 @@ class Journal:
         if self._room < 0 or self._stall or self._store.refusal:
             lack = self._lack_of_room() if self._room < 0 else None
             self._refuse(self._store.failure or self._stall or lack)
-        if self._store.refusal and not self._recheck.active and not self.closing:
-            self._recheck = self._loop.timer(MEASURE_SECONDS, ref=False)
-            self._recheck.start(self.workers.writing.submit, self._writer.measure, self._measured)
+        if self._store.refusal and not self._recheck.is_pending and not self.closing:
+            self._recheck.start(MEASURE_SECONDS)
         self._update_congestion()
+
+    def _measure(self) -> None:
+        self.workers.writing.submit(self._writer.measure, self._measured)
 
     def _measured(self, _: None) -> None:
         if self._writing is None:
@@ -294,5 +295,5 @@ class Journal:
 
     def abandon(self) -> None:
         self.closing = True
-        self._linger.stop()
-        self._recheck.stop()
+        self._linger.cancel()
+        self._recheck.cancel()
