@@ -12,9 +12,9 @@ import uuid
 import gevent
 import pytest
 
-from tests.support import waiting, workers
+from tests.support import databases, debian, waiting, workers
 from tests.support.proxy import Proxy
-from tests.support.rabbitmq import RabbitMQ
+from tests.support.rabbitmq import RELEASE, RabbitMQ, version
 
 # pytest-timeout raises in whichever greenlet is running. This carries it on to the test's.
 gevent.get_hub().SYSTEM_ERROR += (pytest.fail.Exception,)
@@ -24,6 +24,44 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     workers.use_native_locks()
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "rabbitmq(since=None): an interop test on RabbitMQ, of a version such as (4, 0) or later",
+    )
+
+
+def pytest_sessionstart():
+    """Install other Debian releases now, since that takes longer than a test may."""
+    debian.root(RELEASE)
+    if databases.USE_MYSQL:
+        debian.root("sid")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark the tests that talk to RabbitMQ, and leave out those that need a later one."""
+    for item in items:
+        if _talks_to_rabbitmq(item):
+            item.add_marker("rabbitmq")
+            item.add_marker("interop")
+    yield  # to -m and -k, so that the quick tests never ask for RabbitMQ's version
+    too_new = [item for item in items if _needs_later_rabbitmq(item)]
+    config.hook.pytest_deselected(items=too_new)
+    items[:] = [item for item in items if item not in too_new]
+
+
+def _talks_to_rabbitmq(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+    return "rabbitmq" in names or item.get_closest_marker("rabbitmq")
+
+
+def _needs_later_rabbitmq(item):
+    marks = item.iter_markers("rabbitmq")
+    return any(version() < mark.kwargs["since"] for mark in marks if "since" in mark.kwargs)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -64,6 +102,15 @@ def url(kind, request):
     if kind == "rabbitmq" and running and "server" not in request.fixturenames:
         return running
     return request.getfixturevalue("server").url
+
+
+@pytest.fixture
+def rabbitmq_version(kind):
+    """The version of the RabbitMQ behind `url`, such as (4, 0).
+
+    For our own broker it is (), which is false, and below every version.
+    """
+    return version() if kind == "rabbitmq" else ()
 
 
 @pytest.fixture

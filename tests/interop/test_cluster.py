@@ -8,7 +8,7 @@ import pytest
 import amqpg
 from tests.support.rabbitmq import cluster
 
-pytestmark = [pytest.mark.interop, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.rabbitmq, pytest.mark.timeout(400)]
 
 
 def test_no_confirmed_message_is_lost_when_the_node_in_use_is_killed(eventually):

@@ -32,7 +32,7 @@ def postgresql():
 
 @pytest.fixture(scope="session")
 def mariadb():
-    yield from _server("AMQPG_TEST_MARIADB", databases.MariaDB)
+    yield from _server("AMQPG_TEST_MARIADB", databases.MariaDBOrMySQL)
 
 
 def _server(variable, kind):

@@ -1,12 +1,15 @@
-"""Throwaway PostgreSQL and MariaDB servers that listen on loopback only.
+"""Throwaway PostgreSQL, MariaDB and MySQL servers that listen on loopback only.
 
-Both keep their stock settings for durability, and run in a time zone far from UTC.
-`python -m tests.support.databases` runs one of each until Ctrl-C, and prints the variables that
-spare each test run their start.
+All keep their stock settings for durability, and run in a time zone far from UTC.
+`python -m tests.support.databases` runs a pair until Ctrl-C, and prints the variables that spare
+each test run their start.
+
+With AMQPG_TEST_MYSQL=1, MySQL from Debian sid takes MariaDB's place in every test.
 """
 
 import contextlib
 import os
+import pwd
 import shutil
 import signal
 import subprocess
@@ -17,9 +20,11 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from tests.support import debian
 from tests.support.processes import ProcessGroup, reserved_port
 from tests.support.waiting import eventually
 
+USE_MYSQL = os.environ.get("AMQPG_TEST_MYSQL") == "1"
 START_TIMEOUT = 100.0
 
 
@@ -80,6 +85,34 @@ class MariaDB:
         self._cleanup.close()
 
 
+class MySQL:
+    """`with MySQL() as url:` gives root's SQLAlchemy URL. It offers TLS, with its own CA."""
+
+    def __enter__(self):
+        with contextlib.ExitStack() as cleanup:
+            place = _Place(cleanup, "nobody", release="sid")
+            server = [
+                *("/usr/sbin/mysqld", "--no-defaults", f"--datadir={place.data}"),
+                *(f"--tmpdir={place.directory}", "--secure-file-priv=NULL"),
+            ]
+            place.run(*server, "--initialize-insecure")
+            url = f"mysql+pymysql://root@127.0.0.1:{place.port}/mysql"
+            place.serve(
+                url,
+                *(*server, "--bind-address=127.0.0.1", f"--port={place.port}"),
+                *(f"--socket={place.directory}/socket", "--default-time-zone=-08:00"),
+                "--loose-mysqlx=OFF",  # a second protocol, which listens on every interface
+            )
+            self._cleanup = cleanup.pop_all()
+        return url
+
+    def __exit__(self, *exc_info):
+        self._cleanup.close()
+
+
+MariaDBOrMySQL = MySQL if USE_MYSQL else MariaDB
+
+
 @contextlib.contextmanager
 def fresh_database(server_url):
     """Yield the URL of a new, empty database on that server."""
@@ -96,18 +129,19 @@ def fresh_database(server_url):
 
 
 class _Place:
-    """A server's directory, port and user. Neither server runs as root."""
+    """A server's directory, port and user. No server runs as root."""
 
-    def __init__(self, cleanup, user):
+    def __init__(self, cleanup, user, release=None):
         self._cleanup = cleanup
         self.directory = Path(tempfile.mkdtemp(prefix=f"amqpg-{user}-"))
         cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
         self.data = self.directory / "data"
         self.port = cleanup.enter_context(reserved_port())
-        self._as_user = []
+        self._as_user = debian.inside(release)
         if os.geteuid() == 0:
-            shutil.chown(self.directory, user, user)
-            self._as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+            uid, gid = pwd.getpwnam(user)[2:4]
+            os.chown(self.directory, uid, gid)
+            self._as_user += ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"]
 
     def run(self, *command):
         done = subprocess.run(
@@ -146,7 +180,11 @@ def _shut_down_postgres(data):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with contextlib.suppress(KeyboardInterrupt), PostgreSQL() as postgresql, MariaDB() as mariadb:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        PostgreSQL() as postgresql,
+        MariaDBOrMySQL() as mariadb,
+    ):
         print(f"export AMQPG_TEST_POSTGRESQL={postgresql}")
         print(f"export AMQPG_TEST_MARIADB={mariadb}", flush=True)
         signal.pause()

@@ -2,10 +2,14 @@
 
 `python -m tests.support.rabbitmq` runs one until Ctrl-C. Put its URL in AMQPG_TEST_RABBITMQ to
 spare each test run the start.
+
+AMQPG_TEST_RABBITMQ_RELEASE names a Debian release to take RabbitMQ from, in place of this
+system: trixie has 4.0, and sid has 4.3.
 """
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -14,16 +18,30 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support import debian
 from tests.support.processes import ProcessGroup, is_listening, reserved_port
 from tests.support.waiting import eventually
 
 # Debian's wrappers in /usr/sbin insist on the system's user and directories; these do not.
 SCRIPTS = Path(os.environ.get("AMQPG_TEST_RABBITMQ_BIN", "/usr/lib/rabbitmq/bin"))
+RELEASE = os.environ.get("AMQPG_TEST_RABBITMQ_RELEASE") or None
 START_TIMEOUT = 100.0
 
 _LOOPBACK_ONLY = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 _NO_BUSY_WAIT = "+sbwt none +sbwtdcpu none +sbwtdio none"
 _SMALL_AND_UNPINNED = f"+P 65536 +stbt u {_NO_BUSY_WAIT}"
+
+
+def version(release=RELEASE):
+    """The version of the RabbitMQ that tests start, such as (4, 0)."""
+    script = debian.root(release) / SCRIPTS.relative_to("/") / "rabbitmq-server"
+    found = script.exists() and re.search(r"rabbitmq_server-(\d+)\.(\d+)", str(script.resolve()))
+    if not found:
+        raise FileNotFoundError(
+            f"no RabbitMQ in {script.parent}; install Debian's rabbitmq-server, or set "
+            "AMQPG_TEST_RABBITMQ_BIN to the scripts' directory in a rabbitmq_server-VERSION"
+        )
+    return int(found[1]), int(found[2])
 
 
 class RabbitMQ:
@@ -32,19 +50,19 @@ class RabbitMQ:
     `config` is more lines for rabbitmq.conf. `tls` is the paths of a CA certificate, a
     certificate and its key, and opens `tls_port`. `stock=True` leaves the virtual machine's flags
     as RabbitMQ ships them, for benchmarks. `beside` is a node whose epmd and cookie to share.
+    `release` is the Debian release to take it from. Files that it reads must be temporary ones.
     """
 
-    def __init__(self, *, config="", tls=None, plugins=(), stock=False, beside=None):
+    def __init__(
+        self, *, config="", tls=None, plugins=(), stock=False, beside=None, release=RELEASE
+    ):
+        self.version = version(release)
+        self._inside = debian.inside(release)
         self._config, self._tls, self._plugins = config, tls, plugins
         self._stock, self._beside = stock, beside
         self._server = None
 
     def __enter__(self):
-        if not (SCRIPTS / "rabbitmq-server").exists():
-            raise FileNotFoundError(
-                f"no rabbitmq-server in {SCRIPTS}; install Debian's rabbitmq-server, or set "
-                "AMQPG_TEST_RABBITMQ_BIN to the directory of RabbitMQ's scripts"
-            )
         with contextlib.ExitStack() as cleanup:
             self._prepare(cleanup)
             cleanup.callback(self.kill)
@@ -67,7 +85,8 @@ class RabbitMQ:
     def start(self):
         """Start the node, also after `kill()`: it keeps its ports and its data."""
         log = self.directory / "output.log"
-        self._server = ProcessGroup([SCRIPTS / "rabbitmq-server"], log=log, env=self._env)
+        command = [*self._inside, SCRIPTS / "rabbitmq-server"]
+        self._server = ProcessGroup(command, log=log, env=self._env)
         ports = [port for port in (self.port, self.tls_port) if port]
         with contextlib.suppress(AssertionError):
             eventually(
@@ -86,7 +105,7 @@ class RabbitMQ:
 
     def ctl(self, *arguments):
         """Run rabbitmqctl on this node and return its output."""
-        command = [SCRIPTS / "rabbitmqctl", "--quiet", *map(str, arguments)]
+        command = [*self._inside, SCRIPTS / "rabbitmqctl", "--quiet", *map(str, arguments)]
         done = subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=100)
         if done.returncode:
             raise RuntimeError(f"rabbitmqctl {arguments[0]} failed:\n{done.stdout}{done.stderr}")
@@ -117,7 +136,7 @@ class RabbitMQ:
 
     def _start_epmd(self, cleanup):
         port = cleanup.enter_context(reserved_port())
-        command = ["epmd", "-address", "127.0.0.1", "-port", port]
+        command = [*self._inside, "epmd", "-address", "127.0.0.1", "-port", port]
         cleanup.enter_context(ProcessGroup(command, log=self.directory / "epmd.log"))
         eventually(lambda: is_listening(port))
         return port
