@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from amqpg.client import declarations
-from amqpg.client.channel_state import Wiring
-from amqpg.client.connection_state import close_and_wait, process
+from amqpg.client.channel_state import ChannelState
+from amqpg.client.closing import Phase
+from amqpg.client.connection_state import ConnectionState, process
 from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
 from amqpg.client.consuming.copies import Original, copy_properties
 from amqpg.client.consuming.delivery import Delivery
@@ -31,12 +32,21 @@ if TYPE_CHECKING:
 
 _Table = Mapping[str, Any] | None
 _STREAM_PREFETCH = 40
+_DISCARDED = Phase.DISCARDED  # every publish looks at it, and an enum's attributes are slow
 
 
 class Channel:
     """Made by `Connection.channel`. A `timeout=` is in seconds; by default, the Connection's."""
 
-    __slots__ = ("connection", "_confirm", "_on_return", "_prefetch", "_wiring", "__weakref__")
+    __slots__ = (
+        "connection",
+        "_confirm",
+        "_on_return",
+        "_prefetch",
+        "_owner",
+        "_state",
+        "__weakref__",
+    )
 
     def __init__(
         self, connection: Connection, confirm: bool, on_return: Callable[[Returned], object] | None
@@ -45,7 +55,8 @@ class Channel:
         self._confirm = confirm
         self._on_return = on_return
         self._prefetch: int | None = None
-        self._wiring: Wiring | None = None
+        self._owner: ConnectionState
+        self._state: ChannelState | None = None
 
     # Publishing
 
@@ -63,7 +74,7 @@ class Channel:
     ) -> None:
         """Return once the broker has confirmed, or raise a `PublishError` or `NotFound`."""
         data = encode_body(body, json, persistent, properties)
-        publisher = self._wired().publisher
+        publisher = self._live().publisher
         publisher.publish(exchange, routing_key, data, properties, mandatory, timeout, True)
 
     def publish_nowait(
@@ -80,7 +91,7 @@ class Channel:
     ) -> Confirmation:
         """Buffer the message. This waits only for room, and raises `NotSent` if none comes."""
         data = encode_body(body, json, persistent, properties)
-        publisher = self._wired().publisher
+        publisher = self._live().publisher
         return publisher.publish(exchange, routing_key, data, properties, mandatory, timeout, False)
 
     def publish_copy(
@@ -99,7 +110,7 @@ class Channel:
         `drop_headers` are removed, and `headers` added.
         """
         properties = copy_properties(delivery, headers, drop_headers)
-        publisher, body = self._wired().copy_publisher, bytes(delivery.body)
+        publisher, body = self._live().copy_publisher, bytes(delivery.body)
         publisher.publish(exchange, routing_key, body, properties, True, timeout, True)
 
     def publish_copy_nowait(
@@ -113,21 +124,21 @@ class Channel:
         timeout: float | None = None,
     ) -> Confirmation:
         properties = copy_properties(delivery, headers, drop_headers)
-        publisher, body = self._wired().copy_publisher, bytes(delivery.body)
+        publisher, body = self._live().copy_publisher, bytes(delivery.body)
         return publisher.publish(exchange, routing_key, body, properties, True, timeout, False)
 
     def wait_for_confirms(self, timeout: float | None = None) -> None:
         """Wait for every publish so far, and raise a failure that nobody has looked at."""
-        wiring = self._wired()
-        deadline = monotonic() + wiring.sockets.settings.seconds(timeout)
-        wiring.sockets.run("waiting for confirms", timeout, wiring.flush)
-        wiring.outcomes.callbacks.catch_up(deadline)
-        if error := wiring.outcomes.take_unseen():
+        state = self._live()
+        deadline = monotonic() + state.context.services.settings.seconds(timeout)
+        state.context.services.run("waiting for confirms", timeout, state.await_confirms)
+        state.outcomes.callbacks.catch_up(deadline)
+        if error := state.outcomes.take_unseen():
             raise error
 
     def transaction(self, timeout: float | None = None) -> Transaction:
         """`with channel.transaction() as tx:` publishes all or nothing."""
-        return Transaction(self._wired(), timeout)
+        return Transaction(self._live().context, timeout)
 
     def call(
         self,
@@ -142,7 +153,7 @@ class Channel:
     ) -> Delivery:
         """Publish a request, which expires with `timeout`, and return its reply."""
         data = encode_body(body, json, persistent, properties)
-        return self._wired().caller.call(exchange, routing_key, data, properties, timeout)
+        return self._live().caller.call(exchange, routing_key, data, properties, timeout)
 
     # Consuming
 
@@ -166,7 +177,7 @@ class Channel:
         """
         methods.BasicConsume(queue=name_of(queue)).encode()
         consumer = Consumer(
-            self._wired(),
+            self._live().context,
             queue,
             handler,
             concurrency=concurrency,
@@ -203,11 +214,11 @@ class Channel:
             "arguments": freeze(arguments),
         }
         idle = FOREVER if idle_timeout is None else check_seconds(idle_timeout, "idle_timeout")
-        return stream(self._wired(), queue, idle, timeout, options)
+        return stream(self._live().context, queue, idle, timeout, options)
 
     def get(self, queue: Queue | str, *, timeout: float | None = None) -> Delivery | None:
         """Fetch one delivery, which the caller settles; None if the queue is empty."""
-        return self._wired().getter.get(queue, timeout)
+        return self._live().getter.get(queue, timeout)
 
     def qos(self, prefetch: int) -> None:
         """Set the `prefetch` of this channel's later consumers that do not give their own."""
@@ -237,7 +248,7 @@ class Channel:
             internal=internal,
             arguments=freeze(arguments),
         )
-        declarations.declare_exchange(self._wired(), method, timeout)
+        declarations.send(self._live().context, method, name, timeout)
 
     def declare_queue(
         self,
@@ -255,26 +266,21 @@ class Channel:
         With `passive`, only check that it exists, and read its counts.
         """
         is_exclusive = name == "" if exclusive is None else exclusive
-        is_durable = not is_exclusive if durable is None else durable
-        table = freeze(arguments)
-
-        def build() -> methods.QueueDeclare:
-            queue = "" if name == "" and not passive else name_of(name)
-            return methods.QueueDeclare(
-                queue=queue,
-                passive=passive,
-                durable=is_durable,
-                exclusive=is_exclusive,
-                auto_delete=auto_delete,
-                arguments=table,
-            )
-
-        return declarations.declare_queue(self._wired(), build, timeout)
+        method = methods.QueueDeclare(
+            queue="" if name == "" and not passive else name_of(name),
+            passive=passive,
+            durable=not is_exclusive if durable is None else durable,
+            exclusive=is_exclusive,
+            auto_delete=auto_delete,
+            arguments=freeze(arguments),
+        )
+        return cast(Queue, declarations.send(self._live().context, method, name, timeout))
 
     def delete_exchange(
         self, name: str, *, if_unused: bool = False, timeout: float | None = None
     ) -> None:
-        declarations.delete_exchange(self._wired(), name, if_unused, timeout)
+        method = methods.ExchangeDelete(exchange=name, if_unused=if_unused)
+        declarations.send(self._live().context, method, name, timeout)
 
     def delete_queue(
         self,
@@ -285,11 +291,13 @@ class Channel:
         timeout: float | None = None,
     ) -> int:
         """Return how many messages went with it."""
-        return declarations.delete_queue(self._wired(), queue, if_unused, if_empty, timeout)
+        method = methods.QueueDelete(queue=name_of(queue), if_unused=if_unused, if_empty=if_empty)
+        return int(declarations.send(self._live().context, method, queue, timeout))
 
     def purge_queue(self, queue: Queue | str, *, timeout: float | None = None) -> int:
         """Drop the messages that no consumer holds, and return how many."""
-        return declarations.purge_queue(self._wired(), queue, timeout)
+        method = methods.QueuePurge(queue=name_of(queue))
+        return int(declarations.send(self._live().context, method, queue, timeout))
 
     def bind_queue(
         self,
@@ -300,8 +308,10 @@ class Channel:
         arguments: _Table = None,
         timeout: float | None = None,
     ) -> None:
-        binding = queue, exchange, routing_key, freeze(arguments)
-        declarations.change_binding(self._wired(), methods.QueueBind, *binding, timeout)
+        method = methods.QueueBind(
+            name_of(queue), exchange, routing_key, arguments=freeze(arguments)
+        )
+        declarations.send(self._live().context, method, queue, timeout)
 
     def unbind_queue(
         self,
@@ -312,8 +322,10 @@ class Channel:
         arguments: _Table = None,
         timeout: float | None = None,
     ) -> None:
-        binding = queue, exchange, routing_key, freeze(arguments)
-        declarations.change_binding(self._wired(), methods.QueueUnbind, *binding, timeout)
+        method = methods.QueueUnbind(
+            name_of(queue), exchange, routing_key, arguments=freeze(arguments)
+        )
+        declarations.send(self._live().context, method, queue, timeout)
 
     def bind_exchange(
         self,
@@ -324,8 +336,8 @@ class Channel:
         arguments: _Table = None,
         timeout: float | None = None,
     ) -> None:
-        binding = destination, source, routing_key, freeze(arguments)
-        declarations.change_binding(self._wired(), methods.ExchangeBind, *binding, timeout)
+        method = methods.ExchangeBind(destination, source, routing_key, arguments=freeze(arguments))
+        declarations.send(self._live().context, method, destination, timeout)
 
     def unbind_exchange(
         self,
@@ -336,17 +348,19 @@ class Channel:
         arguments: _Table = None,
         timeout: float | None = None,
     ) -> None:
-        binding = destination, source, routing_key, freeze(arguments)
-        declarations.change_binding(self._wired(), methods.ExchangeUnbind, *binding, timeout)
+        method = methods.ExchangeUnbind(
+            destination, source, routing_key, arguments=freeze(arguments)
+        )
+        declarations.send(self._live().context, method, destination, timeout)
 
     # Closing
 
     @property
     def is_closed(self) -> bool:
-        wiring = self._wiring
-        if wiring is None or wiring.lifetime.is_discarded:
+        state = self._state
+        if state is None or state.connection_closing.phase is _DISCARDED:
             return self.connection.is_closed
-        return self.connection.is_closed or wiring.is_closing
+        return self.connection.is_closed or state.closing.phase >= Phase.DRAINING
 
     def close(self, timeout: float | None = None) -> None:
         """Cancel the consumers, wait for running handlers and pending confirms, and close.
@@ -355,14 +369,10 @@ class Channel:
         once, and the close follows when the handler has returned.
         """
         try:
-            wiring = self._wired()
+            state = self._live()
         except Closed:
             return
-        deadline = monotonic() + wiring.sockets.settings.seconds(timeout)
-        wiring.is_closing = True
-        if error := close_and_wait(
-            wiring.sockets, lambda: wiring.close(deadline), wiring.closed, [wiring], deadline
-        ):
+        if error := self._owner.close(state.context.services.settings.seconds(timeout), state):
             raise error
 
     def __enter__(self) -> Channel:
@@ -371,14 +381,13 @@ class Channel:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _wired(self) -> Wiring:
-        wiring = self._wiring
-        if wiring is None or wiring.lifetime.is_discarded:
+    def _live(self) -> ChannelState:
+        """Its state in this process, which is made at first use."""
+        state = self._state
+        if state is None or state.connection_closing.phase is _DISCARDED:
             with process.lock:
-                wiring = self._wiring
-                if wiring is None or wiring.lifetime.is_discarded:
-                    lifetime = self.connection._live()
-                    wiring = Wiring(self, lifetime, self._confirm, self._on_return)
-                    lifetime.wirings.add(wiring)
-                    self._wiring = wiring
-        return wiring
+                state = self._state
+                if state is None or state.connection_closing.phase is _DISCARDED:
+                    self._owner = owner = self.connection._live()
+                    state = self._state = owner.add_channel(self, self._confirm, self._on_return)
+        return state

@@ -1,203 +1,107 @@
-"""All that one Channel holds in this process: its wire channels, and the work on them.
+"""All that one Channel owns in this process, and its share of each phase of a close.
 
-Publishes, declarations, gets and each consumer have separate wires, each opened on first need.
-A refusal closes a wire, which loses its pending confirms and redelivers all that it held.
-
-A wiring knows its Channel only weakly, and closes once that is collected. So whatever can start
-more work (a subscription, a transaction, a fetched delivery) holds on to the Channel.
+Publishes, declarations, gets and each consumer have separate wires, each opened on first need,
+since a refusal closes a wire, which loses its pending confirms and redelivers all that it held.
 """
 
 from __future__ import annotations
 
 import logging
-import weakref
 from collections.abc import Callable
-from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
 
-from amqpg.client.consuming.delivery import Intake
+from amqpg.client.channel_context import ChannelContext, ChannelHandle
+from amqpg.client.closing import Closing, Phase
 from amqpg.client.consuming.fetching import Getter
-from amqpg.client.consuming.subscription import Subscription
 from amqpg.client.message import Returned
 from amqpg.client.publishing.confirmation import Outcomes
 from amqpg.client.publishing.publisher import Publisher
+from amqpg.client.recovery.services import ConnectionServices
 from amqpg.client.rpc import Caller
-from amqpg.client.waiting import FOREVER, Expired
-from amqpg.client.wire.channel import Line, Wire
-from amqpg.codec.method import Method
-from amqpg.errors import Closed, Error
-from amqpg.net.hub import Signal, main_hub, seconds_until
-
-if TYPE_CHECKING:
-    from amqpg.client.channel import Channel
-    from amqpg.client.connection_state import Lifetime
-
-T = TypeVar("T")
+from amqpg.client.waiting import Expired
+from amqpg.client.wire.channel import WireChannel
+from amqpg.errors import Error
+from amqpg.net.hub import seconds_until
 
 
-class Wiring:
+class ChannelState:
     def __init__(
         self,
-        channel: Channel,
-        lifetime: Lifetime,
+        services: ConnectionServices,
+        handle: Callable[[], ChannelHandle | None],
         confirm: bool,
         on_return: Callable[[Returned], object] | None,
     ) -> None:
-        self.channel = weakref.ref(channel, self._on_collected)
-        self.lifetime = lifetime
-        self.sockets = sockets = lifetime.sockets
-        self.outcomes = Outcomes()
-        republish = sockets.settings.republish_unconfirmed
-        self.publisher = Publisher(sockets, self.outcomes, confirm, republish, on_return)
-        #: Always confirms. Parking uses it, so that a refusal there harms no other publish.
-        self.side_publisher = Publisher(sockets, self.outcomes, True, republish)
-        self.copy_publisher = self.publisher if confirm else self.side_publisher
-        self.caller = Caller(self)
-        self.transactions: set[Publisher] = set()
-        self.line = Line()
-        self.getter = Getter(self)
-        self.intakes: set[Intake] = set()
-        self.subscriptions: set[Subscription] = set()
-        #: From the start of a close: handlers are finishing, and may still use the channel.
-        self.is_closing = False
-        self.is_shut = False
-        self.is_disowned = False
-        self.closed = Signal()
-        self._holds: set[Signal] = set()
+        self.connection_closing = services.closing
+        self.closing = closing = Closing()
+        self.outcomes = outcomes = Outcomes()
+        republish = services.settings.republish_unconfirmed
+        self.publisher = Publisher(services, closing, outcomes, confirm, republish, on_return)
+        self._side_publisher = Publisher(services, closing, outcomes, True, republish)
+        self.copy_publisher = self.publisher if confirm else self._side_publisher
+        self.context = ChannelContext(services, handle, closing, self._side_publisher)
+        self.caller = Caller(self.context, outcomes)
+        self.getter = Getter(self.context)
 
     # From any thread
 
-    def run(
-        self,
-        what: str,
-        timeout: float | None,
-        work: Callable[[float], T],
-        undo: Callable[[T], object] | None = None,
-    ) -> T:
-        def work_in_turn(deadline: float) -> T:
-            for hold in list(self._holds):
-                if not hold.wait(seconds_until(deadline)):
-                    raise Expired
-            self.check_open()
-            return work(deadline)
-
-        self.check_open()
-        main_hub()  # a process that was patched since its first use gets greenlets as workers
-        return self.sockets.run(what, timeout, work_in_turn, undo)
-
-    def request(self, method: Method) -> Any:
-        """Send a request that recovery need not know of."""
-
-        def work(deadline: float) -> Any:
-            return self.sockets.persist(
-                lambda session: self.line.request(session, method, deadline), deadline
-            )
-
-        return self.run(method.NAME, None, work)
-
-    def check_open(self, new_wire: Wire | None = None) -> None:
-        if self.is_shut:
-            if new_wire is not None:
-                new_wire.close()
-            raise Closed("the channel was closed")
-
     def is_in_handler(self) -> bool:
-        return any(each.buffer.is_inside() for each in self.subscriptions.copy())
+        return any(each.is_in_handler() for each in self.context.subscriptions.copy())
 
-    def _on_collected(self, reference: object) -> None:
-        """The collector may call this anywhere, so it takes no lock and never waits."""
-        if not (self.is_closing or self.lifetime.is_closing):
-            self.sockets.io.call_soon(self.sockets.io.spawn, self._close_unwanted)
+    def await_consumers(self, deadline: float) -> bool:
+        subscriptions = self.context.subscriptions.copy()
+        return all(each.closing.done.wait(seconds_until(deadline)) for each in subscriptions)
 
     # On the I/O hub
 
-    def _close_unwanted(self) -> None:
-        # Nobody is waiting for this close, so each publish may take its own time, outage or not.
-        self.flush(FOREVER)
-        if self.outcomes.has_unseen:
-            self.lifetime.left_behind.append(self.outcomes)
-        self.close(monotonic() + self.sockets.settings.timeout)
-
-    def enrol(self, subscription: Subscription) -> None:
-        if self.is_closing or self.lifetime.is_closing:
-            raise Closed("the channel was closed")
-        if not subscription.is_stopping:
-            self.subscriptions.add(subscription)
-        if self.lifetime.is_stop_requested:  # asked last, so that a signal cannot slip between
-            subscription.stop()
-
-    def hold_requests(self) -> Callable[[], None]:
-        """Make later requests wait until the result is called, so that they see a cancel done."""
-        hold = Signal()
-        self._holds.add(hold)
-
-        def let_go() -> None:
-            self._holds.discard(hold)
-            hold.set()
-
-        return let_go
-
-    def flush(self, deadline: float) -> None:
-        if not (self.publisher.flush(deadline) and self.side_publisher.flush(deadline)):
+    def await_confirms(self, deadline: float) -> None:
+        if not (self.publisher.flush(deadline) and self._side_publisher.flush(deadline)):
             raise Expired
 
-    def begin_close(self) -> None:
-        self.is_closing = True
-        for subscription in list(self.subscriptions):
+    def start_draining(self) -> None:
+        self.closing.advance(Phase.DRAINING)
+        for subscription in list(self.context.subscriptions):
             subscription.stop()
         for publisher in self._publishers():
-            publisher.stop_waiting()
+            publisher.review()
 
-    def await_consumers(self, deadline: float) -> bool:
-        return all(each.finished.wait(seconds_until(deadline)) for each in list(self.subscriptions))
+    def start_flushing(self) -> None:
+        self.closing.advance(Phase.FLUSHING)
+        self.publisher.stop_taking()
+        self._side_publisher.stop_taking()
 
-    def close(self, deadline: float) -> None:
-        """Two closes may run side by side: each step does no harm twice."""
-        self.begin_close()
-        self.await_consumers(deadline)
-        self.stop_publishers()
-        for wire in self.shut(deadline):
-            if wire.session.blocked is None:
-                wire.released.wait(seconds_until(deadline))
-        self.lifetime.wirings.discard(self)
-        self.closed.set()
-
-    def stop_publishers(self) -> None:
-        for publisher in (self.publisher, self.side_publisher):
-            publisher.stop_taking()
-
-    def shut(self, deadline: float) -> list[Wire]:
+    def flush_and_close(self, deadline: float) -> list[WireChannel]:
         """Wait for the last confirms, then start to close every wire. Returns those to wait for."""
+        context = self.context
         self.publisher.flush(deadline)
-        self.side_publisher.flush(deadline)
+        self._side_publisher.flush(deadline)
         self.publisher.await_returns(deadline)
-        self.is_shut = True
-        if self.subscriptions:
+        self.closing.advance(Phase.CLOSED)
+        if context.subscriptions:
             message = "closing with handlers still running; the broker redelivers their messages"
-            self.sockets.events.log(logging.INFO, message)
-        wires = [intake.wire for intake in self.intakes]
+            context.services.events.log(logging.INFO, message)
+        wires = [receiver.wire for receiver in context.receivers]
         for wire in wires:
             wire.close()
         for publisher in self._publishers():
             if publisher.wire is not None:
                 wires.append(publisher.wire)
             publisher.close()
-        self.line.close()
+        context.requests.close()
         self.outcomes.callbacks.release()
         return wires
 
-    def disown(self, error: Error) -> None:
+    def abandon(self, error: Error) -> None:
         """In a forked child: drop the parent's work."""
-        self.is_closing = self.is_shut = self.is_disowned = True
-        self.outcomes.disown()
-        for intake in self.intakes:
-            intake.unsettled.clear()
-        for subscription in self.subscriptions:
-            subscription.disown()
+        self.closing.advance(Phase.DISCARDED)
+        for receiver in self.context.receivers:
+            receiver.unsettled.clear()
+        for subscription in self.context.subscriptions:
+            subscription.abandon()
         for publisher in self._publishers():
-            publisher.outcomes.disown()
-            publisher.disown(error)
-        self.closed.set()
+            publisher.outcomes.abandon()
+            publisher.abandon(error)
+        self.closing.done.set()
 
     def _publishers(self) -> list[Publisher]:
-        return [self.publisher, self.side_publisher, self.caller, *self.transactions.copy()]
+        transactions = self.context.transactions.copy()
+        return [self.publisher, self._side_publisher, self.caller, *transactions]

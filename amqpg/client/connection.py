@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from amqpg.client.channel import Channel
-from amqpg.client.connection_state import Lifetime, process
+from amqpg.client.closing import Closing, Phase
+from amqpg.client.connection_state import ConnectionState, process
 from amqpg.client.consuming.consumer import Consumer
 from amqpg.client.message import Returned
 from amqpg.client.settings import Backoff, Settings, URLs, check_count, check_seconds, read_urls
@@ -23,7 +25,7 @@ _RESET_TIMEOUT = 1.0
 
 
 class Connection:
-    """A link to one broker, for any number of greenlets and threads, that mends itself.
+    """A connection to one broker, for any number of greenlets and threads, that mends itself.
 
     Making one does no I/O, so it is safe at module level, before patching and before a fork.
 
@@ -92,9 +94,9 @@ class Connection:
             on_unblocked=on_unblocked,
             on_consumer_error=on_consumer_error,
         )
-        self._lifetime: Lifetime | None = None
-        self._is_closed = False
-        self._is_stop_requested = False
+        self._state: ConnectionState | None = None
+        #: What the program asked for. Unlike the state, it outlasts a fork.
+        self._closing = Closing()
 
     def channel(
         self, *, confirm: bool = True, on_return: Callable[[Returned], object] | None = None
@@ -104,8 +106,8 @@ class Connection:
 
     def open(self, timeout: float | None = None) -> Connection:
         """Connect now, and not at first use."""
-        sockets = self._live().sockets
-        sockets.run("connecting", timeout, lambda until: sockets.acquire(sockets.consuming, until))
+        services = self._live().services
+        services.run("connecting", timeout, partial(services.acquire, services.consuming))
         return self
 
     # Health
@@ -113,24 +115,24 @@ class Connection:
     @property
     def is_ready(self) -> bool:
         """Whether it is connected, with all that it declared restored. False before first use."""
-        lifetime = self._current()
-        return lifetime is not None and lifetime.sockets.is_ready and not self._is_closed
+        state = self._current()
+        return state is not None and state.services.is_ready and not self.is_closed
 
     @property
     def is_blocked(self) -> bool:
         """Whether the broker, short of memory or disk, has paused our publishes."""
-        lifetime = self._current()
-        return lifetime is not None and lifetime.sockets.blocked is not None
+        state = self._current()
+        return state is not None and state.services.blocked is not None
 
     @property
     def is_closed(self) -> bool:
-        return self._is_closed
+        return self._closing.phase >= Phase.DRAINING
 
     @property
     def last_error(self) -> Error | None:
         """The latest drop, failed attempt or refusal in recovery, even if mended since."""
-        lifetime = self._current()
-        return lifetime.sockets.last_error if lifetime else None
+        state = self._current()
+        return state.services.last_error if state else None
 
     # Stopping
 
@@ -139,24 +141,24 @@ class Connection:
 
         Each `Consumer.wait` returns once its handlers have. Publishing goes on.
         """
-        self._is_stop_requested = True
-        if lifetime := self._current():
-            lifetime.request_stop()
+        self._closing.advance(Phase.STOPPING)
+        if state := self._current():
+            state.request_stop()
 
     def drain(self, timeout: float | None = None) -> bool:
         """`request_stop`, then wait for running handlers. Returns whether they finished."""
         deadline = monotonic() + self._settings.seconds(timeout)
         self.request_stop()
-        lifetime = self._current()
-        return lifetime is None or lifetime.drain(deadline)
+        state = self._current()
+        return state is None or state.drain(deadline)
 
     def close(self, timeout: float | None = None) -> None:
         """Close every Channel, as `Channel.close` does, and then the sockets."""
         seconds = self._settings.seconds(timeout)
         with process.lock:
-            self._is_closed = True
-            lifetime = self._current()
-        if lifetime is not None and (error := lifetime.close(seconds)):
+            self._closing.advance(Phase.DRAINING)
+            state = self._current()
+        if state is not None and (error := state.close(seconds)):
             raise error
 
     def reset(self, url: URLs | None = None) -> None:
@@ -165,14 +167,14 @@ class Connection:
         The Connection and its Channels are then usable even if they were closed. Meant for tests.
         """
         source = self._settings.source if url is None else _source(url, self._settings.tls)
-        lifetime = self._current()
-        if lifetime is not None:
-            lifetime.close(_RESET_TIMEOUT)
+        state = self._current()
+        if state is not None:
+            state.close(_RESET_TIMEOUT)
         with process.lock:
             self._settings = replace(self._settings, source=source)
-            self._is_closed = self._is_stop_requested = False
-            if lifetime is not None:
-                lifetime.is_discarded = True
+            self._closing = Closing()
+            if state is not None:
+                state.closing.advance(Phase.DISCARDED)
 
     def __enter__(self) -> Connection:
         return self.open()
@@ -183,24 +185,24 @@ class Connection:
     def __repr__(self) -> str:
         source = self._settings.source
         where = ", ".join(map(str, source)) if isinstance(source, list) else "a URL from a function"
-        state = "closed" if self._is_closed else "ready" if self.is_ready else "not connected"
+        state = "closed" if self.is_closed else "ready" if self.is_ready else "not connected"
         return f"<Connection to {where}: {state}>"
 
-    def _current(self) -> Lifetime | None:
-        lifetime = self._lifetime
-        return None if lifetime is None or lifetime.is_discarded else lifetime
+    def _current(self) -> ConnectionState | None:
+        state = self._state
+        return None if state is None or state.closing.phase is Phase.DISCARDED else state
 
-    def _live(self) -> Lifetime:
+    def _live(self) -> ConnectionState:
         with process.lock:
-            lifetime = self._current()
+            state = self._current()
             # While a close waits for handlers, they may still start on a new channel.
-            if self._is_closed if lifetime is None else lifetime.is_shut:
+            if self.is_closed if state is None else state.closing.phase >= Phase.FLUSHING:
                 raise Closed("the connection was closed")
-            if lifetime is None:
-                lifetime = self._lifetime = Lifetime(self._settings)
-                if self._is_stop_requested:
-                    lifetime.request_stop()
-            return lifetime
+            if state is None:
+                state = self._state = ConnectionState(self._settings)
+                if self._closing.phase >= Phase.STOPPING:
+                    state.request_stop()
+            return state
 
 
 def _source(url: URLs, tls: TLS | SSLContext | None) -> Any:

@@ -1,4 +1,4 @@
-"""One Connection's life in one process: from first use to its close, a fork, or the exit."""
+"""All that one Connection owns in this process: from first use to its close, a fork or the exit."""
 
 from __future__ import annotations
 
@@ -7,130 +7,148 @@ import logging
 import os
 import sys
 import warnings
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from types import FrameType
 
-from amqpg.client.channel_state import Wiring
+from amqpg.client.channel_context import ChannelHandle
+from amqpg.client.channel_state import ChannelState
+from amqpg.client.closing import Phase
+from amqpg.client.message import Returned
 from amqpg.client.publishing.confirmation import Outcomes
-from amqpg.client.recovery.reconnect import Sockets
+from amqpg.client.recovery.reconnect import Reconnector
 from amqpg.client.settings import Settings
-from amqpg.client.waiting import STALL_GRACE
+from amqpg.client.waiting import FOREVER, STALL_GRACE
 from amqpg.errors import Closed, Error
-from amqpg.net.hub import Signal, after_fork_in_child, native_rlock, seconds_until
+from amqpg.net.hub import after_fork_in_child, native_rlock, seconds_until
 
 log = logging.getLogger("amqpg")
 
-#: Even a close whose time is up gives the last acks this long to reach the broker.
-_LAST_WORDS = 0.1
+#: Even a close whose time is up gives the last acks this many seconds to reach the broker.
+_LEAST_CLOSE_TIME = 0.1
 _MOST_LEFT_BEHIND = 100
 
 
-class Lifetime:
+class ConnectionState:
     def __init__(self, settings: Settings) -> None:
-        self.sockets = Sockets(settings)
-        self.wirings: set[Wiring] = set()
+        self._reconnector = Reconnector(settings)
+        self.services = self._reconnector.services
+        self.closing = self.services.closing
+        self.channels: set[ChannelState] = set()
         #: The latest collected Channels' failures that nobody looked at, for `close` to raise.
-        self.left_behind: deque[Outcomes] = deque(maxlen=_MOST_LEFT_BEHIND)
-        self.is_stop_requested = False
-        self.is_closing = False
-        self.is_shut = False
-        #: The Connection and its Channels must start anew at their next use.
-        self.is_discarded = False
-        self.closed = Signal()
+        self._left_behind: deque[Outcomes] = deque(maxlen=_MOST_LEFT_BEHIND)
         process.add(self)
 
     # From any thread
 
+    def add_channel(
+        self, handle: ChannelHandle, confirm: bool, on_return: Callable[[Returned], object] | None
+    ) -> ChannelState:
+        def on_collected(reference: object) -> None:
+            """The collector may call this anywhere, so it takes no lock and never waits."""
+            if max(channel.closing.phase, self.closing.phase) < Phase.DRAINING:
+                self.services.io.call_soon(self.services.io.spawn, self._close_unwanted, channel)
+
+        channel = ChannelState(self.services, weakref.ref(handle, on_collected), confirm, on_return)
+        self.channels.add(channel)
+        return channel
+
     def request_stop(self) -> None:
         """Takes no lock and never waits, so a signal handler may call it."""
-        self.is_stop_requested = True
-        for wiring in self.wirings.copy():
-            for subscription in wiring.subscriptions.copy():
+        self.closing.advance(Phase.STOPPING)
+        for channel in self.channels.copy():
+            for subscription in channel.context.subscriptions.copy():
                 subscription.ask_to_stop()
 
     def drain(self, deadline: float) -> bool:
         self.request_stop()
-        wirings = self.wirings.copy()
-        if any(wiring.is_in_handler() for wiring in wirings):
+        channels = self.channels.copy()
+        if any(channel.is_in_handler() for channel in channels):
             return False
-        return all(wiring.await_consumers(deadline) for wiring in wirings)
+        return all(channel.await_consumers(deadline) for channel in channels)
 
-    def close(self, seconds: float, *, wait_for_handlers: bool = True) -> Error | None:
-        """Return a publish failure that nobody has looked at."""
-        self.is_closing = True
+    def close(
+        self, seconds: float, only: ChannelState | None = None, *, wait_for_handlers: bool = True
+    ) -> Error | None:
+        """Close the connection, or `only` one channel. Return a failure that nobody looked at."""
         deadline = monotonic() + seconds
-        return close_and_wait(
-            self.sockets,
-            lambda: self._close(deadline, wait_for_handlers),
-            self.closed,
-            list(self.wirings.copy()),
-            deadline,
-            self.left_behind.copy(),
-        )
+        closing, channels = (only or self).closing, self._affected(only)
+        closing.advance(Phase.DRAINING)
+        outcomes = [*(() if only else self._left_behind.copy()), *(c.outcomes for c in channels)]
+        close = partial(self._close, only, deadline, wait_for_handlers)
+
+        def close_and_log() -> None:
+            close()
+            if error := _take_unseen(outcomes):
+                message = "a publish failed before the close: %s"
+                self.services.events.log(logging.ERROR, message, error)
+
+        if not closing.done.is_set():
+            # A handler does not wait: the close waits for it, so that its own ack counts.
+            if any(channel.is_in_handler() for channel in channels):
+                self.services.io.spawn(close_and_log)
+                return None
+            self.services.io.spawn(close)
+            closing.done.wait(seconds_until(deadline) + STALL_GRACE)
+        for each in outcomes:
+            each.callbacks.catch_up(deadline)
+        return _take_unseen(outcomes)
+
+    def _affected(self, only: ChannelState | None) -> list[ChannelState]:
+        return [only] if only else list(self.channels.copy())
 
     # On the I/O hub
 
-    def _close(self, deadline: float, wait_for_handlers: bool) -> None:
-        wirings = list(self.wirings.copy())
-        self.sockets.stop_retrying()
-        # Phase by phase across all channels, since a handler may publish on any of them.
-        for wiring in wirings:
-            wiring.begin_close()
+    def _close(self, only: ChannelState | None, deadline: float, wait_for_handlers: bool) -> None:
+        """The one closing sequence. Two may run side by side: no step does harm twice.
+
+        It goes phase by phase across the channels, since a handler may publish on any of them.
+        """
+        closing, channels = (only or self).closing, self._affected(only)
+        if only is None:
+            self._reconnector.stop_retrying()
+        for channel in channels:
+            channel.start_draining()
         if wait_for_handlers:
-            for wiring in wirings:
-                wiring.await_consumers(deadline)
-        with process.lock:
-            self.is_shut = True
-            wirings = list(self.wirings)
-        for wiring in wirings:
-            wiring.stop_publishers()
-        for wiring in wirings:
-            wiring.shut(deadline)
-        self.sockets.close(max(deadline, monotonic() + _LAST_WORDS))
-        for wiring in wirings:
-            wiring.closed.set()
-        process.lifetimes.discard(self)
-        self.closed.set()
+            for channel in channels:
+                channel.await_consumers(deadline)
+        with process.lock:  # the handlers may have made more channels; now nobody can
+            closing.advance(Phase.FLUSHING)
+            channels = self._affected(only)
+        for channel in channels:
+            channel.start_flushing()
+        wires = [wire for channel in channels for wire in channel.flush_and_close(deadline)]
+        closing.advance(Phase.CLOSED)
+        if only is None:
+            self._reconnector.close(max(deadline, monotonic() + _LEAST_CLOSE_TIME))
+            process.connections.discard(self)
+        for wire in wires:
+            if wire.connection.blocked is None:
+                wire.released.wait(seconds_until(deadline))
+        if only is not None:
+            self.channels.discard(only)
+        for channel in channels:
+            channel.closing.done.set()
+        closing.done.set()
 
-    def disown(self) -> None:
+    def _close_unwanted(self, channel: ChannelState) -> None:
+        # Nobody is waiting for this close, so each publish may take its own time, outage or not.
+        channel.await_confirms(FOREVER)
+        if channel.outcomes.has_unseen:
+            self._left_behind.append(channel.outcomes)
+        self._close(channel, monotonic() + self.services.settings.timeout, True)
+
+    def abandon(self) -> None:
+        """In a forked child: drop the parent's sockets and work."""
         error = Closed("this belongs to the parent process")
-        self.is_discarded = True
-        self.sockets.disown(error)
-        for wiring in self.wirings:
-            wiring.disown(error)
-        self.closed.set()
-
-
-def close_and_wait(
-    sockets: Sockets,
-    close: Callable[[], None],
-    closed: Signal,
-    wirings: list[Wiring],
-    deadline: float,
-    left_behind: Iterable[Outcomes] = (),
-) -> Error | None:
-    """Have the I/O hub `close`, and return a publish failure that nobody has looked at.
-
-    A handler does not wait: the close waits for it, so that its own ack counts.
-    """
-    outcomes = [*left_behind, *(wiring.outcomes for wiring in wirings)]
-
-    def close_and_log() -> None:
-        close()
-        if error := _take_unseen(outcomes):
-            sockets.events.log(logging.ERROR, "a publish failed before the close: %s", error)
-
-    if not closed.is_set():
-        if any(wiring.is_in_handler() for wiring in wirings):
-            sockets.io.spawn(close_and_log)
-            return None
-        sockets.io.spawn(close)
-        closed.wait(seconds_until(deadline) + STALL_GRACE)
-    for each in outcomes:
-        each.callbacks.catch_up(deadline)
-    return _take_unseen(outcomes)
+        self.closing.advance(Phase.DISCARDED)
+        self._reconnector.abandon(error)
+        for channel in self.channels:
+            channel.abandon(error)
+        self.closing.done.set()
 
 
 def _take_unseen(outcomes: list[Outcomes]) -> Error | None:
@@ -140,13 +158,13 @@ def _take_unseen(outcomes: list[Outcomes]) -> Error | None:
 
 class _Process:
     def __init__(self) -> None:
-        #: Held while a lifetime or a wiring is made, so that racing first uses share one.
+        #: Held while a connection's or channel's state is made, so that racing uses share one.
         self.lock = native_rlock()
-        self.lifetimes: set[Lifetime] = set()
+        self.connections: set[ConnectionState] = set()
         self._finalizer_pid = 0
 
-    def add(self, lifetime: Lifetime) -> None:
-        self.lifetimes.add(lifetime)
+    def add(self, state: ConnectionState) -> None:
+        self.connections.add(state)
         # A multiprocessing child leaves by os._exit, which runs its finalizers but no exit hook.
         util = sys.modules.get("multiprocessing.util")
         if util and self._finalizer_pid != os.getpid() and util.process.parent_process():
@@ -155,9 +173,9 @@ class _Process:
 
     def before_fork(self) -> None:
         queues = sorted(
-            subscription.node.name
-            for lifetime in self.lifetimes.copy()
-            for subscription in lifetime.sockets.subscriptions.copy()
+            subscription.queue.name
+            for state in self.connections.copy()
+            for subscription in state.services.subscriptions.copy()
         )
         if queues and not _is_starting_a_program(sys._getframe()):
             warnings.warn(
@@ -168,19 +186,20 @@ class _Process:
             )
 
     def after_fork(self) -> None:
-        inherited, self.lifetimes, self.lock = self.lifetimes, set(), native_rlock()
-        for lifetime in inherited:
-            lifetime.disown()
+        inherited, self.connections, self.lock = self.connections, set(), native_rlock()
+        for state in inherited:
+            state.abandon()
 
     def at_exit(self) -> None:
         started = monotonic()
-        for lifetime in self.lifetimes.copy():
-            seconds = seconds_until(started + lifetime.sockets.settings.exit_timeout)
+        for state in self.connections.copy():
+            seconds = seconds_until(started + state.services.settings.exit_timeout)
             # A close that a handler asked for still waits for that handler's ack.
-            was_closing = lifetime.is_closing
-            if error := lifetime.close(seconds, wait_for_handlers=was_closing):
+            was_closing = state.closing.phase >= Phase.DRAINING
+            if error := state.close(seconds, wait_for_handlers=was_closing):
                 log.error("a publish failed before the program's exit: %s", error)
-            lifetime.is_discarded = not was_closing  # a later exit hook may publish again
+            if not was_closing:  # a later exit hook may publish again
+                state.closing.advance(Phase.DISCARDED)
 
 
 def _is_starting_a_program(frame: FrameType | None) -> bool:

@@ -116,6 +116,17 @@ class Message:
         return f"<{self.__class__.__name__}: {route}, {len(self.body)} bytes>"
 
 
+class Delivered(Message):
+    """A message from a queue, as data. `Delivery` fills it in, and can settle it."""
+
+    __slots__ = ("tag", "redelivered", "queue")
+
+    tag: int
+    redelivered: bool
+    #: The name of the queue that it came from.
+    queue: str
+
+
 class Returned(Message):
     """A mandatory message that no queue took."""
 

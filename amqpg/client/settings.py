@@ -15,8 +15,6 @@ from amqpg.errors import Error, URLError
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from amqpg.client.consuming.consumer import Consumer
-
 URLs: TypeAlias = str | Sequence[str] | Callable[[], str | Sequence[str]]
 
 _LONGEST_TIME = 1e9
@@ -72,7 +70,7 @@ class Settings:
     on_give_up: Callable[[Error], object] | None
     on_blocked: Callable[[str], object] | None
     on_unblocked: Callable[[], object] | None
-    on_consumer_error: Callable[[Consumer | None, Error], object] | None
+    on_consumer_error: Callable[..., object] | None
 
     def seconds(self, timeout: float | None) -> float:
         """A call's time-out, given its own `timeout=`."""

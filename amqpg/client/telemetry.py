@@ -19,12 +19,11 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from amqpg.client.message import Delivered
 from amqpg.client.url import Address
 
 if TYPE_CHECKING:
     from contextvars import Token
-
-    from amqpg.client.consuming.delivery import Delivery
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Instruments:
         return operation
 
     def process(
-        self, peer: _Peer, queue: str, delivery: Delivery, *, counted: bool = False
+        self, peer: _Peer, queue: str, delivery: Delivered, *, counted: bool = False
     ) -> Operation:
         """`counted` says that a `receive` has already counted this delivery as consumed."""
         counter = None if counted else self.consumed
@@ -190,7 +189,7 @@ class Operation:
         if self.span is not None and sequence is not None:
             self.span.set_attribute("amqpg.publish.sequence", sequence)
 
-    def received(self, delivery: Delivery | None) -> None:
+    def received(self, delivery: Delivered | None) -> None:
         if delivery is None:
             return
         self.messages = 1
@@ -205,7 +204,7 @@ class Operation:
 
 
 @contextmanager
-def traced(peer: _Peer, queue: str, delivery: Delivery) -> Iterator[Span]:
+def traced(peer: _Peer, queue: str, delivery: Delivered) -> Iterator[Span]:
     """Process a fetched delivery in its producer's trace."""
     telemetry = instruments()
     if telemetry is None:
@@ -303,7 +302,7 @@ def _describe(
     return attributes
 
 
-def _describe_delivery(delivery: Delivery) -> _Attributes:
+def _describe_delivery(delivery: Delivered) -> _Attributes:
     return _describe(
         delivery.routing_key, len(delivery.body), delivery.message_id, delivery.correlation_id
     ) | {"rabbitmq.message.delivery_tag": delivery.tag}

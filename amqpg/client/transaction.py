@@ -5,21 +5,20 @@ from __future__ import annotations
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from amqpg.client.channel_context import ChannelContext
+from amqpg.client.closing import Phase
 from amqpg.client.message import Returned
 from amqpg.client.publishing.confirmation import Outcomes
 from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments, encode_body
 from amqpg.client.publishing.publisher import Publisher
-from amqpg.client.recovery.reconnect import Sockets
 from amqpg.client.waiting import Expired
-from amqpg.client.wire.channel import Wire
+from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
 from amqpg.errors import Closed, Error, NotSent, Timeout, Unconfirmed, Unroutable
 from amqpg.net.hub import seconds_until
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from amqpg.client.channel_state import Wiring
 
 
 class Transaction:
@@ -29,17 +28,17 @@ class Transaction:
     and `Unroutable` if it committed, but no queue took some mandatory message.
     """
 
-    def __init__(self, wiring: Wiring, timeout: float | None) -> None:
-        self._wiring = wiring
-        self._channel = wiring.channel()  # keeps it open
-        self._timeout = wiring.sockets.settings.seconds(timeout)
-        self._publisher: _OneWire | None = None
+    def __init__(self, context: ChannelContext, timeout: float | None) -> None:
+        self._context = context
+        self._channel = context.handle()  # keeps it open
+        self._timeout = context.services.settings.seconds(timeout)
+        self._publisher: _TransactionPublisher | None = None
 
     def __enter__(self) -> Transaction:
         if self._publisher is not None:
             raise RuntimeError("this transaction is in progress; ask the channel for another")
-        self._publisher = _OneWire(self._wiring.sockets)
-        self._wiring.transactions.add(self._publisher)
+        self._publisher = _TransactionPublisher(self._context)
+        self._context.transactions.add(self._publisher)
         return self
 
     def publish(
@@ -56,7 +55,7 @@ class Transaction:
         publisher = self._publisher
         if publisher is None:
             raise Closed("a transaction publishes only inside its `with` block")
-        self._wiring.check_open()
+        self._context.check_open()
         data = encode_body(body, json, persistent, properties)
         try:
             publisher.publish(
@@ -74,31 +73,30 @@ class Transaction:
     ) -> None:
         publisher, self._publisher = self._publisher, None
         assert publisher is not None
-        sockets = self._wiring.sockets
         try:
             if kind is None:
-                self._wiring.run("the commit", self._timeout, publisher.commit)
+                self._context.run("the commit", self._timeout, publisher.commit)
         except Timeout as timeout:
             raise publisher.failure(timeout) from timeout
         finally:
-            self._wiring.transactions.discard(publisher)
-            if not self._wiring.is_disowned:
-                sockets.io.call_soon(publisher.close)  # closing the wire rolls back
+            self._context.transactions.discard(publisher)
+            if self._context.closing.phase is not Phase.DISCARDED:
+                self._context.services.io.call_soon(publisher.close)  # closing the wire rolls back
 
 
-class _OneWire(Publisher):
+class _TransactionPublisher(Publisher):
     """A publisher that does not outlive its wire, since half a transaction must not."""
 
     __slots__ = ("_cut_by", "_is_committing", "_returned", "_first_returned")
 
-    def __init__(self, sockets: Sockets) -> None:
-        Publisher.__init__(self, sockets, Outcomes(), False)
+    def __init__(self, context: ChannelContext) -> None:
+        Publisher.__init__(self, context.services, context.closing, Outcomes(), False)
         self._cut_by: Error | None = None
         self._is_committing = False
         self._returned = 0
         self._first_returned: Returned | None = None
 
-    def set_up(self, wire: Wire) -> None:
+    def set_up(self, wire: WireChannel) -> None:
         wire.request(methods.TxSelect())
 
     def on_return(self, method: bytes, header: bytes, body: bytes) -> None:
@@ -108,7 +106,7 @@ class _OneWire(Publisher):
     def on_close(self, error: Error) -> None:
         self._cut_by = error
         self.wire = None
-        self.queue.close(str(error))
+        self.buffer.close(str(error))
         self.fail_queued(str(error), error)
 
     def check_intact(self) -> None:

@@ -19,7 +19,7 @@ class Expired(Exception):
     """A deadline passed. Whoever knows what was being waited for turns this into a public error."""
 
 
-class Changes:
+class Condition:
     """Lets any thread wait for a condition. Whoever makes it true calls `notify`."""
 
     __slots__ = ("_signals",)
@@ -48,7 +48,7 @@ class Changes:
         return True
 
 
-class Errand(Generic[T]):
+class HubCall(Generic[T]):
     """Work on the I/O hub that goes on when its caller stops waiting.
 
     If the caller never takes the result, `undo` gets it, in a greenlet on that hub.

@@ -87,7 +87,7 @@ class Workers:
             if not self.backlog and all(worker.dead for worker in self._busy.copy()):
                 return
 
-    def disown(self) -> None:
+    def abandon(self) -> None:
         """In a forked child: do no more work, and trust no lock."""
         self._lock = native_rlock()
         self._size = 0
@@ -173,7 +173,7 @@ class KeyedWorkers:
         self._runners = Workers(self._run, size)
         self._lock = native_rlock()
         #: For each key that has an item with the runners, the items behind that one.
-        self._lanes: dict[Hashable, deque[Any]] = {}
+        self._waiting: dict[Hashable, deque[Any]] = {}
 
     def submit(self, item: Any) -> None:
         self._sorter.submit(item)
@@ -181,12 +181,12 @@ class KeyedWorkers:
     def clear(self) -> list[Any]:
         items = self._sorter.clear()
         with self._lock:
-            for lane in self._lanes.values():
-                items += lane
-                lane.clear()
+            for waiting in self._waiting.values():
+                items += waiting
+                waiting.clear()
             for key, item in self._runners.clear():
                 items.append(item)
-                self._lanes.pop(key, None)
+                self._waiting.pop(key, None)
         return items
 
     def is_inside(self) -> bool:
@@ -196,21 +196,21 @@ class KeyedWorkers:
         self._sorter.finish()
         self._runners.finish()
 
-    def disown(self) -> None:
+    def abandon(self) -> None:
         self._lock = native_rlock()
-        self._sorter.disown()
-        self._runners.disown()
-        for lane in self._lanes.values():
-            lane.clear()
+        self._sorter.abandon()
+        self._runners.abandon()
+        for waiting in self._waiting.values():
+            waiting.clear()
 
     def _sort(self, item: Any) -> None:
         key = self._key(item)
         with self._lock:
-            if key in self._lanes:
-                self._lanes[key].append(item)
+            if key in self._waiting:
+                self._waiting[key].append(item)
                 return
             if key is not None:
-                self._lanes[key] = deque()
+                self._waiting[key] = deque()
             self._runners.submit((key, item))
 
     def _run(self, job: tuple[Hashable, Any]) -> None:
@@ -219,10 +219,10 @@ class KeyedWorkers:
             self._work(item)
         finally:
             with self._lock:
-                if lane := self._lanes.get(key):
-                    self._runners.submit((key, lane.popleft()))
+                if waiting := self._waiting.get(key):
+                    self._runners.submit((key, waiting.popleft()))
                 else:
-                    self._lanes.pop(key, None)
+                    self._waiting.pop(key, None)
 
 
 class Notifier(Workers):

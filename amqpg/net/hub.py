@@ -86,16 +86,16 @@ class Signal:
         if self._flag:
             return True
         hub: Any = get_hub_if_exists()
-        timer = io = guest = None
+        timer = io = temporary = None
         waiter: Any
         if hub is None:  # no hub, so no greenlet to starve
             waiter = native_lock()
             waiter.acquire()
         else:
             waiter = Waiter(hub)
-            io = _process.door_of(hub)
-            if io is None:  # a lasting door would keep a finished thread's hub from being freed
-                io = guest = IOHub()
+            io = _process.io_hub_of(hub)
+            if io is None:  # a lasting IOHub would keep a finished thread's hub from being freed
+                io = temporary = IOHub()
             if timeout >= 0:
                 timer = hub.loop.timer(timeout)
                 # The loop's clock is stale if this greenlet has been computing.
@@ -112,8 +112,8 @@ class Signal:
             if timer is not None:
                 timer.stop()
                 timer.close()
-            if guest is not None:
-                guest.close()
+            if temporary is not None:
+                temporary.close()
             if not self._flag:
                 self._forget(entry)
         return self._flag
@@ -126,22 +126,22 @@ class Signal:
 
 
 class IOHub:
-    """A gevent hub, with a door for other threads. Make it on the hub's own thread."""
+    """A gevent hub, which other threads can hand work to. Make it on the hub's own thread."""
 
     # Not the loop's own `run_callback_threadsafe`: on libev that changes the count of active
     # watchers while the loop, which runs without the GIL, changes it too. A lost update ends in
     # a false LoopExit. Sending to an async watcher is all that another thread may do to a loop.
-    __slots__ = ("hub", "thread", "_calls", "_bell")
+    __slots__ = ("hub", "thread", "_calls", "_wakeup")
 
     def __init__(self) -> None:
         self.hub: Hub = gevent.get_hub()
         self.thread = thread_id()
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._bell: Any = self.hub.loop.async_(ref=False)
-        self._bell.start(self._answer)
+        self._wakeup: Any = self.hub.loop.async_(ref=False)
+        self._wakeup.start(self._run_calls)
 
     def close(self) -> None:
-        self._bell.stop()
+        self._wakeup.stop()
 
     def is_current(self) -> bool:
         """Whether the caller shares the hub's thread, and so may touch what lives there."""
@@ -153,16 +153,16 @@ class IOHub:
             self.hub.loop.run_callback(function, *args)
         else:
             self._calls.append((function, args))
-            self._bell.send()
+            self._wakeup.send()
 
-    def _answer(self) -> None:
+    def _run_calls(self) -> None:
         try:
             for _ in range(len(self._calls)):
                 function, args = self._calls.popleft()
                 self.hub.loop.run_callback(function, *args)
         finally:
             if self._calls:  # Ctrl-C must not strand them
-                self._bell.send()
+                self._wakeup.send()
 
     def spawn(self, function: Callable[..., object], *args: Any) -> None:
         """Start a greenlet on the hub, from anywhere. A forked child kills its copy."""
@@ -208,7 +208,7 @@ class _Process:
         self.starting = native_lock()
         self.greenlets: set[gevent.Greenlet[..., Any]] = set()
 
-    def door_of(self, hub: Hub) -> IOHub | None:
+    def io_hub_of(self, hub: Hub) -> IOHub | None:
         if self.main is not None and self.main.hub is hub:
             return self.main
         return self.private if self.private is not None and self.private.hub is hub else None

@@ -204,12 +204,12 @@ def test_what_is_gone_is_not_replayed(proxied, queue, name, drop, eventually):
 
 @pytest.mark.parametrize("kind", ["memory"])
 def test_the_record_is_back_to_its_size_after_ten_thousand_temporary_queues(channel, queue):
-    sockets = channel.connection._lifetime.sockets
-    wiring = channel._wiring
+    services = channel.connection._state.services
+    context = channel._state.context
 
     def size():
-        parts = (sockets.topology, sockets.subscriptions, sockets.observers, wiring.subscriptions)
-        return [len(each) for each in (*parts, wiring.intakes)]
+        parts = (services.topology, services.subscriptions, services.observers)
+        return [len(each) for each in (*parts, context.subscriptions, context.receivers)]
 
     def churn(count):
         for number in range(count):

@@ -53,7 +53,7 @@ def test_its_publishes_wait_out_an_outage_and_their_failures_are_raised(
     proxy.restore()
     confirmation.wait()
     assert take(queue) == ["before", "during"]
-    eventually(lambda: not connection._lifetime.wirings)
+    eventually(lambda: not connection._state.channels)
     with pytest.raises(amqpg.Unroutable, match="nowhere"):
         connection.close()
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 from greenlet import GreenletExit
 
+from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import Delivery
 from amqpg.client.consuming.on_error import ErrorPolicy, OnErrorChoice
-from amqpg.client.consuming.subscription import Buffer, Feed, Subscription
+from amqpg.client.consuming.subscription import DeliveryBuffer, SubscribedReceiver, Subscription
 from amqpg.client.recovery.topology import Queue
 from amqpg.client.settings import check_count
 from amqpg.client.telemetry import Operation, instruments
 from amqpg.client.workers import KeyedWorkers, Workers
 from amqpg.errors import ConnectionLost, Error
-
-if TYPE_CHECKING:
-    from amqpg.client.channel_state import Wiring
 
 Ack = Literal["auto", "manual", "none"]
 MOST_PREFETCH = 65535
@@ -33,7 +31,7 @@ class Consumer:
         "_no_ack",
         "_key",
         "_key_errors",
-        "_sockets",
+        "_services",
         "_subscription",
         "_policy",
         "__weakref__",
@@ -41,7 +39,7 @@ class Consumer:
 
     def __init__(
         self,
-        wiring: Wiring,
+        context: ChannelContext,
         queue: Queue | str,
         handler: Callable[[Delivery], object],
         *,
@@ -67,14 +65,14 @@ class Consumer:
         self._no_ack = ack == "none"
         self._key = key
         self._key_errors: dict[Delivery, Exception] = {}
-        self._sockets = wiring.sockets
-        workers: Buffer = (
+        self._services = context.services
+        workers: DeliveryBuffer = (
             Workers(self._work, size)
             if key is None
             else KeyedWorkers(self._work, size, self._key_of)
         )
         self._subscription = Subscription(
-            wiring,
+            context,
             queue,
             workers,
             prefetch=prefetch,
@@ -83,12 +81,12 @@ class Consumer:
             arguments=arguments,
             consumer=self,
         )
-        self._policy = ErrorPolicy(wiring, self._subscription, on_error)
+        self._policy = ErrorPolicy(context, self._subscription, on_error)
 
     @property
     def queue(self) -> str:
         """The queue's current name."""
-        return self._subscription.node.name
+        return self._subscription.queue.name
 
     @property
     def is_active(self) -> bool:
@@ -106,9 +104,9 @@ class Consumer:
         Raises `ConnectionLost` if it ended because the Connection gave up.
         """
         subscription = self._subscription
-        if subscription.buffer.is_inside():
+        if subscription.is_in_handler():
             raise RuntimeError("a handler cannot wait for its own consumer to finish")
-        finished = subscription.finished.wait(timeout)
+        finished = subscription.closing.done.wait(timeout)
         if finished and subscription.failure is not None:
             raise ConnectionLost(*subscription.failure.args) from subscription.failure.__cause__
         return finished
@@ -118,10 +116,10 @@ class Consumer:
 
         Returns whether they finished in time. From one of those handlers it does not wait.
         """
-        seconds = self._sockets.settings.seconds(timeout)
+        seconds = self._services.settings.seconds(timeout)
         subscription = self._subscription
         subscription.ask_to_stop()
-        return not subscription.buffer.is_inside() and subscription.finished.wait(seconds)
+        return not subscription.is_in_handler() and subscription.closing.done.wait(seconds)
 
     def __enter__(self) -> Consumer:
         return self
@@ -145,15 +143,15 @@ class Consumer:
     def _work(self, delivery: Delivery) -> None:
         key_error = self._key_errors.pop(delivery, None) if self._key_errors else None
         if self._no_ack:
-            cast(Feed, delivery._intake).note_started(delivery)
-        elif self._subscription.is_stopping or not delivery.is_pending:
+            cast(SubscribedReceiver, delivery._receiver).note_started(delivery)
+        elif self._subscription.closing.phase or not delivery.is_pending:
             delivery.nack()
             return
         telemetry = instruments()
         if telemetry is None:
             self._handle(delivery, key_error, None)
         else:
-            with telemetry.process(self._sockets.peer, delivery.queue, delivery) as span:
+            with telemetry.process(self._services.peer, delivery.queue, delivery) as span:
                 self._handle(delivery, key_error, span)
 
     def _handle(

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from amqpg.client import telemetry
-from amqpg.client.message import Message
+from amqpg.client.channel_context import ChannelContext, ChannelHandle
+from amqpg.client.message import Delivered, Message
 from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments
-from amqpg.client.wire.channel import Listener, Wire
+from amqpg.client.wire.channel import WireCallbacks, WireChannel
 from amqpg.codec import methods
 from amqpg.codec.content import frame_ack, read_long_long
 from amqpg.errors import EncodeError, Error
@@ -17,49 +18,46 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
     from typing_extensions import Unpack
 
-    from amqpg.client.channel import Channel
-    from amqpg.client.channel_state import Wiring
 
 ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE = 0, 1, 2, 3
 
 
-class Delivery(Message):
+class Delivery(Delivered):
     """A message from a queue. It may be settled once, at any time, from any thread or greenlet.
 
     `ack`, `nack` and `reject` never wait. They return False, and send nothing, if the delivery was
     settled before or its wire channel has closed, in which case the broker delivers it again.
     """
 
-    __slots__ = ("tag", "redelivered", "queue", "_intake", "_channel")
+    __slots__ = ("_receiver", "_channel")
 
     #: Set on what `get` and `call` return, to keep it open. A subscription does that for its own.
-    _channel: Channel | None
+    _channel: ChannelHandle | None
 
     def __init__(
-        self, intake: Intake, queue: str, method: bytes, tag_at: int, header: bytes, body: bytes
+        self, receiver: Receiver, queue: str, method: bytes, tag_at: int, header: bytes, body: bytes
     ) -> None:
         Message.__init__(self, method, tag_at + 9, header, body)
         self.tag = read_long_long(method, tag_at)
         self.redelivered = method[tag_at + 8] & 1 == 1
-        #: The name of the queue that it came from.
         self.queue = queue
-        self._intake = intake
+        self._receiver = receiver
 
     @property
     def is_pending(self) -> bool:
         """Whether it can still be settled."""
-        return self.tag in self._intake.unsettled
+        return self.tag in self._receiver.unsettled
 
     def ack(self) -> bool:
-        return self._intake.settle(self.tag, ACK)
+        return self._receiver.settle(self.tag, ACK)
 
     def nack(self, requeue: bool = True) -> bool:
         """Put it back in the queue; or without `requeue`, dead-letter or drop it."""
-        return self._intake.settle(self.tag, REQUEUE if requeue else REJECT)
+        return self._receiver.settle(self.tag, REQUEUE if requeue else REJECT)
 
     def reject(self, requeue: bool = False) -> bool:
         """Like `nack`, but a quorum queue counts a requeue against its delivery limit."""
-        return self._intake.settle(self.tag, REJECT_AND_REQUEUE if requeue else REJECT)
+        return self._receiver.settle(self.tag, REJECT_AND_REQUEUE if requeue else REJECT)
 
     def reply(
         self,
@@ -74,7 +72,7 @@ class Delivery(Message):
         if not self.reply_to:
             raise EncodeError("the message has no reply_to, so there is nowhere to reply")
         properties.setdefault("correlation_id", self.correlation_id)
-        channel = self._intake.wiring.channel()
+        channel = self._receiver.context.handle()
         assert channel is not None
         # Never mandatory: RabbitMQ delivers a mandatory direct reply and also returns it.
         channel.publish(
@@ -90,29 +88,29 @@ class Delivery(Message):
 
     def traced(self) -> AbstractContextManager[Span]:
         """Process a delivery from `get` or `deliveries` in its producer's trace."""
-        return telemetry.traced(self._intake.wiring.sockets.peer, self.queue, self)
+        return telemetry.traced(self._receiver.context.services.peer, self.queue, self)
 
 
-class Intake(Listener):
+class Receiver(WireCallbacks):
     """A wire on which deliveries arrive, and the record of those not yet settled."""
 
-    __slots__ = ("wiring", "wire", "unsettled", "_io", "_unwritten", "_is_retiring")
+    __slots__ = ("context", "wire", "unsettled", "_io", "_unwritten", "_closes_when_settled")
 
-    def __init__(self, wiring: Wiring, wire: Wire) -> None:
-        self.wiring = wiring
+    def __init__(self, context: ChannelContext, wire: WireChannel) -> None:
+        self.context = context
         self.wire = wire
         #: Whoever pops a tag, on any thread, has the sole right to settle it.
         self.unsettled: dict[int, bool] = {}
-        self._io = wiring.sockets.io
-        # Deliveries whose settlement has not reached the wire, claimed or not.
+        self._io = context.services.io
+        # Deliveries whose ack or nack is not written yet, even if it has left `unsettled`.
         self._unwritten = 0
-        self._is_retiring = False
+        self._closes_when_settled = False
 
     def listen(self) -> None:
-        self.wire.listener = self
-        self.wiring.intakes.add(self)
+        self.wire.callbacks = self
+        self.context.receivers.add(self)
 
-    def owe(self, delivery: Delivery) -> None:
+    def expect_settlement(self, delivery: Delivery) -> None:
         self.unsettled[delivery.tag] = True
         self._unwritten += 1
 
@@ -140,21 +138,21 @@ class Intake(Listener):
             frame = methods.BasicNack(tag, requeue=True).frame(wire.number)
         else:
             frame = methods.BasicReject(tag, how == REJECT_AND_REQUEUE).frame(wire.number)
-        wire.session.transport.write(frame)
+        wire.connection.transport.write(frame)
         self._unwritten -= 1
-        if self._is_retiring and not self._unwritten:
+        if self._closes_when_settled and not self._unwritten:
             wire.close()
 
     @property
     def is_holding(self) -> bool:
         return self._unwritten > 0
 
-    def retire(self) -> None:
+    def close_when_settled(self) -> None:
         """No more will arrive. Close the wire once all that did is settled."""
-        self._is_retiring = True
+        self._closes_when_settled = True
         if not self._unwritten:
             self.wire.close()
 
     def on_close(self, error: Error) -> None:
         self.unsettled.clear()
-        self.wiring.intakes.discard(self)
+        self.context.receivers.discard(self)

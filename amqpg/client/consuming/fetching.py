@@ -5,33 +5,33 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gevent.lock import Semaphore
 
-from amqpg.client.consuming.delivery import Delivery, Intake
+from amqpg.client.channel_context import ChannelContext
+from amqpg.client.closing import Phase
+from amqpg.client.consuming.delivery import Delivery, Receiver
 from amqpg.client.consuming.subscription import Subscription
-from amqpg.client.recovery.reconnect import Sockets
+from amqpg.client.recovery.services import ConnectionServices
 from amqpg.client.recovery.topology import Queue, name_of
 from amqpg.client.telemetry import instruments
-from amqpg.client.waiting import FOREVER, Changes, Expired
-from amqpg.client.wire.connection import Session
+from amqpg.client.waiting import FOREVER, Condition, Expired
+from amqpg.client.wire.connection import WireConnection
 from amqpg.codec import methods
 from amqpg.errors import AccessRefused, ConnectionLost, Timeout
 from amqpg.net.hub import seconds_until
-
-if TYPE_CHECKING:
-    from amqpg.client.channel_state import Wiring
 
 
 class Getter:
     """One Channel's gets, on a wire that holds their deliveries until they are settled."""
 
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
+    def __init__(self, context: ChannelContext) -> None:
+        self._context = context
         self._turn = Semaphore()
-        self._intake: Intake | None = None
+        self._receiver: Receiver | None = None
 
     def get(self, queue: Queue | str, timeout: float | None) -> Delivery | None:
         """From any thread."""
@@ -40,47 +40,52 @@ class Getter:
         telemetry = instruments()
         if telemetry is None:
             return self._ask(queue, timeout)
-        with telemetry.receive(self._wiring.sockets.peer, name) as span:
+        with telemetry.receive(self._context.services.peer, name) as span:
             delivery = self._ask(queue, timeout)
             span.received(delivery)
             return delivery
 
     def _ask(self, queue: Queue | str, timeout: float | None) -> Delivery | None:
-        def work(deadline: float) -> Delivery | None:
-            if not self._turn.acquire(timeout=seconds_until(deadline)):
-                raise Expired
-            try:
-                persist = self._wiring.sockets.persist
-                return persist(lambda session: self._get(session, queue, deadline), deadline)
-            finally:
-                if self._intake is not None and self._intake.wire.error is not None:
-                    self._intake = None  # its error's traceback would keep the Channel open
-                self._turn.release()
+        work = partial(self._context.services.repeat, partial(self._get_in_turn, queue))
+        return self._context.run(f"a get from {name_of(queue)!r}", timeout, work, _put_back)
 
-        return self._wiring.run(f"a get from {name_of(queue)!r}", timeout, work, _put_back)
+    def _get_in_turn(
+        self, queue: Queue | str, connection: WireConnection, deadline: float
+    ) -> Delivery | None:
+        if not self._turn.acquire(timeout=seconds_until(deadline)):
+            raise Expired
+        try:
+            return self._get(connection, queue, deadline)
+        finally:
+            if self._receiver is not None and self._receiver.wire.error is not None:
+                self._receiver = None  # its error's traceback would keep the Channel open
+            self._turn.release()
 
-    def _get(self, session: Session, queue: Queue | str, deadline: float) -> Delivery | None:
-        wiring, intake, name = self._wiring, self._intake, name_of(queue)
-        if intake is None or intake.wire.error is not None:
-            intake = self._intake = Intake(wiring, session.open_wire())
-            intake.listen()
-            wiring.check_open(intake.wire)
-        elif intake.is_holding:  # a 404 here would redeliver what other callers hold
+    def _get(
+        self, connection: WireConnection, queue: Queue | str, deadline: float
+    ) -> Delivery | None:
+        context, receiver, name = self._context, self._receiver, name_of(queue)
+        if receiver is None or receiver.wire.error is not None:
+            receiver = self._receiver = Receiver(context, connection.open_wire())
+            receiver.listen()
+            if context.closing.phase >= Phase.CLOSED:  # while the wire opened
+                receiver.wire.close()
+        elif receiver.is_holding:  # a 404 here would redeliver what other callers hold
             look = methods.QueueDeclare(queue=name, passive=True)
             with suppress(AccessRefused):  # a user may be allowed to read what it may not look at
-                wiring.line.request(session, look, deadline)
+                context.requests.request(connection, look, deadline)
         if not seconds_until(deadline):
             raise Expired
-        reply = intake.wire.request(methods.BasicGet(queue=name))
-        wiring.sockets.topology.use_queue(name)
+        reply = receiver.wire.request(methods.BasicGet(queue=name))
+        context.services.topology.use_queue(name)
         if isinstance(reply, methods.BasicGetEmpty):
             return None
-        if intake.wire.error is not None:
-            raise intake.wire.error
+        if receiver.wire.error is not None:
+            raise receiver.wire.error
         method, header, body = reply
-        delivery = Delivery(intake, name, method, 4, header, body)
-        delivery._channel = wiring.channel()
-        intake.owe(delivery)
+        delivery = Delivery(receiver, name, method, 4, header, body)
+        delivery._channel = context.handle()
+        receiver.expect_settlement(delivery)
         return delivery
 
 
@@ -89,16 +94,16 @@ def _put_back(delivery: Delivery | None) -> None:
         delivery.nack()
 
 
-class _Tray:
+class _StreamBuffer:
     """Holds a stream's deliveries, at most `prefetch` of them, until the loop takes them."""
 
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque()
-        self.changes = Changes()
+        self.changed = Condition()
 
     def submit(self, delivery: Delivery) -> None:
         self.deliveries.append(delivery)
-        self.changes.notify()
+        self.changed.notify()
 
     def take(self) -> Delivery | None:
         try:
@@ -115,42 +120,42 @@ class _Tray:
     def finish(self) -> None:
         """The loop is the caller's own code, so there is no one to wait for."""
 
-    def disown(self) -> None:
+    def abandon(self) -> None:
         self.deliveries.clear()
 
 
 def stream(
-    wiring: Wiring,
+    context: ChannelContext,
     queue: Queue | str,
     idle_timeout: float,
     timeout: float | None,
     options: dict[str, Any],
 ) -> Generator[Delivery, None, None]:
     """Subscribes at the first step."""
-    tray = _Tray()
-    subscription = Subscription(wiring, queue, tray, no_ack=False, **options)
-    tray.changes = subscription.changes
-    return _iterate(wiring.sockets, subscription, tray, idle_timeout, timeout)
+    buffer = _StreamBuffer()
+    subscription = Subscription(context, queue, buffer, no_ack=False, **options)
+    buffer.changed = subscription.changed
+    return _iterate(context.services, subscription, buffer, idle_timeout, timeout)
 
 
 def _iterate(
-    sockets: Sockets,
+    services: ConnectionServices,
     subscription: Subscription,
-    tray: _Tray,
+    buffer: _StreamBuffer,
     idle_timeout: float,
     timeout: float | None,
 ) -> Generator[Delivery, None, None]:
     subscription.start(timeout)
-    seconds = sockets.settings.seconds(timeout)
+    seconds = services.settings.seconds(timeout)
     was_left_early = True
     try:
         while True:
             telemetry = instruments()
             if telemetry is None:
-                delivery = _next(sockets, subscription, tray, idle_timeout, seconds)
+                delivery = _next(services, subscription, buffer, idle_timeout, seconds)
             else:
-                with telemetry.receive(sockets.peer, subscription.node.name) as span:
-                    delivery = _next(sockets, subscription, tray, idle_timeout, seconds)
+                with telemetry.receive(services.peer, subscription.queue.name) as span:
+                    delivery = _next(services, subscription, buffer, idle_timeout, seconds)
                     span.received(delivery)
             if delivery is None:
                 was_left_early = False
@@ -162,17 +167,21 @@ def _iterate(
 
 
 def _next(
-    sockets: Sockets, subscription: Subscription, tray: _Tray, idle_timeout: float, timeout: float
+    services: ConnectionServices,
+    subscription: Subscription,
+    buffer: _StreamBuffer,
+    idle_timeout: float,
+    timeout: float,
 ) -> Delivery | None:
-    wait = subscription.changes.wait
+    wait = subscription.changed.wait
     while not subscription.is_stopping:
-        delivery = tray.take()
+        delivery = buffer.take()
         if delivery is not None:
             if delivery.is_pending:
                 return delivery
         elif subscription.is_active:
             if not wait(
-                lambda: tray.deliveries or not subscription.is_active, monotonic() + idle_timeout
+                lambda: buffer.deliveries or not subscription.is_active, monotonic() + idle_timeout
             ):
                 return None
         # An outage is not an idle queue, and must not be mistaken for one.
@@ -180,9 +189,9 @@ def _next(
             lambda: subscription.is_active or subscription.is_stopping,
             FOREVER if idle_timeout == FOREVER else monotonic() + timeout,
         ):
-            reason = subscription.last_error if sockets.is_ready else sockets.trouble()
+            reason = subscription.last_error if services.is_ready else services.trouble()
             raise Timeout(
-                f"not consuming from {subscription.node.name!r} for {timeout:g} s: {reason}"
+                f"not consuming from {subscription.queue.name!r} for {timeout:g} s: {reason}"
             )
     if subscription.failure is not None:
         raise ConnectionLost(*subscription.failure.args) from subscription.failure.__cause__

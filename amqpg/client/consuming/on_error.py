@@ -7,17 +7,15 @@ import logging
 import traceback
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.copies import copy_properties
 from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.consuming.subscription import Subscription
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, EncodeError, Error, Unroutable
 from amqpg.net.hub import INTERRUPTS
-
-if TYPE_CHECKING:
-    from amqpg.client.channel_state import Wiring
 
 log = logging.getLogger("amqpg")
 
@@ -44,31 +42,33 @@ OnErrorChoice: TypeAlias = OnError | Callable[[Delivery, BaseException], OnError
 class ErrorPolicy:
     """Runs in the handler's worker."""
 
-    def __init__(self, wiring: Wiring, subscription: Subscription, choice: OnErrorChoice) -> None:
+    def __init__(
+        self, context: ChannelContext, subscription: Subscription, choice: OnErrorChoice
+    ) -> None:
         if not (choice is None or isinstance(choice, OnError) or callable(choice)):
             raise TypeError(f"on_error must be an OnError or a function, not {choice!r}")
-        self._wiring = wiring
+        self._context = context
         self._subscription = subscription
         self._choice = choice
 
     def apply(self, delivery: Delivery, error: BaseException) -> None:
         log.error("the handler for queue %r raised on %r", delivery.queue, delivery, exc_info=error)
         choice = self._choose(delivery, error)
-        intake, no_ack = delivery._intake, self._subscription.no_ack
-        if choice is OnError.LEAVE or not (no_ack or intake.unsettled.pop(delivery.tag, False)):
+        receiver, no_ack = delivery._receiver, self._subscription.no_ack
+        if choice is OnError.LEAVE or not (no_ack or receiver.unsettled.pop(delivery.tag, False)):
             return
         how = REQUEUE
         try:
             how = self._carry_out(choice, delivery, error)
         except Error as failure:
-            if not no_ack and intake.wire.error is not None:
+            if not no_ack and receiver.wire.error is not None:
                 return
             fate = "it is lost, as it came with no ack" if no_ack else "it goes back to the queue"
             log.error("could not park %r, so %s: %s", delivery, fate, failure)
             self._pause(delivery)
         finally:
             if not no_ack:
-                intake.send(delivery.tag, how)
+                receiver.send(delivery.tag, how)
 
     def _choose(self, delivery: Delivery, error: BaseException) -> OnError | None:
         if not callable(self._choice):
@@ -96,20 +96,20 @@ class ErrorPolicy:
         return ACK
 
     def _broker_takes_over(self, delivery: Delivery) -> bool:
-        node = self._subscription.node
-        if node.is_exclusive:  # its messages would die with the connection anyway
+        entity = self._subscription.queue
+        if entity.is_exclusive:  # its messages would die with the connection anyway
             return True
-        exchange = node.argument("x-dead-letter-exchange")
+        exchange = entity.argument("x-dead-letter-exchange")
         if not isinstance(exchange, str) or self._subscription.no_ack:
             return False
         try:
             if exchange:
-                self._wiring.request(methods.ExchangeDeclare(exchange=exchange, passive=True))
+                self._context.request(methods.ExchangeDeclare(exchange=exchange, passive=True))
                 return True
             # The default exchange always exists, but may lead nowhere, or straight back here.
-            target = node.argument("x-dead-letter-routing-key") or delivery.routing_key
-            if target and target != node.name:
-                self._wiring.request(methods.QueueDeclare(queue=target, passive=True))
+            target = entity.argument("x-dead-letter-routing-key") or delivery.routing_key
+            if target and target != entity.name:
+                self._context.request(methods.QueueDeclare(queue=target, passive=True))
                 return True
         except ChannelError:
             pass
@@ -127,21 +127,21 @@ class ErrorPolicy:
         try:
             self._publish_once(delivery, queue, headers)
         except Unroutable:  # declaring only now leaves alone a queue that has other arguments
-            self._wiring.request(methods.QueueDeclare(queue=queue, durable=True))
+            self._context.request(methods.QueueDeclare(queue=queue, durable=True))
             self._publish_once(delivery, queue, headers)
 
     def _publish_once(self, delivery: Delivery, queue: str, headers: dict[str, Any]) -> None:
-        wire = delivery._intake.wire
+        wire = delivery._receiver.wire
         # Once the wire has closed the broker redelivers, and a copy would be a second message.
         is_wanted = None if self._subscription.no_ack else lambda: wire.error is None
         properties = copy_properties(delivery, headers, ())
-        self._wiring.side_publisher.publish(
+        self._context.side_publisher.publish(
             "", queue, delivery.body, properties, True, None, True, is_wanted
         )
 
     def _pause(self, delivery: Delivery) -> None:
-        subscription, wire = self._subscription, delivery._intake.wire
-        subscription.changes.wait(
+        subscription, wire = self._subscription, delivery._receiver.wire
+        subscription.changed.wait(
             lambda: subscription.is_stopping or wire.error, monotonic() + _PAUSE
         )
 

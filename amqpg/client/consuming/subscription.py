@@ -6,113 +6,121 @@ Each subscription has a wire of its own, so its prefetch and its troubles are it
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from amqpg.client.consuming.delivery import Delivery, Intake
+from amqpg.client.channel_context import ChannelContext
+from amqpg.client.closing import Closing, Phase
+from amqpg.client.consuming.delivery import Delivery, Receiver
 from amqpg.client.recovery.replay import Replay
-from amqpg.client.recovery.topology import Node, Queue, name_of
-from amqpg.client.waiting import Changes
-from amqpg.client.wire.channel import Wire
-from amqpg.client.wire.connection import Session
+from amqpg.client.recovery.topology import Entity, Queue, name_of
+from amqpg.client.waiting import Condition
+from amqpg.client.wire.channel import WireChannel
+from amqpg.client.wire.connection import WireConnection
 from amqpg.codec import methods
 from amqpg.errors import ChannelError, Closed, ConnectionLost, Error, NotFound
 from amqpg.net.hub import Signal
 
-if TYPE_CHECKING:
-    from amqpg.client.channel_state import Wiring
-    from amqpg.client.consuming.consumer import Consumer
-
 _TAG = "amqpg"
-#: What a waiting no-ack delivery weighs beyond its bytes.
+#: The memory that a waiting no-ack delivery takes beyond its bytes.
 _WEIGHT = 512
 
 
-class Buffer(Protocol):
+class DeliveryBuffer(Protocol):
     """Where deliveries wait until user code starts on them. Any thread may take from it."""
 
     def submit(self, item: Delivery, /) -> None: ...
     def clear(self) -> list[Delivery]: ...
     def is_inside(self) -> bool: ...
     def finish(self) -> None: ...
-    def disown(self) -> None: ...
+    def abandon(self) -> None: ...
 
 
 class Subscription:
     def __init__(
         self,
-        wiring: Wiring,
+        context: ChannelContext,
         queue: Queue | str,
-        buffer: Buffer,
+        buffer: DeliveryBuffer,
         *,
         prefetch: int,
         no_ack: bool,
         exclusive: bool,
         arguments: dict[str, Any],
-        consumer: Consumer | None = None,
+        consumer: object = None,
     ) -> None:
-        #: Until `start`, only a stand-in that holds the name.
-        self.node = Node(name_of(queue), True)
+        #: The topology's record of the queue. Until `start`, it holds only the name.
+        self.queue = Entity(name_of(queue), True)
         self.buffer = buffer
         self.no_ack = no_ack
-        #: Any thread may set this; `stop` does the rest.
-        self.is_stopping = False
+        #: Any thread may advance it to STOPPING; `stop` does the rest.
+        self.closing = Closing()
         self.is_active = False
         self.last_error: Error | None = None
         #: Why it ended, if the program did not ask for that.
         self.failure: Error | None = None
-        self.finished = Signal()
-        self.changes = Changes()
-        self._wiring = wiring
-        self._channel = wiring.channel()  # keeps it open
-        self._sockets = wiring.sockets
-        self._queue = queue
+        self.changed = Condition()
+        self._context = context
+        self._channel = context.handle()  # keeps it open
+        self._services = context.services
+        self._given = queue
         self._prefetch = prefetch
         self._exclusive = exclusive
         self._arguments = arguments
         self._consumer = consumer
-        self._feed: Feed | None = None
-        self._busy_on: Session | None = None
+        self._receiver: SubscribedReceiver | None = None
+        self._resuming_on: WireConnection | None = None
         self._is_recorded = False
         self._was_subscribed = False
-        self._is_stopped = False
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.closing.phase >= Phase.STOPPING
+
+    def is_in_handler(self) -> bool:
+        return self.buffer.is_inside()
 
     # Subscribing
 
     def start(self, timeout: float | None) -> None:
         """From any thread. If this raises, for whatever reason, nothing is left subscribed."""
         try:
-            self._wiring.run(f"consuming from {self.node.name!r}", timeout, self._start)
+            self._context.run(f"consuming from {self.queue.name!r}", timeout, self._start)
         except BaseException:
             self.ask_to_stop()
             raise
 
     def _start(self, deadline: float) -> None:
-        self._wiring.enrol(self)
+        context, services = self._context, self._services
+        if max(context.closing.phase, services.closing.phase) >= Phase.DRAINING:
+            raise Closed("the channel was closed")
         if not self.is_stopping:
-            self._sockets.persist(self._subscribe_first, deadline)
+            context.subscriptions.add(self)
+        if services.closing.phase >= Phase.STOPPING:  # after the add, or a signal could miss us
+            self.stop()
+        if not self.is_stopping:
+            services.repeat(self._subscribe_first, deadline)
 
-    def _subscribe_first(self, session: Session) -> None:
+    def _subscribe_first(self, connection: WireConnection, deadline: float) -> None:
         if not self._is_recorded and not self.is_stopping:
-            self.node = self._sockets.topology.add_consumer(name_of(self._queue))
+            self.queue = self._services.topology.add_consumer(name_of(self._given))
             self._is_recorded = True
-        self._subscribe(session)
+        self._subscribe(connection)
         if not self.is_stopping:
-            self._sockets.subscriptions[self] = None
-            self._sockets.observers.add(self._review)
+            self._services.subscriptions[self] = None
+            self._services.observers.add(self._review)
 
-    def _subscribe(self, session: Session) -> None:
-        wire = session.open_wire()
+    def _subscribe(self, connection: WireConnection) -> None:
+        wire = connection.open_wire()
         if self.is_stopping:
             wire.close()
             return
-        feed = self._feed = Feed(self, self._wiring, wire)
-        feed.listen()
+        receiver = self._receiver = SubscribedReceiver(self, self._context, wire)
+        receiver.listen()
         if not self.no_ack:
             wire.send(methods.BasicQos(prefetch_count=self._prefetch))
         consume = methods.BasicConsume(
-            queue=self.node.name,
+            queue=self.queue.name,
             consumer_tag=_TAG,
             no_ack=self.no_ack,
             exclusive=self._exclusive,
@@ -125,82 +133,85 @@ class Subscription:
                 return
             raise
         self._was_subscribed = True
-        if self._feed is not feed:  # lost between the reply and our turn to run
+        if self._receiver is not receiver:  # it was lost after the reply, before this greenlet ran
             if not self.is_stopping:
-                raise wire.error or _cancelled(self.node)
+                raise wire.error or _cancelled(self.queue)
             return
         self.is_active = not self.is_stopping
-        self.changes.notify()
+        self.changed.notify()
 
-    def resume(self, session: Session) -> ChannelError | None:
+    def resume(self, connection: WireConnection) -> ChannelError | None:
         """Subscribe again if need be. A refusal is reported, returned and tried again later."""
-        if self.is_active or self.is_stopping or self._busy_on is session:
+        if self.is_active or self.is_stopping or self._resuming_on is connection:
             return None
-        self._busy_on = session
+        self._resuming_on = connection
         try:
-            self._subscribe(session)
+            self._subscribe(connection)
         except ChannelError as error:
             self._report(error)
-            self._sockets.io.spawn(self._keep_trying, session)
+            self._services.io.spawn(self._keep_trying, connection)
             return error
         finally:
-            if self._busy_on is session and (self.is_active or session.error or self.is_stopping):
-                self._busy_on = None
+            if self._resuming_on is connection and (
+                self.is_active or connection.error or self.is_stopping
+            ):
+                self._resuming_on = None
         return None
 
-    def _keep_trying(self, session: Session, took_queue: bool = False) -> None:
-        """`took_queue` says that the queue is auto-delete, and may have gone with our wire."""
+    def _keep_trying(self, connection: WireConnection, redeclare: bool = False) -> None:
+        """Subscribe again and again. With `redeclare`, declare the queue anew if it is missing."""
         failures = 0
         try:
             while not self.is_active:
-                deadline = monotonic() + self._sockets.settings.backoff.pause(failures)
-                if self.changes.wait(lambda: self.is_stopping or session.error, deadline):
+                deadline = monotonic() + self._services.settings.backoff.pause(failures)
+                if self.changed.wait(lambda: self.is_stopping or connection.error, deadline):
                     return
                 try:
-                    self._subscribe(session)
+                    self._subscribe(connection)
                 except ChannelError as error:
                     self._report(error)
                     failures += 1
-                    if took_queue and isinstance(error, NotFound):
-                        took_queue = False
-                        Replay(self._sockets, session).bring_back(self.node)
-        except Error:  # the session ended; recovery resumes us on the next one
+                    if redeclare and isinstance(error, NotFound):
+                        redeclare = False
+                        Replay(self._services, connection).bring_back(self.queue)
+        except Error:  # the socket ended; recovery resumes us on the next one
             pass
         finally:
-            if self._busy_on is session:
-                self._busy_on = None
+            if self._resuming_on is connection:
+                self._resuming_on = None
 
     def _report(self, error: Error) -> None:
-        sockets = self._sockets
-        self.last_error = sockets.last_error = error
+        services = self._services
+        self.last_error = services.last_error = error
         message = "not consuming from %r, will try again: %s"
-        sockets.events.log(logging.WARNING, message, self.node.name, error)
-        sockets.events.call(sockets.settings.on_consumer_error, self._consumer, error)
+        services.events.log(logging.WARNING, message, self.queue.name, error)
+        services.events.call(services.settings.on_consumer_error, self._consumer, error)
 
-    # Losing the feed
+    # Losing the wire
 
-    def lose(self, feed: Feed, error: Error) -> None:
-        if self._feed is not feed:
+    def lose(self, receiver: SubscribedReceiver, error: Error) -> None:
+        if self._receiver is not receiver:
             return
-        was_active, self.is_active, self._feed = self.is_active, False, None
-        if feed.wire.error is not None:
-            self._give_back()
+        was_active, self.is_active, self._receiver = self.is_active, False, None
+        if receiver.wire.error is not None:
+            self._requeue_unstarted()
         if was_active and not self.is_stopping:
             self.last_error = error
             if isinstance(error, ChannelError):
                 self._report(error)
-                self._busy_on = feed.wire.session
-                took_queue = self.node.is_auto_delete and feed.wire.error is not None
-                self._sockets.io.spawn(self._keep_trying, feed.wire.session, took_queue)
+                self._resuming_on = receiver.wire.connection
+                # The broker deletes an auto-delete queue when its last consumer's wire closes.
+                redeclare = self.queue.is_auto_delete and receiver.wire.error is not None
+                self._services.io.spawn(self._keep_trying, receiver.wire.connection, redeclare)
 
     def _review(self) -> None:
-        failure = self._sockets.failure
+        failure = self._services.failure
         if isinstance(failure, ConnectionLost) and not self.is_stopping:
             self.failure = self.last_error = failure
             self.stop()
-        self.changes.notify()
+        self.changed.notify()
 
-    def _give_back(self) -> None:
+    def _requeue_unstarted(self) -> None:
         """No-ack deliveries stay: the broker has forgotten them, so we must not."""
         if not self.no_ack:
             for delivery in self.buffer.clear():
@@ -210,73 +221,77 @@ class Subscription:
 
     def ask_to_stop(self, requeue_all: bool = False) -> None:
         """From any thread, without waiting."""
-        self.is_stopping = True
-        if requeue_all or not self.finished.is_set():
-            self._sockets.io.call_soon(self.stop, requeue_all)
+        self.closing.advance(Phase.STOPPING)
+        if requeue_all or not self.closing.done.is_set():
+            self._services.io.call_soon(self.stop, requeue_all)
 
     def stop(self, requeue_all: bool = False) -> None:
         """Take no more. What user code holds can still be settled, unless `requeue_all`."""
-        feed = self._feed
-        if requeue_all and feed is not None:
-            feed.wire.close()
-        if self._is_stopped:
+        receiver = self._receiver
+        if requeue_all and receiver is not None:
+            receiver.wire.close()
+        if self.closing.phase >= Phase.DRAINING:
             return
-        self._is_stopped = self.is_stopping = True
+        self.closing.advance(Phase.DRAINING)
         self.is_active = False
-        sockets = self._sockets
-        sockets.subscriptions.pop(self, None)
-        sockets.observers.discard(self._review)
+        services = self._services
+        services.subscriptions.pop(self, None)
+        services.observers.discard(self._review)
         if self._is_recorded:
-            sockets.topology.remove_consumer(self.node, subscribed=self._was_subscribed)
-        cancelled = feed.wire.send(methods.BasicCancel(_TAG)) if feed is not None else None
-        self._give_back()
-        self.changes.notify()
-        let_go = self._wiring.hold_requests()
-        sockets.io.spawn(self._finish, feed, cancelled, let_go)
+            services.topology.remove_consumer(self.queue, subscribed=self._was_subscribed)
+        cancelled = receiver.wire.send(methods.BasicCancel(_TAG)) if receiver is not None else None
+        self._requeue_unstarted()
+        self.changed.notify()
+        pending = Signal()
+        self._context.pending_cancels.add(pending)
+        services.io.spawn(self._finish, receiver, cancelled, pending)
 
-    def _finish(self, feed: Feed | None, cancelled: Any, let_go: Callable[[], None]) -> None:
-        timeout = self._sockets.settings.timeout
+    def _finish(self, receiver: SubscribedReceiver | None, cancelled: Any, pending: Signal) -> None:
+        timeout = self._services.settings.timeout
         if self.no_ack:  # the answer may be stuck behind deliveries whose handlers make requests
-            let_go()
-        if feed is not None:
+            pending.set()
+        if receiver is not None:
             # No-ack deliveries keep coming until the cancel is answered, and each must be handled.
             cancelled.wait(None if self.no_ack else timeout)
-            feed.retire()
-            feed.await_release(timeout)
-        let_go()
+            receiver.close_when_settled()
+            receiver.await_release(timeout)
+        pending.set()
+        self._context.pending_cancels.discard(pending)
         self.buffer.finish()
-        if feed is not None:
-            feed.await_release(timeout)
-        self._wiring.subscriptions.discard(self)
-        self.finished.set()
+        if receiver is not None:
+            receiver.await_release(timeout)
+        self._context.subscriptions.discard(self)
+        self.closing.done.set()
 
-    def disown(self) -> None:
-        self._is_stopped = self.is_stopping = True
+    def abandon(self) -> None:
+        self.closing.advance(Phase.DISCARDED)
         self.is_active = False
-        self.buffer.disown()
-        self.finished.set()
-        self.changes.notify()
+        self.buffer.abandon()
+        self.closing.done.set()
+        self.changed.notify()
 
 
-class Feed(Intake):
-    """One wire's worth of a subscription."""
+class SubscribedReceiver(Receiver):
+    """A subscription's present wire. After a drop or a cancel by the broker, it gets another."""
 
     __slots__ = ("_subscription", "_queue", "_no_ack", "_submit")
 
-    def __init__(self, subscription: Subscription, wiring: Wiring, wire: Wire) -> None:
-        Intake.__init__(self, wiring, wire)
+    def __init__(
+        self, subscription: Subscription, context: ChannelContext, wire: WireChannel
+    ) -> None:
+        Receiver.__init__(self, context, wire)
         self._subscription = subscription
-        self._queue = subscription.node.name
+        self._queue = subscription.queue.name
         self._no_ack = subscription.no_ack
         self._submit = subscription.buffer.submit
 
     def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
         delivery = Delivery(self, self._queue, method, 5 + method[4], header, body)
         if self._no_ack:
-            self.wire.session.hold(len(header) + len(body) + _WEIGHT)
+            self.wire.connection.count_backlog(len(header) + len(body) + _WEIGHT)
         else:
-            self.owe(delivery)
-            if self._subscription.is_stopping:
+            self.expect_settlement(delivery)
+            if self._subscription.closing.phase:  # not OPEN
                 delivery.nack()
                 return
         self._submit(delivery)
@@ -285,9 +300,9 @@ class Feed(Intake):
         """A no-ack delivery has left the buffer. From any thread."""
         size = len(delivery._header) + len(delivery.body) + _WEIGHT
         if self._io.is_current():
-            self.wire.session.hold(-size)
+            self.wire.connection.count_backlog(-size)
         else:
-            self._io.call_soon(self.wire.session.hold, -size)
+            self._io.call_soon(self.wire.connection.count_backlog, -size)
 
     def await_release(self, timeout: float) -> None:
         """If the wire is closing, wait until the broker has taken back what it held."""
@@ -295,14 +310,14 @@ class Feed(Intake):
             self.wire.released.wait(timeout)
 
     def on_cancel(self) -> None:
-        self._subscription.lose(self, _cancelled(self._subscription.node))
-        self.retire()
+        self._subscription.lose(self, _cancelled(self._subscription.queue))
+        self.close_when_settled()
 
     def on_close(self, error: Error) -> None:
-        Intake.on_close(self, error)
+        Receiver.on_close(self, error)
         self._subscription.lose(self, error)
 
 
-def _cancelled(node: Node) -> NotFound:
+def _cancelled(queue: Entity) -> NotFound:
     reason = "it was deleted, or its node is down"
-    return NotFound(404, f"the broker cancelled the consumer of queue {node.name!r}: {reason}")
+    return NotFound(404, f"the broker cancelled the consumer of queue {queue.name!r}: {reason}")

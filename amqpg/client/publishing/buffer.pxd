@@ -4,7 +4,7 @@ from amqpg.client.publishing.confirmation cimport Publish
 
 
 @cython.final
-cdef class SendQueue:
+cdef class PublishBuffer:
     cdef readonly object messages
     cdef readonly long long sequence
     cdef readonly double first_deadline

@@ -11,7 +11,7 @@ from amqpg.errors import Closed
 from amqpg.net.hub import Signal, native_rlock, seconds_until
 
 
-class SendQueue:
+class PublishBuffer:
     """Any thread adds at the tail; only the I/O hub takes from the head.
 
     A message counts against the bound until it is `free`d, so unconfirmed ones count too.
@@ -103,7 +103,7 @@ class SendQueue:
             while self._waiting:
                 self._waiting.popitem()[1].set()
 
-    def disown(self, reason: str) -> None:
+    def abandon(self, reason: str) -> None:
         self._lock = native_rlock()
         self.close(reason)
         self.messages.clear()

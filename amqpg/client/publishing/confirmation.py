@@ -12,7 +12,7 @@ from amqpg.errors import Error, NotSent, PublishError, Timeout, Unconfirmed
 from amqpg.net.hub import Signal, native_rlock
 
 if TYPE_CHECKING:
-    from amqpg.client.wire.channel import Wire
+    from amqpg.client.wire.channel import WireChannel
 
 #: About what a message's objects weigh, so that the buffer bounds empty messages too.
 _WEIGHT = 512
@@ -125,7 +125,7 @@ class Publish(Confirmation):
         #: If given, asked just before the message is written.
         self.is_wanted = is_wanted
         #: The wire that it was last written to. Until there is one, it has certainly not arrived.
-        self.wire: Wire | None = None
+        self.wire: WireChannel | None = None
         self._parked: Signal | None = None
 
     def describe(self) -> str:
@@ -152,7 +152,7 @@ class Publish(Confirmation):
         return self.size
 
     def end(self, error: Error | None) -> None:
-        """On the I/O hub. The first outcome counts; a later call only finishes a cut-short wake."""
+        """On the I/O hub. The first outcome counts; a later call only wakes those left waiting."""
         if error is not None and not self.done:
             self._error = error
             self._outcomes.count_failure(self, error)
@@ -205,7 +205,7 @@ class Outcomes:
         return self._unseen > 0
 
     def take_unseen(self) -> Error | None:
-        """The first failure that nobody has looked at. It speaks for the others too."""
+        """The first failure that nobody has looked at. The others count as seen too."""
         with self._lock:
             count, error = self._unseen, next(iter(self._kept.values()), self._latest)
             self._round += 1
@@ -216,6 +216,6 @@ class Outcomes:
         summary.__cause__ = error.__cause__
         return summary
 
-    def disown(self) -> None:
+    def abandon(self) -> None:
         self._lock = native_rlock()
-        self.callbacks.disown()
+        self.callbacks.abandon()

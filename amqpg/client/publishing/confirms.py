@@ -1,4 +1,4 @@
-"""The publishes on one wire that await the broker's word, and what that word means for each.
+"""The publishes on one wire that await a confirm, and which of them a return belongs to.
 
 A return carries no tag, but it comes before its message's confirm. So returns wait here, and each
 confirm asks for one with the same exchange, routing key, body and properties. Messages that are

@@ -18,7 +18,7 @@ from amqpg.codec.tables import encode_table, split_table
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class Entity:
     """A queue or an exchange. All that refers to it follows when recovery changes its name."""
 
     name: str
@@ -46,8 +46,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Binding:
-    source: Node
-    destination: Node
+    source: Entity
+    destination: Entity
     routing_key: str
     #: Encoded with sorted keys, so that equal tables are equal here.
     arguments: bytes
@@ -63,17 +63,17 @@ class Binding:
 class Queue:
     """A declared queue. The counts are those at the time of the declaration."""
 
-    __slots__ = ("_node", "message_count", "consumer_count")
+    __slots__ = ("_entity", "message_count", "consumer_count")
 
-    def __init__(self, node: Node, message_count: int, consumer_count: int) -> None:
-        self._node = node
+    def __init__(self, entity: Entity, message_count: int, consumer_count: int) -> None:
+        self._entity = entity
         self.message_count = message_count
         self.consumer_count = consumer_count
 
     @property
     def name(self) -> str:
         """The current name. A server-named queue gets a new one when it is recovered."""
-        return self._node.name
+        return self._entity.name
 
     def __repr__(self) -> str:
         counts = f"{self.message_count} messages, {self.consumer_count} consumers"
@@ -96,54 +96,54 @@ def freeze(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
 
 class Topology:
     def __init__(self, on_exchange_gone: Callable[[str], None]) -> None:
-        self.exchanges: dict[str, Node] = {}
-        self.queues: dict[str, Node] = {}
+        self.exchanges: dict[str, Entity] = {}
+        self.queues: dict[str, Entity] = {}
         self._on_exchange_gone = on_exchange_gone
         self._next_pruning = 64
 
     def __len__(self) -> int:
-        nodes = [*self.exchanges.values(), *self.queues.values()]
-        return len(nodes) + sum(len(node.incoming) for node in nodes)
+        entities = [*self.exchanges.values(), *self.queues.values()]
+        return len(entities) + sum(len(entity.incoming) for entity in entities)
 
-    def __contains__(self, item: Node | Binding) -> bool:
+    def __contains__(self, item: Entity | Binding) -> bool:
         if isinstance(item, Binding):
             return item in item.source.outgoing
         return self._table(item.is_queue).get(item.name) is item
 
     # Declarations
 
-    def add(self, name: str, declaration: methods.QueueDeclare | methods.ExchangeDeclare) -> Node:
+    def add(self, name: str, declaration: methods.QueueDeclare | methods.ExchangeDeclare) -> Entity:
         if len(self.queues) >= self._next_pruning:
             self.forget_expired()
-        node = self._node(name, isinstance(declaration, methods.QueueDeclare))
-        node.declaration = declaration
-        node.last_used = monotonic()
-        return node
+        entity = self._entity(name, isinstance(declaration, methods.QueueDeclare))
+        entity.declaration = declaration
+        entity.last_used = monotonic()
+        return entity
 
-    def use_queue(self, name: str) -> Node:
-        """Note a get or a passive declare. The node is recorded only if it was already."""
-        node = self.queues.get(name) or Node(name, True)
-        node.last_used = monotonic()
-        return node
+    def use_queue(self, name: str) -> Entity:
+        """Note a get or a passive declare. The entity is recorded only if it was already."""
+        entity = self.queues.get(name) or Entity(name, True)
+        entity.last_used = monotonic()
+        return entity
 
-    def rename(self, node: Node, name: str) -> None:
-        del self.queues[node.name]
-        node.name = name
-        self.queues[name] = node
+    def rename(self, entity: Entity, name: str) -> None:
+        del self.queues[entity.name]
+        entity.name = name
+        self.queues[name] = entity
 
     def delete(self, name: str, *, is_queue: bool) -> None:
-        node = self._table(is_queue).get(name)
-        if node is not None:
-            self._delete([node])
+        entity = self._table(is_queue).get(name)
+        if entity is not None:
+            self._delete([entity])
         elif not is_queue:
             self._on_exchange_gone(name)
 
     def forget_expired(self) -> None:
         now = monotonic()
-        for node in list(self.queues.values()):
-            expires = node.argument("x-expires")
-            if expires and not node.consumers and now - node.last_used > expires / 1000:
-                self._delete([node])
+        for entity in list(self.queues.values()):
+            expires = entity.argument("x-expires")
+            if expires and not entity.consumers and now - entity.last_used > expires / 1000:
+                self._delete([entity])
         self._next_pruning = max(64, 2 * len(self.queues))  # doubling keeps the cost linear
 
     # Bindings
@@ -161,36 +161,36 @@ class Topology:
 
     def _binding(self, source: str, target: str, is_queue: bool, key: str, table: Any) -> Binding:
         arguments = encode_table(dict(sorted(table.items())))
-        return Binding(self._node(source, False), self._node(target, is_queue), key, arguments)
+        return Binding(self._entity(source, False), self._entity(target, is_queue), key, arguments)
 
     # Consumers
 
-    def add_consumer(self, queue: str) -> Node:
-        node = self._node(queue, True)
-        node.consumers += 1
-        return node
+    def add_consumer(self, queue: str) -> Entity:
+        entity = self._entity(queue, True)
+        entity.consumers += 1
+        return entity
 
-    def remove_consumer(self, node: Node, *, subscribed: bool) -> None:
+    def remove_consumer(self, entity: Entity, *, subscribed: bool) -> None:
         """`subscribed` says whether the broker ever knew of the consumer."""
-        node.consumers -= 1
-        node.last_used = monotonic()
-        if subscribed and node.is_auto_delete and not node.consumers:
-            self._delete([node])
-        self._forget_if_unused(node)
+        entity.consumers -= 1
+        entity.last_used = monotonic()
+        if subscribed and entity.is_auto_delete and not entity.consumers:
+            self._delete([entity])
+        self._forget_if_unused(entity)
 
     # Forgetting
 
-    def _delete(self, doomed: list[Node]) -> None:
+    def _delete(self, doomed: list[Entity]) -> None:
         while doomed:
-            node = doomed.pop()
-            node.declaration = None
-            for binding in {**node.incoming, **node.outgoing}:
+            entity = doomed.pop()
+            entity.declaration = None
+            for binding in {**entity.incoming, **entity.outgoing}:
                 doomed += self._unlink(binding)
-            self._forget_if_unused(node)
-            if not node.is_queue:
-                self._on_exchange_gone(node.name)
+            self._forget_if_unused(entity)
+            if not entity.is_queue:
+                self._on_exchange_gone(entity.name)
 
-    def _unlink(self, binding: Binding) -> list[Node]:
+    def _unlink(self, binding: Binding) -> list[Entity]:
         """Remove a binding, and return the exchange that goes with it, if one does."""
         source = binding.source
         del source.outgoing[binding], binding.destination.incoming[binding]
@@ -198,13 +198,13 @@ class Topology:
         self._forget_if_unused(binding.destination)
         return [source] if source.is_auto_delete and not source.outgoing else []
 
-    def _forget_if_unused(self, node: Node) -> None:
-        in_use = node.declaration or node.incoming or node.outgoing or node.consumers
-        if not in_use and node in self:
-            del self._table(node.is_queue)[node.name]
+    def _forget_if_unused(self, entity: Entity) -> None:
+        in_use = entity.declaration or entity.incoming or entity.outgoing or entity.consumers
+        if not in_use and entity in self:
+            del self._table(entity.is_queue)[entity.name]
 
-    def _node(self, name: str, is_queue: bool) -> Node:
-        return self._table(is_queue).setdefault(name, Node(name, is_queue))
+    def _entity(self, name: str, is_queue: bool) -> Entity:
+        return self._table(is_queue).setdefault(name, Entity(name, is_queue))
 
-    def _table(self, is_queue: bool) -> dict[str, Node]:
+    def _table(self, is_queue: bool) -> dict[str, Entity]:
         return self.queues if is_queue else self.exchanges

@@ -8,14 +8,14 @@ cdef int METHOD, HEADER, BODY
 cdef bytes _DELIVER, _GET_OK, _RETURN, _ACK, _NACK
 
 
-cdef class Listener:
+cdef class WireCallbacks:
     pass
 
 
 @cython.final
-cdef class Wire:
-    cdef readonly object session, number, released
-    cdef public object listener, error
+cdef class WireChannel:
+    cdef readonly object connection, number, released
+    cdef public object callbacks, error
     cdef object _requests
     cdef bytes _method, _header
     cdef Assembly _body

@@ -1,4 +1,4 @@
-"""A wire channel: one channel number on one session. It closes once."""
+"""A wire channel: one channel number on one connection. It closes once."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from amqpg.errors import (
 from amqpg.net.hub import Signal, seconds_until
 
 if TYPE_CHECKING:
-    from amqpg.client.wire.connection import Session
+    from amqpg.client.wire.connection import WireConnection
 
 _DELIVER = methods.BasicDeliver.ID
 _GET_OK = methods.BasicGetOk.ID
@@ -41,7 +41,7 @@ def refusal(reply_code: int, reply_text: str) -> ChannelError:
     return _REFUSALS.get(reply_code, ChannelError)(reply_code, reply_text)
 
 
-class Listener:
+class WireCallbacks:
     """Hears what the broker sends unasked. It is called by the reader, so it must not block."""
 
     __slots__ = ()
@@ -62,11 +62,11 @@ class Listener:
         """The wire can no longer be used, whoever closed it."""
 
 
-class Wire:
+class WireChannel:
     __slots__ = (
-        "session",
+        "connection",
         "number",
-        "listener",
+        "callbacks",
         "error",
         "released",
         "_requests",
@@ -75,13 +75,13 @@ class Wire:
         "_body",
     )
 
-    def __init__(self, session: Session, number: int) -> None:
-        self.session = session
+    def __init__(self, connection: WireConnection, number: int) -> None:
+        self.connection = connection
         self.number = number
-        self.listener = Listener()
+        self.callbacks = WireCallbacks()
         #: Why it closed; None while it is open.
         self.error: Error | None = None
-        #: Set once the broker has let go of all that the wire held, or the session has ended.
+        #: Set once the broker has let go of all that the wire held, or the connection has ended.
         self.released = Signal()
         self._requests: deque[tuple[bytes, AsyncResult[Any]]] = deque()
         # The message being assembled.
@@ -101,16 +101,16 @@ class Wire:
         if self.error is not None:
             reply.set_exception(self.error)
         else:
-            self.session.transport.write(method.frame(self.number))
+            self.connection.transport.write(method.frame(self.number))
             self._requests.append((method.ID, reply))
-            self.session.expect(1)
+            self.connection.expect(1)
         return reply
 
     def close(self) -> None:
         """Start to close. The broker requeues what was delivered here and not settled."""
         if self.error is None:
-            self.session.transport.write(methods.ChannelClose(200, "OK").frame(self.number))
-            self.session.expect(1)
+            self.connection.transport.write(methods.ChannelClose(200, "OK").frame(self.number))
+            self.connection.expect(1)
             self.end(Closed("the channel was closed"))
 
     def end(self, error: Error, cause: methods.ConnectionClose | None = None) -> None:
@@ -119,12 +119,12 @@ class Wire:
             return
         self.error = error
         self._body.clear()
-        self.session.expect(-len(self._requests))
+        self.connection.expect(-len(self._requests))
         if cause is not None and self._requests and self._requests[0][0] == _method_id(cause):
             self._requests.popleft()[1].set_exception(refusal(cause.reply_code, cause.reply_text))
         while self._requests:
             self._requests.popleft()[1].set_exception(error)
-        self.listener.on_close(error)
+        self.callbacks.on_close(error)
 
     def receive(self, frame: FrameParser) -> None:
         kind, payload = frame.kind, frame.payload
@@ -136,7 +136,7 @@ class Wire:
                 self._method = payload
             elif identity in (_ACK, _NACK):
                 tag = read_long_long(payload, 4)
-                self.listener.on_confirm(tag, bool(payload[12] & 1), identity == _ACK)
+                self.callbacks.on_confirm(tag, bool(payload[12] & 1), identity == _ACK)
             else:
                 self._receive_method(decode_method(payload))
         elif kind == HEADER and self._method and not self._header:
@@ -155,20 +155,20 @@ class Wire:
         method, header = self._method, self._header
         self._method = self._header = b""
         if method.startswith(_DELIVER):
-            self.listener.on_deliver(method, header, body)
+            self.callbacks.on_deliver(method, header, body)
         elif method.startswith(_RETURN):
-            self.listener.on_return(method, header, body)
+            self.callbacks.on_return(method, header, body)
         else:
             self._answer((method, header, body))
 
     def _receive_method(self, method: Method) -> None:
-        write = self.session.transport.write
+        write = self.connection.transport.write
         if isinstance(method, methods.ChannelClose):
             write(methods.ChannelCloseOk().frame(self.number))
-            self.session.release(self)
+            self.connection.release(self)
             self.end(refusal(method.reply_code, method.reply_text))
         elif isinstance(method, methods.BasicCancel):
-            self.listener.on_cancel()
+            self.callbacks.on_cancel()
         elif isinstance(method, methods.ChannelFlow):
             write(methods.ChannelFlowOk(method.active).frame(self.number))
         else:
@@ -177,41 +177,43 @@ class Wire:
     def _answer(self, reply: object) -> None:
         if not self._requests:
             raise ProtocolError("the broker answered a request that was not made")
-        self.session.expect(-1)
+        self.connection.expect(-1)
         self._requests.popleft()[1].set(reply)
 
     def _receive_while_closing(self, kind: int, payload: bytes) -> None:
         if kind == METHOD and payload.startswith(methods.ChannelClose.ID):  # the closes crossed
-            self.session.transport.write(methods.ChannelCloseOk().frame(self.number))
+            self.connection.transport.write(methods.ChannelCloseOk().frame(self.number))
         elif kind == METHOD and payload.startswith(methods.ChannelCloseOk.ID):
-            self.session.expect(-1)
-            self.session.release(self)
+            self.connection.expect(-1)
+            self.connection.release(self)
 
 
 def _method_id(close: methods.ConnectionClose) -> bytes:
     return (close.class_id << 16 | close.method_id).to_bytes(4, "big")
 
 
-class Line:
-    """Requests that the broker may refuse, one at a time, on a wire that reopens after each no.
+class RequestChannel:
+    """Requests that the broker may refuse, one at a time, on a wire that reopens after that.
 
-    A refusal makes the broker discard what was sent behind it, so nothing ever is.
+    A refusal makes the broker discard the requests behind it, so each waits for the one before.
     """
 
     def __init__(self) -> None:
         self._turn = Semaphore()
-        self._wire: Wire | None = None
-        self._closed = False
+        self._wire: WireChannel | None = None
+        self.is_closed = False
 
-    def request(self, session: Session, method: Method, deadline: float) -> Any:
+    def request(self, connection: WireConnection, method: Method, deadline: float) -> Any:
         """Raise `Expired` if it cannot be sent in time. Once sent, wait for the reply."""
         if not self._turn.acquire(timeout=min(seconds_until(deadline), 1e9)):
             raise Expired
         try:
             wire = self._wire
-            if not self._closed and (wire is None or wire.error or wire.session is not session):
-                wire = self._wire = session.open_wire()
-            if self._closed or wire is None:
+            if not self.is_closed and (
+                wire is None or wire.error or wire.connection is not connection
+            ):
+                wire = self._wire = connection.open_wire()
+            if self.is_closed or wire is None:
                 self.close()
                 raise Closed("the channel was closed")
             if not seconds_until(deadline):
@@ -223,6 +225,6 @@ class Line:
             self._turn.release()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         if self._wire is not None:
             self._wire.close()

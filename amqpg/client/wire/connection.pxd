@@ -1,12 +1,12 @@
 cimport cython
 
-from amqpg.client.wire.channel cimport Wire
+from amqpg.client.wire.channel cimport WireChannel
 from amqpg.codec.frames cimport FrameParser
 from amqpg.net.transport cimport Transport
 
 
 @cython.final
-cdef class Session:
+cdef class WireConnection:
     cdef readonly object address, error, ended, blocked
     cdef readonly Transport transport
     cdef readonly long long frame_max
@@ -17,5 +17,5 @@ cdef class Session:
     cdef long long _backlog, _replies_due
 
     cdef bint _must_pause(self) except -1
-    @cython.locals(parser=FrameParser, wires=dict, wire=Wire)
+    @cython.locals(parser=FrameParser, wires=dict, wire=WireChannel)
     cdef _dispatch(self)

@@ -1,11 +1,11 @@
-"""A wire session: one TCP connection, its reader and its wire channels. It ends once."""
+"""One TCP connection that is logged in, with its reader and its wire channels. It ends once."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
 
-from amqpg.client.wire.channel import Wire
+from amqpg.client.wire.channel import WireChannel
 from amqpg.client.wire.handshake import Handshake
 from amqpg.codec import methods
 from amqpg.codec.frames import HEARTBEAT
@@ -20,7 +20,7 @@ BACKLOG_LIMIT = 2**20
 BACKLOG_LIMIT_FOR_REPLY = 64 * 2**20
 
 
-class Session:
+class WireConnection:
     __slots__ = (
         "address",
         "transport",
@@ -40,7 +40,7 @@ class Session:
         "_resume",
     )
 
-    def __init__(self, handshake: Handshake, on_change: Callable[[Session], None]) -> None:
+    def __init__(self, handshake: Handshake, on_change: Callable[[WireConnection], None]) -> None:
         """`on_change` is called when `blocked` or `error` changes."""
         self.address = handshake.address
         self.transport = handshake.transport
@@ -54,7 +54,7 @@ class Session:
         self.exchanges = {""}
         self._parser = handshake.parser
         self._channel_max = handshake.tuning.channel_max
-        self._wires: dict[int, Wire] = {}
+        self._wires: dict[int, WireChannel] = {}
         self._free_numbers: deque[int] = deque()
         self._on_change = on_change
         self._drain_callbacks: dict[Callable[[], None], None] = {}
@@ -65,7 +65,7 @@ class Session:
 
     # Wire channels
 
-    def open_wire(self) -> Wire:
+    def open_wire(self) -> WireChannel:
         while not self._free_numbers and len(self._wires) >= self._channel_max:
             closing = next((wire for wire in self._wires.values() if wire.error), None)
             if closing is None:
@@ -78,13 +78,13 @@ class Session:
         if self.error is not None:
             raise self.error
         number = self._free_numbers.popleft() if self._free_numbers else len(self._wires) + 1
-        wire = self._wires[number] = Wire(self, number)
+        wire = self._wires[number] = WireChannel(self, number)
         wire.request(methods.ChannelOpen())
-        if wire.error is not None:  # between the reply and our turn to run
+        if wire.error is not None:  # it closed after the reply, before this greenlet ran
             raise wire.error
         return wire
 
-    def release(self, wire: Wire) -> None:
+    def release(self, wire: WireChannel) -> None:
         del self._wires[wire.number]
         self._free_numbers.append(wire.number)
         wire.released.set()
@@ -101,13 +101,14 @@ class Session:
             for callback in callbacks:
                 callback()
 
-    def hold(self, size: int) -> None:
+    def count_backlog(self, size: int) -> None:
         """Count the bytes of a no-ack delivery in, or with a negative size out."""
         self._backlog += size
         if self._resume is not None and self._backlog <= BACKLOG_LIMIT // 2:
             self._resume.set()
 
     def expect(self, replies: int) -> None:
+        """Count replies that are due, or with a negative number no longer due."""
         self._replies_due += replies
         if self._resume is not None:
             self._resume.set()
@@ -165,8 +166,8 @@ class Session:
 
     # Ending
 
-    def say_goodbye(self) -> None:
-        """Ask to close. The answer ends the session, and proves that all before it was read."""
+    def start_close(self) -> None:
+        """Ask to close. The answer ends the connection, and proves that all before it was read."""
         self.transport.write(methods.ConnectionClose(200, "OK").frame(0))
         self.expect(1)
 
@@ -192,8 +193,8 @@ class Session:
             wire.released.set()
         self.ended.set()
 
-    def disown(self, error: Error) -> None:
-        """In a forked child: end without a byte sent or a listener told."""
+    def abandon(self, error: Error) -> None:
+        """In a forked child: end without a byte sent or a callback called."""
         self.error = error
         self.transport.close()
         for wire in self._wires.values():

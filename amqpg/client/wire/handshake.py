@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import _socket
 import platform
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import gevent
+import gevent.socket
 
 from amqpg.client.settings import Settings
 from amqpg.client.tls import prepare_tls
 from amqpg.client.url import Address
-from amqpg.client.wire.dialling import dial
 from amqpg.codec import frames, methods
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import encode_table
 from amqpg.errors import AuthenticationError, ConnectError, DecodeError, TLSError
+from amqpg.net.hub import call_elsewhere, start_native_thread
 from amqpg.net.transport import Transport
 from amqpg.version import __version__
 
@@ -37,7 +38,7 @@ _CAPABILITIES = (
 
 
 class Handshake:
-    """One attempt. After `run`, a session takes over `transport`, `parser` and `tuning`."""
+    """One attempt. After `run`, a `WireConnection` takes `transport`, `parser` and `tuning`."""
 
     transport: Transport
     tuning: methods.ConnectionTuneOk
@@ -152,6 +153,34 @@ class Handshake:
                 "check that it exists and that the user has permissions on it"
             )
         return ConnectError(f"{address} refused the connection: {reason}")
+
+
+def dial(address: Address) -> gevent.socket.socket:
+    """Connect to the first of the host's addresses that answers. The caller sets the deadline."""
+
+    def look_up() -> list[Any]:
+        return list(_socket.getaddrinfo(address.host, address.port, 0, _socket.SOCK_STREAM))
+
+    # Not gevent's resolver: its thread pool may be full of callers who wait for this connection,
+    # and it cannot be started once the interpreter has begun to exit.
+    *others, last = call_elsewhere(start_native_thread, look_up)
+    for family, *_, endpoint in others:
+        try:
+            return _connect(family, endpoint)
+        except OSError:
+            continue
+    return _connect(last[0], last[-1])
+
+
+def _connect(family: int, endpoint: Any) -> gevent.socket.socket:
+    socket = gevent.socket.socket(family)
+    try:
+        socket.settimeout(None)
+        socket.connect(endpoint)
+    except BaseException:
+        socket.close()
+        raise
+    return socket
 
 
 def _is_tls_refusal(error: Exception) -> bool:
