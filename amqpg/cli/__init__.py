@@ -5,27 +5,48 @@ from __future__ import annotations
 
 import importlib
 import platform
+import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import click
 
 import amqpg
-from amqpg.cli.terminal import Commands
+from amqpg.cli.terminal import Commands, Failure
 from amqpg.version import __version__
 
-#: Each is defined in the module of its name, which is imported only when it is called for.
-_COMMANDS = ["serve", "publish", "consume", "move", "export", "store"]
+#: Each is defined in the module of its name. The help has these summaries so that it imports
+#: none, since the broker's commands cannot be imported on Windows.
+_COMMANDS = {
+    "serve": "Run a broker.",
+    "publish": "Publish a message, or each line of standard input.",
+    "consume": "Take messages from a queue, and write them as JSON Lines.",
+    "move": "Move messages to another queue, on any broker.",
+    "export": "Write a stopped broker's definitions in RabbitMQ's format.",
+    "store": "Check or repair a data directory.",
+}
 
 
 class _Commands(Commands):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS
+        return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"amqpg.cli.{cmd_name}"), cmd_name)
+        try:
+            module = importlib.import_module(f"amqpg.cli.{cmd_name}")
+        except ModuleNotFoundError as error:
+            if error.name not in sys.stdlib_module_names:
+                raise
+            raise Failure(
+                f"amqpg {cmd_name} needs a POSIX system; this one has no {error.name} module"
+            ) from None
+        command: click.Command = getattr(module, cmd_name)
         return command
 
 

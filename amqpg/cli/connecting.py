@@ -27,7 +27,7 @@ def seconds_option(flag: str, **details: Any) -> Callable[[F], F]:
     return click.option(flag, type=float, callback=_positive, metavar="SECONDS", **details)
 
 
-url_option = terminal.url_option(default="amqp://localhost/", show_default=True)
+url_option = terminal.url_option(default=["amqp://localhost/"], show_default=True)
 timeout_option = seconds_option(
     "--timeout", default=30.0, show_default=True, help="How long the broker may take to answer."
 )

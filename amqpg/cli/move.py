@@ -19,7 +19,7 @@ from amqpg.cli.connecting import (
     timeout_option,
     url_option,
 )
-from amqpg.cli.terminal import Failure, counted, progress
+from amqpg.cli.terminal import Failure, brokers_option, counted, progress
 
 _WINDOW = 100
 
@@ -31,11 +31,9 @@ _WINDOW = 100
 @click.option("--declare", is_flag=True, help="Declare DESTINATION if it is missing.")
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON, on standard output.")
 @url_option
-@click.option(
+@brokers_option(
     "--to-url",
     envvar="AMQP_TO_URL",
-    show_envvar=True,
-    metavar="URL",
     help="The broker of DESTINATION, if it is another.",
 )
 @timeout_option

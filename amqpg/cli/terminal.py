@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import click
 
+from amqpg.client.url import parse_urls
 from amqpg.errors import ConnectError, ConnectionLost, Error, URLError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,15 +23,33 @@ UNREACHABLE = 3
 """The exit code for a server that cannot be reached, refused the login, or was lost."""
 
 
-def url_option(**details: Any) -> Callable[[F], F]:
+class _URL(click.types.StringParamType):
+    name = "url"
+    envvar_list_splitter = "\0"  # The variable stays whole, where click would split it at spaces.
+
+
+def _join(_: click.Context, __: click.Parameter, urls: tuple[str, ...]) -> str | None:
+    if len(urls) > 1:
+        for url in urls:  # Once joined, a piece of a URL could pass for the end of the one before.
+            parse_urls(url)
+    return ";".join(urls) if urls else None
+
+
+def brokers_option(*names: str, **details: Any) -> Callable[[F], F]:
+    """A flag that can be repeated. The command gets one text, as `Connection` takes it."""
     return click.option(
+        *names, type=_URL(), multiple=True, callback=_join, show_envvar=True, **details
+    )
+
+
+def url_option(**details: Any) -> Callable[[F], F]:
+    return brokers_option(
         "--url",
         "--amqp-url",
         "url",
         envvar="AMQP_URL",
-        show_envvar=True,
-        metavar="URL",
-        help="The broker. Put one with a password in the variable, which other users cannot read.",
+        help="The broker; repeat the flag, or join URLs with ';', for several. Put one with a "
+        "password in the variable, which other users cannot read.",
         **details,
     )
 

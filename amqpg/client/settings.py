@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from amqpg.client.tls import TLS, check_tls
-from amqpg.client.url import Address, parse_url
+from amqpg.client.url import Address, parse_urls
 from amqpg.errors import Error, URLError
 
 if TYPE_CHECKING:
@@ -78,7 +78,8 @@ class Settings:
 
 
 def read_urls(urls: str | Sequence[str], tls: TLS | SSLContext | None) -> list[Address]:
-    addresses = [parse_url(url) for url in (urls if isinstance(urls, list | tuple) else [urls])]  # type: ignore[arg-type]
+    texts = urls if isinstance(urls, list | tuple) else [urls]
+    addresses = [address for text in texts for address in parse_urls(text)]  # type: ignore[arg-type]
     if not addresses:
         raise URLError("the list of broker URLs is empty; give at least one")
     for address in addresses:

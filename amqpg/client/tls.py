@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
 _ADD_CERTIFICATE = "add TLS(certificate=...), or certfile in the URL"
+_TRUST = ("ca", "ca_directory", "ca_data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,10 @@ class TLS:
 
     ca: str | os.PathLike[str] | None = None
     """A PEM file of the CAs to trust, in place of the system's."""
+    ca_directory: str | os.PathLike[str] | None = None
+    """The same, as a directory that `openssl rehash` has prepared."""
+    ca_data: str | bytes | None = field(default=None, repr=False)
+    """The same, as PEM text or DER bytes."""
     certificate: str | os.PathLike[str] | None = None
     """A PEM file of the client's certificate chain. It may hold the key too."""
     key: str | os.PathLike[str] | None = None
@@ -45,11 +50,12 @@ class TLS:
         # An unset environment variable must not be what turns a check off.
         if not isinstance(self.verify, bool):
             raise TLSError("TLS verify is True or False; to trust a private CA, pass ca=")
-        for name in ("ca", "certificate", "key", "server_name"):
-            if getattr(self, name) == "":
+        for name in (*_TRUST, "certificate", "key", "server_name"):
+            value = getattr(self, name)
+            if isinstance(value, str | bytes) and not value:
                 raise TLSError(f"TLS {name} is empty; give it a value or leave it out")
             # Taken for a path, a private key would be quoted in "no such file".
-            if "-----BEGIN" in str(getattr(self, name)):
+            if name != "ca_data" and "-----BEGIN" in str(value):
                 raise TLSError(f"TLS {name} is the path of a PEM file, not its text")
         if self.server_name is not False and not isinstance(self.server_name, str | None):
             raise TLSError("TLS server_name is a host name, or False to send and check none")
@@ -60,7 +66,8 @@ class TLS:
         # Not isinstance: patching rebinds ssl.SSLContext to a subclass, which older contexts fail.
         if not hasattr(context, "wrap_bio"):
             raise TLSError(f"tls= takes amqpg.TLS or ssl.SSLContext, not {type(context).__name__}")
-        if self.ca or self.certificate or self.key or self.key_password or not self.verify:
+        loaded = (*_TRUST, "certificate", "key", "key_password")
+        if any(getattr(self, name) for name in loaded) or not self.verify:
             raise TLSError(
                 "your own SSLContext is never modified, so CA, certificate, key and verify "
                 "settings cannot go with it, in TLS() or in the URL; set them on the context"
@@ -75,7 +82,10 @@ def check_tls(address: Address, tls: TLS | SSLContext | None) -> TLS | None:
         if tls is not None:
             raise TLSError(f"tls= was given, but the URL of {address} is plain; use amqps://")
         return None
-    options = replace(tls if isinstance(tls, TLS) else TLS(context=tls), **address.tls)
+    overrides = dict(address.tls)
+    if overrides.keys() & _TRUST:  # The URL's CAs replace the caller's, in whichever form.
+        overrides = dict.fromkeys(_TRUST) | overrides
+    options = replace(tls if isinstance(tls, TLS) else TLS(context=tls), **overrides)
     if options.certificate is None and (options.key or options.key_password):
         raise TLSError(f"a TLS key or key password needs its certificate; {_ADD_CERTIFICATE}")
     if address.mechanisms == ("EXTERNAL",) and not (options.certificate or options.context):
@@ -101,11 +111,13 @@ def _make_context(options: TLS) -> SSLContext:
     import ssl
 
     try:
-        context = ssl.create_default_context(cafile=options.ca and os.fspath(options.ca))
-    except OSError as error:
-        raise TLSError(
-            f"cannot load the CA file {str(options.ca)!r}, which must be PEM: {error}"
-        ) from error
+        context = ssl.create_default_context(
+            cafile=options.ca, capath=options.ca_directory, cadata=options.ca_data
+        )
+    except (OSError, TypeError) as error:  # TypeError is for text that is not ASCII
+        sources = [f"the CA file {str(options.ca)!r}, which must be PEM"] if options.ca else []
+        sources += ["the CA data, which must be PEM text or DER bytes"] if options.ca_data else []
+        raise TLSError(f"cannot load {', or '.join(sources) or 'the CAs'}: {error}") from error
     context.check_hostname = options.verify and options.server_name is not False
     if not options.verify:
         context.verify_mode = ssl.CERT_NONE

@@ -65,3 +65,19 @@ def test_a_name_in_an_error_cannot_act_on_the_terminal(cli):
     _, err = cli("consume", "q\x1b[2J\x9b\u202e", code=1)
     assert r"q\x1b[2J\x9b\u202e" in err
     assert err.removesuffix("\n").isprintable()
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+def test_several_brokers_can_be_joined_or_given_by_a_repeated_flag(run, url, filled, drain):
+    queue, other = filled(), filled()
+    with reserved_port() as port:
+        down = f"pyamqp://app:a b@127.0.0.1:{port}//"
+        run("publish", "--routing-key", queue, "a", env={"AMQP_URL": f"{down};{url}"})
+        run("publish", "--routing-key", queue, "b", "--url", url, "--url", down)
+        run("move", queue, other, "--url", f"{down},{url}", "--to-url", url, "--to-url", down)
+    assert [delivery.body for delivery in drain(other)] == [b"a", b"b"]
+
+
+def test_a_repeated_flag_takes_only_whole_urls(run):
+    _, err = run("consume", "jobs", "--url", "amqp://127.0.0.1:1/", "--url", "other", code=2)
+    assert "starts with amqp://" in err

@@ -1,7 +1,10 @@
 """amqps:// on our broker and on RabbitMQ. The servers' certificate names only `localhost`."""
 
+import base64
 import contextlib
+import shutil
 import ssl
+import subprocess
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 from urllib.parse import quote, urlencode
@@ -119,6 +122,42 @@ def test_by_default_the_systems_cas_are_trusted_and_no_other(port, pem, monkeypa
     monkeypatch.setenv("SSL_CERT_FILE", str(pem.ca))
     assert round_trip(amqps(port))
     assert "certificate verify failed" in refusal(amqps(port), TLS(ca=pem.other_ca))
+
+
+@ours_only
+def test_each_clients_way_to_name_a_ca_trusts_that_ca_alone(port, pem, tmp_path):
+    def spellings(ca):
+        directory = tmp_path / ca.stem
+        directory.mkdir()
+        shutil.copy(ca, directory)
+        subprocess.run(["openssl", "rehash", directory], check=True)
+        der = base64.b64encode(ssl.PEM_cert_to_DER_cert(ca.read_text()))
+        return [
+            amqps(port, cafile=ca),
+            amqps(port, capath=directory),
+            amqps(port, cadata=der),
+            amqps(port, ssl_options={"ca_data": ca.read_text()}),
+            amqps(port, ssl_options={"ca_certs": str(ca)}).replace("amqps", "amqp", 1),
+            amqps(port, ssl=1, cacertfile=ca).replace("amqps", "pyamqp", 1),
+        ]
+
+    for url in spellings(pem.ca):
+        assert round_trip(url)
+    for url in spellings(pem.other_ca):
+        assert "certificate verify failed" in refusal(url, TLS(ca=pem.ca))
+
+
+@ours_only
+@pytest.mark.parametrize("data", ["no certificate", "é", b"no certificate"])
+def test_unusable_ca_data_is_named(port, data):
+    assert "cannot load the CA data" in refusal(amqps(port), TLS(ca_data=data))
+
+
+@ours_only
+def test_only_a_true_no_verify_ssl_turns_verification_off(port):
+    assert round_trip(amqps(port, no_verify_ssl=1))
+    for no in (0, "false"):
+        assert "certificate verify failed" in refusal(amqps(port, no_verify_ssl=no))
 
 
 def test_the_host_name_is_checked(port, pem):

@@ -9,6 +9,7 @@ import pytest
 
 import amqpg
 from amqpg.broker import Broker
+from tests.support.processes import reserved_port
 
 
 def handshake(proxy, path):
@@ -24,9 +25,24 @@ def handshake(proxy, path):
     return methods
 
 
-@pytest.mark.parametrize("path", ["", "/", "/%2F", "/%2f?"])
+@pytest.mark.parametrize("path", ["", "/", "//", "/%2F", "/%2f?"])
 def test_each_way_to_say_the_default_vhost_opens_it(proxy, path):
     assert handshake(proxy, path)["Connection.Open"].virtual_host == "/"
+
+
+@pytest.mark.parametrize("kind", ["memory"])
+@pytest.mark.parametrize("joined", ["{0};{1}", "{0}, {1}"])
+@pytest.mark.parametrize("given_as", [str, lambda text: [text], lambda text: lambda: text])
+def test_joined_urls_are_tried_in_turn(url, joined, given_as):
+    with reserved_port() as port:
+        urls = given_as(joined.format(f"pyamqp://127.0.0.1:{port}//", url))
+        with amqpg.Connection(urls) as connection:
+            assert connection.channel().declare_queue("jobs").name == "jobs"
+
+
+def test_the_urls_name_is_the_connections(proxy):
+    properties = handshake(proxy, "/?name=shop")["Connection.StartOk"].client_properties
+    assert properties["connection_name"] == "shop"
 
 
 def test_the_querys_limits_are_negotiated(proxy):

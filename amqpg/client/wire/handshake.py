@@ -106,8 +106,8 @@ class Handshake:
             "capabilities": dict.fromkeys(_CAPABILITIES, True),
             "role": self._role,
         }
-        if self._settings.name is not None:
-            properties["connection_name"] = self._settings.name
+        if name := self._settings.name or address.name:
+            properties["connection_name"] = name
         return methods.ConnectionStartOk(properties, mechanism, response, "en_US")
 
     def _tune(self, offer: methods.ConnectionTune) -> methods.ConnectionTuneOk:
