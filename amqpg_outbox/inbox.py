@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from amqpg_outbox.db.clock import Now, check_seconds, to_ms
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.dialects import is_duplicate
+from amqpg_outbox.db.inbox_tables import define_inbox, fingerprint_of
 from amqpg_outbox.db.statements import delete_by_key
-from amqpg_outbox.db.tables import define_inbox, fingerprint_of
 from amqpg_outbox.event import Event
 
 WEEK = 7 * 24 * 3600.0

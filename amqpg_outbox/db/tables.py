@@ -1,4 +1,4 @@
-"""The tables, and the two hashes stored in them. All of this is a format that users' data is in.
+"""The outbox's tables, and the hash stored in them. All of this is a format that users' data is in.
 
 Only SQLAlchemy's own types appear, so that a migration from Alembic needs no import of ours.
 Names and keys are matched by hash, so that no collation can merge two of them.
@@ -19,8 +19,8 @@ LANES = 2**63
 SHARDS = 64
 LANES_PER_SHARD = LANES // SHARDS
 
-_FIELD = sa.String(MAX_FIELD_BYTES)
-_TOKEN = sa.String(32)
+FIELD = sa.String(MAX_FIELD_BYTES)
+TOKEN = sa.String(32)
 _LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 _OPTIONS: dict[str, Any] = {
     f"{dialect}_{option}": value
@@ -50,12 +50,6 @@ def lane_of(key: str) -> int:
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "big") >> 1
 
 
-def fingerprint_of(subscriber: str, tenant: str | None, event_id: str) -> str:
-    """None of the three can be empty or hold a NUL, so different triples join differently."""
-    joined = "\0".join((subscriber, tenant or "", event_id))
-    return hashlib.sha256(joined.encode()).hexdigest()[:32]
-
-
 class OutboxTables(NamedTuple):
     events: sa.Table
     dead: sa.Table
@@ -63,13 +57,8 @@ class OutboxTables(NamedTuple):
     shards: sa.Table
 
 
-class InboxTables(NamedTuple):
-    processed: sa.Table
-    started: sa.Table
-
-
 def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
-    events = _table(
+    events = define_table(
         metadata,
         f"{name}_events",
         ["id"],
@@ -82,7 +71,7 @@ def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
         # Otherwise SQLite reuses ids, and a relay that thaws would delete somebody else's event.
         sqlite_autoincrement=True,
     )
-    dead = _table(
+    dead = define_table(
         metadata,
         f"{name}_dead_events",
         ["id", "event_id"],  # the id it had among the events, which a restore can give out again
@@ -91,67 +80,38 @@ def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
         sa.Column("died_ms", sa.BigInteger, nullable=False),
         sa.Column("error", sa.Text, nullable=False),
     )
-    relays = _table(
+    relays = define_table(
         metadata,
         f"{name}_relays",
         ["id"],
-        sa.Column("id", _TOKEN),
-        sa.Column("name", _FIELD, nullable=False),
+        sa.Column("id", TOKEN),
+        sa.Column("name", FIELD, nullable=False),
         sa.Column("expires_ms", sa.BigInteger, nullable=False),
     )
-    shards = _table(
+    shards = define_table(
         metadata,
         f"{name}_shards",
         ["shard"],
         sa.Column("shard", sa.Integer, autoincrement=False),
-        sa.Column("relay_id", _TOKEN),
+        sa.Column("relay_id", TOKEN),
     )
     return OutboxTables(events, dead, relays, shards)
-
-
-def define_inbox(metadata: sa.MetaData) -> InboxTables:
-    processed = _table(
-        metadata,
-        "processed_events",
-        ["fingerprint"],
-        *_identity_columns(),
-        sa.Column("processed_ms", sa.BigInteger, nullable=False),
-        sa.Index(conv("ix_processed_events_age"), "subscriber", "processed_ms"),
-    )
-    started = _table(
-        metadata,
-        "started_events",
-        ["fingerprint"],
-        *_identity_columns(),
-        sa.Column("starts", sa.Integer, nullable=False),
-        sa.Column("started_ms", sa.BigInteger, nullable=False),
-    )
-    return InboxTables(processed, started)
 
 
 def _content_columns() -> list[sa.Column[Any]]:
     return [
         sa.Column("lane", sa.BigInteger, nullable=False),
-        sa.Column("event_id", _FIELD, nullable=False),
-        sa.Column("event_type", _FIELD, nullable=False),
-        sa.Column("event_key", _FIELD),
-        sa.Column("tenant", _FIELD),
+        sa.Column("event_id", FIELD, nullable=False),
+        sa.Column("event_type", FIELD, nullable=False),
+        sa.Column("event_key", FIELD),
+        sa.Column("tenant", FIELD),
         sa.Column("payload", _LONG_TEXT, nullable=False),  # JSON, kept as the text to be sent
         sa.Column("headers", sa.Text),  # a JSON object of strings
         sa.Column("created_ms", sa.BigInteger, nullable=False),
     ]
 
 
-def _identity_columns() -> list[sa.Column[Any]]:
-    return [
-        sa.Column("fingerprint", _TOKEN),
-        sa.Column("subscriber", _FIELD, nullable=False),
-        sa.Column("tenant", _FIELD),
-        sa.Column("event_id", _FIELD, nullable=False),
-    ]
-
-
-def _table(
+def define_table(
     metadata: sa.MetaData, name: str, key: list[str], *parts: Any, **options: Any
 ) -> sa.Table:
     """An application factory may run twice on one MetaData, so an existing table is reused."""
