@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
 
@@ -167,17 +167,19 @@ class Channel:
         ack: Ack = "auto",
         key: Callable[[Delivery], Hashable] | None = None,
         on_error: OnErrorChoice = None,
+        retry_delays: Sequence[float] = (),
         exclusive: bool = False,
         arguments: _Table = None,
         timeout: float | None = None,
     ) -> Consumer:
         """Subscribe, and return while workers call `handler` on each delivery.
 
-        Deliveries for which `key` gives the same value, other than None, run in order.
+        Deliveries for which `key` gives the same value, other than None, run in order. A handler
+        that raises runs again after each of `retry_delays`, and then `on_error` applies.
         """
         methods.BasicConsume(queue=name_of(queue)).encode()
         consumer = Consumer(
-            self._live().context,
+            lambda: self._live().context,
             queue,
             handler,
             concurrency=concurrency,
@@ -185,10 +187,11 @@ class Channel:
             ack=ack,
             key=key,
             on_error=on_error,
+            retry_delays=retry_delays,
             exclusive=exclusive,
             arguments=freeze(arguments),
         )
-        consumer._subscription.start(timeout)
+        consumer.start(timeout)
         return consumer
 
     def deliveries(

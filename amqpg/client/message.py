@@ -8,6 +8,7 @@ from typing import Any
 
 from amqpg.codec.content import read_headers, read_short_string
 from amqpg.codec.properties import Properties, decode_header
+from amqpg.codec.tables import encode_short_string
 
 
 class Message:
@@ -125,6 +126,12 @@ class Delivered(Message):
     redelivered: bool
     #: The name of the queue that it came from.
     queue: str
+
+    def _reroute(self, exchange: str, routing_key: str) -> None:
+        self._method = b"".join(
+            encode_short_string(name, "name") for name in (exchange, routing_key)
+        )
+        self._route_at = 0
 
 
 class Returned(Message):

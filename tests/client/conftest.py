@@ -70,3 +70,16 @@ def fill(channel):
         channel.wait_for_confirms()
 
     return fill
+
+
+@pytest.fixture
+def parked(channel, eventually):
+    """Wait for the next message in a queue that may not exist yet."""
+
+    def get(queue):
+        try:
+            return channel.get(queue)
+        except amqpg.NotFound:
+            return None
+
+    return lambda queue: eventually(lambda: get(queue))

@@ -13,19 +13,6 @@ def fail(delivery):
         raise ValueError(f"no good: {delivery.text}")
 
 
-@pytest.fixture
-def parked(channel, eventually):
-    """Wait for the next message in a queue that may not exist yet."""
-
-    def get(queue):
-        try:
-            return channel.get(queue)
-        except amqpg.NotFound:
-            return None
-
-    return lambda queue: eventually(lambda: get(queue))
-
-
 @pytest.mark.parametrize("confirm", [True, False])
 def test_the_default_logs_and_parks_without_stalling_at_prefetch_one(
     connect, channel, queue, parked, ready, eventually, caplog, confirm
@@ -35,8 +22,11 @@ def test_the_default_logs_and_parks_without_stalling_at_prefetch_one(
     consumer = connect().channel(confirm=confirm).consume(queue, fail, prefetch=1)
     copy = parked(f"{queue}.dead")
     assert (copy.text, copy.message_id, copy.persistent) == ("bad", "m", True)
+    assert abs(copy.headers.pop("x-failed-at").timestamp() - time.time()) < 60
+    assert 'in fail\n    raise ValueError(f"no good' in copy.headers.pop("x-traceback")
     assert copy.headers == {
         "a": 1,
+        "x-failed-attempts": 1,
         "x-error": "ValueError: no good: bad",
         "x-original-queue": queue,
         "x-original-exchange": "",
@@ -52,7 +42,7 @@ def test_an_existing_dead_queue_is_used_as_it_is(channel, queue, fill, parked):
     channel.declare_queue(f"{queue}.dead", arguments={"x-max-length": 5})
     fill(queue, ["x" * 5000])
     channel.consume(queue, fail)
-    assert len(parked(f"{queue}.dead").headers["x-error"]) == 500
+    assert len(parked(f"{queue}.dead").headers["x-error"]) == 1000
 
 
 def test_a_message_whose_headers_fill_a_frame_is_parked_without_ours(channel, queue, parked):

@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, Literal, cast
 
 from greenlet import GreenletExit
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import Delivery
-from amqpg.client.consuming.on_error import ErrorPolicy, OnErrorChoice
+from amqpg.client.consuming.on_error import FIRST_TRY, ErrorPolicy, OnErrorChoice, Try
 from amqpg.client.consuming.subscription import DeliveryBuffer, SubscribedReceiver, Subscription
 from amqpg.client.recovery.topology import Queue
 from amqpg.client.settings import check_count
 from amqpg.client.telemetry import Operation, instruments
 from amqpg.client.workers import KeyedWorkers, Workers
 from amqpg.errors import ConnectionLost, Error
+from amqpg.service import Health, Service
 
 Ack = Literal["auto", "manual", "none"]
 MOST_PREFETCH = 65535
 
 
-class Consumer:
+class Consumer(Service):
     """Made by `Channel.consume`. It runs until it is cancelled, through any outage."""
 
-    __slots__ = (
-        "_handler",
-        "_acks",
-        "_no_ack",
-        "_key",
-        "_key_errors",
-        "_services",
-        "_subscription",
-        "_policy",
-        "__weakref__",
-    )
+    _subscription: Subscription
 
     def __init__(
         self,
-        context: ChannelContext,
+        context: Callable[[], ChannelContext],
         queue: Queue | str,
         handler: Callable[[Delivery], object],
         *,
@@ -48,6 +40,7 @@ class Consumer:
         ack: Ack,
         key: Callable[[Delivery], Hashable] | None,
         on_error: OnErrorChoice,
+        retry_delays: Sequence[float],
         exclusive: bool,
         arguments: dict[str, Any],
     ) -> None:
@@ -65,23 +58,36 @@ class Consumer:
         self._no_ack = ack == "none"
         self._key = key
         self._key_errors: dict[Delivery, Exception] = {}
-        self._services = context.services
-        workers: DeliveryBuffer = (
-            Workers(self._work, size)
+        self._context = context
+        self._new_workers: Callable[[], DeliveryBuffer] = (
+            partial(Workers, self._work, size)
             if key is None
-            else KeyedWorkers(self._work, size, self._key_of)
+            else partial(KeyedWorkers, self._work, size, self._key_of)
         )
-        self._subscription = Subscription(
-            context,
-            queue,
-            workers,
+        self._new_subscription = partial(
+            Subscription,
+            queue=queue,
             prefetch=prefetch,
             no_ack=self._no_ack,
             exclusive=exclusive,
             arguments=arguments,
             consumer=self,
         )
-        self._policy = ErrorPolicy(context, self._subscription, on_error)
+        self._new_policy = partial(
+            ErrorPolicy, choice=on_error, retry_delays=tuple(retry_delays), has_key=self._has_key
+        )
+        self._has_started = False
+
+    def start(self, timeout: float | None = None) -> None:
+        """Subscribe again, once it has stopped. `Channel.consume` returns it started."""
+        if self._has_started and not self._subscription.closing.done.is_set():
+            return
+        context = self._context()
+        subscription = self._new_subscription(context, buffer=self._new_workers())
+        self._policy = self._new_policy(context, subscription)
+        self._services, self._subscription = context.services, subscription
+        self._has_started = True
+        subscription.start(timeout)
 
     @property
     def queue(self) -> str:
@@ -98,6 +104,12 @@ class Consumer:
         """What last interrupted its subscription."""
         return self._subscription.last_error
 
+    def health(self) -> Health:
+        if self.is_active:
+            return Health()
+        reason = "it has stopped" if self._subscription.is_stopping else self.last_error
+        return Health((f"not consuming from {self.queue!r}: {reason}",))
+
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it is cancelled and its handlers have returned; False after `timeout`.
 
@@ -111,7 +123,10 @@ class Consumer:
             raise ConnectionLost(*subscription.failure.args) from subscription.failure.__cause__
         return finished
 
-    def cancel(self, timeout: float | None = None) -> bool:
+    def request_stop(self) -> None:
+        self._subscription.ask_to_stop()
+
+    def stop(self, timeout: float | None = None) -> bool:
         """Take no more, requeue unstarted deliveries, and wait for running handlers.
 
         Returns whether they finished in time. From one of those handlers it does not wait.
@@ -121,11 +136,10 @@ class Consumer:
         subscription.ask_to_stop()
         return not subscription.is_in_handler() and subscription.closing.done.wait(seconds)
 
+    cancel = stop
+
     def __enter__(self) -> Consumer:
         return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.cancel()
 
     def __repr__(self) -> str:
         return f"<Consumer of {self.queue!r}{'' if self.is_active else ', inactive'}>"
@@ -140,6 +154,12 @@ class Consumer:
             return None
         return key
 
+    def _has_key(self, delivery: Delivery) -> bool:
+        try:
+            return self._key is not None and self._key(delivery) is not None
+        except Exception:
+            return False
+
     def _work(self, delivery: Delivery) -> None:
         key_error = self._key_errors.pop(delivery, None) if self._key_errors else None
         if self._no_ack:
@@ -147,16 +167,23 @@ class Consumer:
         elif self._subscription.closing.phase or not delivery.is_pending:
             delivery.nack()
             return
-        telemetry = instruments()
-        if telemetry is None:
-            self._handle(delivery, key_error, None)
-        else:
-            with telemetry.process(self._services.peer, delivery.queue, delivery) as span:
-                self._handle(delivery, key_error, span)
+        policy, telemetry = self._policy, instruments()
+        if policy.has_detours:
+            policy.restore(delivery)
+        this: Try | None = FIRST_TRY
+        while this is not None:
+            if telemetry is None:
+                this = self._handle(delivery, key_error, None, this)
+            else:
+                with telemetry.process(self._services.peer, delivery.queue, delivery) as span:
+                    this = self._handle(delivery, key_error, span, this)
+            if this is not None and not policy.wait_in_place(delivery, this.pause):
+                return
 
     def _handle(
-        self, delivery: Delivery, key_error: Exception | None, span: Operation | None
-    ) -> None:
+        self, delivery: Delivery, key_error: Exception | None, span: Operation | None, this: Try
+    ) -> Try | None:
+        """Run the handler once. Returns the next try, if that is to be made in this worker."""
         try:
             if key_error is not None:
                 raise key_error
@@ -169,10 +196,10 @@ class Consumer:
         except BaseException as error:  # gevent.Timeout is no Exception
             if span is not None:
                 span.fail(error)
-            self._policy.apply(delivery, error)
-        else:
-            if self._acks:
-                delivery.ack()
+            return self._policy.apply(delivery, error, this)
+        if self._acks:
+            delivery.ack()
+        return None
 
 
 def _check_function(function: object, name: str) -> None:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from amqpg.client.channel_context import ChannelContext
-from amqpg.client.consuming.copies import copy_properties
+from amqpg.client.consuming import parking
+from amqpg.client.consuming.copies import Original, copy_properties
 from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.consuming.subscription import Subscription
+from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
-from amqpg.errors import ChannelError, EncodeError, Error, Unroutable
+from amqpg.errors import ChannelError, EncodeError, Error
 from amqpg.net.hub import INTERRUPTS
 
 log = logging.getLogger("amqpg")
 
 _PAUSE = 1.0
-_LONGEST_ERROR = 500
 
 
 class OnError(enum.Enum):
@@ -39,40 +40,83 @@ class OnError(enum.Enum):
 OnErrorChoice: TypeAlias = OnError | Callable[[Delivery, BaseException], OnError | None] | None
 
 
+class Try(NamedTuple):
+    """One run of a handler on a delivery that its worker holds."""
+
+    pause: float = 0.0
+    #: The attempts that have failed in this worker. Those before them are in a header.
+    failures: int = 0
+
+
+FIRST_TRY = Try()
+
+
 class ErrorPolicy:
     """Runs in the handler's worker."""
 
     def __init__(
-        self, context: ChannelContext, subscription: Subscription, choice: OnErrorChoice
+        self,
+        context: ChannelContext,
+        subscription: Subscription,
+        *,
+        choice: OnErrorChoice,
+        retry_delays: Sequence[float],
+        has_key: Callable[[Delivery], bool],
     ) -> None:
         if not (choice is None or isinstance(choice, OnError) or callable(choice)):
             raise TypeError(f"on_error must be an OnError or a function, not {choice!r}")
         self._context = context
         self._subscription = subscription
         self._choice = choice
+        self._delays = retry_delays
+        self._has_key = has_key
+        self._parking()  # which checks the delays
+        #: Whether deliveries may come back by way of other queues, and need `restore`.
+        self.has_detours = bool(retry_delays)
 
-    def apply(self, delivery: Delivery, error: BaseException) -> None:
+    def restore(self, delivery: Delivery) -> None:
+        """Show a delivery from a retry queue with the exchange and key that it first came by."""
+        if not delivery.exchange and parking.failed_attempts(delivery):
+            exchange = delivery.headers.get(parking.ORIGINAL_EXCHANGE)
+            key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY)
+            if isinstance(exchange, str) and isinstance(key, str):
+                with contextlib.suppress(EncodeError):  # a publisher may put anything there
+                    delivery._reroute(exchange, key)
+
+    def apply(self, delivery: Delivery, error: BaseException, this: Try) -> Try | None:
+        """Settle the delivery, or return the try that is to follow in this worker."""
         log.error("the handler for queue %r raised on %r", delivery.queue, delivery, exc_info=error)
-        choice = self._choose(delivery, error)
-        receiver, no_ack = delivery._receiver, self._subscription.no_ack
-        if choice is OnError.LEAVE or not (no_ack or receiver.unsettled.pop(delivery.tag, False)):
-            return
-        how = REQUEUE
-        try:
-            how = self._carry_out(choice, delivery, error)
-        except Error as failure:
-            if not no_ack and receiver.wire.error is not None:
-                return
-            fate = "it is lost, as it came with no ack" if no_ack else "it goes back to the queue"
-            log.error("could not park %r, so %s: %s", delivery, fate, failure)
-            self._pause(delivery)
-        finally:
-            if not no_ack:
-                receiver.send(delivery.tag, how)
+        subscription = self._subscription
+        choice = self._ask(delivery, error)
+        attempt = parking.failed_attempts(delivery) + this.failures + 1
+        is_final = choice is not None or attempt > len(self._delays)
+        if is_final and isinstance(self._choice, OnError):
+            choice = self._choice
+        if choice is OnError.LEAVE or not (subscription.no_ack or delivery.is_pending):
+            return None
+        # A retry queue would let the key's later messages pass, and outlive an exclusive queue.
+        if not is_final and (subscription.queue.is_exclusive or self._has_key(delivery)):
+            return Try(self._delays[attempt - 1], this.failures + 1)
+        self._settle(delivery, error, choice, attempt, is_final)
+        return None
 
-    def _choose(self, delivery: Delivery, error: BaseException) -> OnError | None:
+    def wait_in_place(self, delivery: Delivery, seconds: float) -> bool:
+        """Whether the handler is to run again after that. If not, the delivery goes back."""
+        try:
+            self._pause(delivery, seconds)
+        except BaseException:
+            delivery.nack()
+            raise
+        subscription = self._subscription
+        if subscription.no_ack or (delivery.is_pending and not subscription.is_stopping):
+            delivery.redelivered = True
+            return True
+        delivery.nack()
+        return False
+
+    def _ask(self, delivery: Delivery, error: BaseException) -> OnError | None:
         if not callable(self._choice):
-            return self._choice
+            return None
         try:
             choice = self._choice(delivery, error)
             if not (choice is None or isinstance(choice, OnError)):
@@ -85,15 +129,38 @@ class ErrorPolicy:
             return None
         return choice
 
-    def _carry_out(self, choice: OnError | None, delivery: Delivery, error: BaseException) -> int:
-        if choice is OnError.REQUEUE:
-            if delivery.redelivered:
-                self._pause(delivery)
-            return REQUEUE
-        if choice is OnError.REJECT or (choice is None and self._broker_takes_over(delivery)):
-            return REJECT
-        self._park(delivery, error)
-        return ACK
+    def _settle(
+        self,
+        delivery: Delivery,
+        error: BaseException,
+        choice: OnError | None,
+        attempt: int,
+        is_final: bool,
+    ) -> None:
+        receiver, no_ack = delivery._receiver, self._subscription.no_ack
+        if not (no_ack or receiver.unsettled.pop(delivery.tag, False)):
+            return
+        how = REQUEUE
+        try:
+            if choice is OnError.REQUEUE:
+                self._pause(delivery, _PAUSE if delivery.redelivered else 0)
+            elif choice is OnError.REJECT or (
+                choice is None and is_final and self._broker_takes_over(delivery)
+            ):
+                how = REJECT
+            else:
+                channel = _SideChannel(self._context, None if no_ack else receiver.wire)
+                self._parking().set_aside(channel, delivery, error, attempt, final=is_final)
+                how = ACK
+        except Error as failure:
+            if not no_ack and receiver.wire.error is not None:
+                return
+            fate = "it is lost, as it came with no ack" if no_ack else "it goes back to the queue"
+            log.error("could not park %r, so %s: %s", delivery, fate, failure)
+            self._pause(delivery, _PAUSE)
+        finally:
+            if not no_ack:
+                receiver.send(delivery.tag, how)
 
     def _broker_takes_over(self, delivery: Delivery) -> bool:
         entity = self._subscription.queue
@@ -115,46 +182,45 @@ class ErrorPolicy:
             pass
         return False
 
-    def _park(self, delivery: Delivery, error: BaseException) -> None:
-        # Only the broker may make names that start with "amq.".
-        queue = f"{delivery.queue.removeprefix('amq.')}.dead"
-        try:
-            self._publish(delivery, queue, _explain(delivery, error))
-        except EncodeError:  # the message's own headers leave no room for ours
-            self._publish(delivery, queue, {})
+    def _parking(self) -> parking.Parking:
+        queue = self._subscription.queue  # recovery may have renamed it
+        return parking.Parking(queue.name, self._delays, queue.argument("x-queue-type"))
 
-    def _publish(self, delivery: Delivery, queue: str, headers: dict[str, Any]) -> None:
-        try:
-            self._publish_once(delivery, queue, headers)
-        except Unroutable:  # declaring only now leaves alone a queue that has other arguments
-            self._context.request(methods.QueueDeclare(queue=queue, durable=True))
-            self._publish_once(delivery, queue, headers)
-
-    def _publish_once(self, delivery: Delivery, queue: str, headers: dict[str, Any]) -> None:
-        wire = delivery._receiver.wire
-        # Once the wire has closed the broker redelivers, and a copy would be a second message.
-        is_wanted = None if self._subscription.no_ack else lambda: wire.error is None
-        properties = copy_properties(delivery, headers, ())
-        self._context.side_publisher.publish(
-            "", queue, delivery.body, properties, True, None, True, is_wanted
-        )
-
-    def _pause(self, delivery: Delivery) -> None:
+    def _pause(self, delivery: Delivery, seconds: float) -> None:
         subscription, wire = self._subscription, delivery._receiver.wire
         subscription.changed.wait(
-            lambda: subscription.is_stopping or wire.error, monotonic() + _PAUSE
+            lambda: subscription.is_stopping or wire.error, monotonic() + seconds
         )
 
 
-def _explain(delivery: Delivery, error: BaseException) -> dict[str, Any]:
-    text = "".join(traceback.format_exception_only(error)).strip()
-    origin = {
-        "x-original-queue": delivery.queue,
-        "x-original-exchange": delivery.exchange,
-        "x-original-routing-key": delivery.routing_key,
-    }
-    # A message that was parked before, and moved back, keeps its first origin.
-    headers = {name: value for name, value in origin.items() if name not in delivery.headers}
-    return headers | {
-        "x-error": text.encode(errors="replace")[:_LONGEST_ERROR].decode(errors="ignore")
-    }
+class _SideChannel(NamedTuple):
+    """Parking's calls, made so that they disturb no other publish and leave recovery no record."""
+
+    context: ChannelContext
+    #: Once this has closed the broker redelivers, and a copy would be a second message.
+    wire: WireChannel | None
+
+    def declare_queue(
+        self, name: str, *, arguments: Mapping[str, Any] | None = None, passive: bool = False
+    ) -> None:
+        table = dict(arguments or {})
+        self.context.request(
+            methods.QueueDeclare(queue=name, passive=passive, durable=True, arguments=table)
+        )
+
+    def publish_copy(
+        self,
+        delivery: Original,
+        exchange: str,
+        routing_key: str,
+        *,
+        headers: Mapping[str, Any] | None = None,
+        drop_headers: Iterable[str] = (),
+    ) -> None:
+        properties = copy_properties(delivery, headers, drop_headers)
+        self.context.side_publisher.publish(
+            exchange, routing_key, delivery.body, properties, True, None, True, self._is_wanted
+        )
+
+    def _is_wanted(self) -> bool:
+        return self.wire is None or self.wire.error is None
