@@ -133,9 +133,9 @@ def describe(error: BaseException) -> str:
     """The error as short text that any database and any header can hold."""
     if isinstance(wrapped := getattr(error, "orig", None), BaseException):
         error = wrapped  # SQLAlchemy's wrapper would add the statement's parameters
-    text, module = type(error).__name__, type(error).__module__
-    if module.partition(".")[0] not in ("builtins", "__main__", "amqpg", "amqpg_outbox"):
-        text = f"{module}.{text}"
+    text = type(error).__name__
+    if not isinstance(error, Exception):  # gevent's Timeout must not pass for ours
+        text = f"{type(error).__module__}.{text}".removeprefix("builtins.")
     try:
         text += f": {error}"
     except Exception:
