@@ -74,7 +74,11 @@ class Consumer(Service):
             consumer=self,
         )
         self._new_policy = partial(
-            ErrorPolicy, choice=on_error, retry_delays=tuple(retry_delays), has_key=self._has_key
+            ErrorPolicy,
+            choice=on_error,
+            retry_delays=tuple(retry_delays),
+            has_key=self._has_key,
+            is_serial=concurrency == 1,
         )
         self._has_started = False
 
@@ -168,8 +172,7 @@ class Consumer(Service):
             delivery.nack()
             return
         policy, telemetry = self._policy, instruments()
-        if policy.has_detours:
-            policy.restore(delivery)
+        policy.restore(delivery)
         this: Try | None = FIRST_TRY
         while this is not None:
             if telemetry is None:
@@ -187,7 +190,8 @@ class Consumer(Service):
         try:
             if key_error is not None:
                 raise key_error
-            self._handler(delivery)
+            if (result := self._handler(delivery)) is not None:
+                _check_result(result, self._acks or self._no_ack)
         except (GreenletExit, KeyboardInterrupt, SystemExit) as error:  # not the message's fault
             if isinstance(error, SystemExit):
                 self._subscription.ask_to_stop()
@@ -211,3 +215,19 @@ def _check_function(function: object, name: str) -> None:
             f"{name} must be a plain function: calling an async function or a generator runs "
             "none of it, so every message would be acked and lost"
         )
+
+
+def _check_result(result: object, is_settled_by_return: bool) -> None:
+    """A task or a future is under way, which will do if the program settles by itself."""
+    if inspect.iscoroutine(result):
+        result.close()  # or Python warns that it was never awaited
+    elif not (
+        inspect.isgenerator(result)
+        or inspect.isasyncgen(result)
+        or (is_settled_by_return and inspect.isawaitable(result))
+    ):
+        return
+    raise TypeError(
+        f"the handler returned a {type(result).__name__} object, so its work has not been done; "
+        "do the work before returning, as with asyncio.run()"
+    )

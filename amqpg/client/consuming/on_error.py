@@ -12,16 +12,36 @@ from typing import Any, NamedTuple, TypeAlias
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming import parking
 from amqpg.client.consuming.copies import Original, copy_properties
+from amqpg.client.consuming.dead_letters import dead_letter_headers, restore_history
 from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.consuming.subscription import Subscription
+from amqpg.client.settings import Backoff
 from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
-from amqpg.errors import ChannelError, EncodeError, Error
+from amqpg.errors import (
+    AccessRefused,
+    ChannelError,
+    Closed,
+    ConnectError,
+    ConnectionLost,
+    EncodeError,
+    Error,
+    Nacked,
+    NotFound,
+    NotSent,
+    Unconfirmed,
+    Unroutable,
+    causes,
+)
 from amqpg.net.hub import INTERRUPTS
 
 log = logging.getLogger("amqpg")
 
 _PAUSE = 1.0
+_OUTAGE = Backoff()
+_TRANSPORT_ERRORS = (ConnectError, ConnectionLost, Closed, NotSent, Unconfirmed, Nacked)
+#: A refusal may have been for a neighbour's publish, or during a failover. This many are not.
+_MOST_REFUSALS = 5
 
 
 class OnError(enum.Enum):
@@ -32,7 +52,7 @@ class OnError(enum.Enum):
     REJECT = "reject"
     """Have the broker dead-letter it, or drop it if the queue has no dead-letter exchange."""
     REQUEUE = "requeue"
-    """Put it back; after a pause if it has been back before."""
+    """Try it again; after a pause if it has been tried before."""
     LEAVE = "leave"
     """Leave it unsettled, for the program to settle. It holds its place in the prefetch."""
 
@@ -46,6 +66,8 @@ class Try(NamedTuple):
     pause: float = 0.0
     #: The attempts that have failed in this worker. Those before them are in a header.
     failures: int = 0
+    #: The runs that a transport error has cut short. They are not attempts.
+    interruptions: int = 0
 
 
 FIRST_TRY = Try()
@@ -62,6 +84,7 @@ class ErrorPolicy:
         choice: OnErrorChoice,
         retry_delays: Sequence[float],
         has_key: Callable[[Delivery], bool],
+        is_serial: bool,
     ) -> None:
         if not (choice is None or isinstance(choice, OnError) or callable(choice)):
             raise TypeError(f"on_error must be an OnError or a function, not {choice!r}")
@@ -70,13 +93,13 @@ class ErrorPolicy:
         self._choice = choice
         self._delays = retry_delays
         self._has_key = has_key
+        self._is_serial = is_serial
         self._parking()  # which checks the delays
-        #: Whether deliveries may come back by way of other queues, and need `restore`.
-        self.has_detours = bool(retry_delays)
 
     def restore(self, delivery: Delivery) -> None:
-        """Show a delivery from a retry queue with the exchange and key that it first came by."""
-        if not delivery.exchange and parking.failed_attempts(delivery):
+        """Undo what a detour through other queues has done to a delivery's route and history."""
+        restore_history(delivery)
+        if self._delays and not delivery.exchange and parking.failed_attempts(delivery):
             exchange = delivery.headers.get(parking.ORIGINAL_EXCHANGE)
             key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY)
             if isinstance(exchange, str) and isinstance(key, str):
@@ -88,15 +111,32 @@ class ErrorPolicy:
         log.error("the handler for queue %r raised on %r", delivery.queue, delivery, exc_info=error)
         subscription = self._subscription
         choice = self._ask(delivery, error)
+        if choice is OnError.LEAVE or not (subscription.no_ack or delivery.is_pending):
+            return None
+        # The broker has forgotten a no-ack delivery, so at a stop it is parked and not given back.
+        may_wait = not (subscription.no_ack and subscription.is_stopping)
+        if choice is None and may_wait and _is_outage(error, this.interruptions):
+            return Try(_OUTAGE.pause(this.interruptions), this.failures, this.interruptions + 1)
         attempt = parking.failed_attempts(delivery) + this.failures + 1
         is_final = choice is not None or attempt > len(self._delays)
         if is_final and isinstance(self._choice, OnError):
             choice = self._choice
-        if choice is OnError.LEAVE or not (subscription.no_ack or delivery.is_pending):
+        if choice is OnError.LEAVE:
             return None
         # A retry queue would let the key's later messages pass, and outlive an exclusive queue.
-        if not is_final and (subscription.queue.is_exclusive or self._has_key(delivery)):
+        if (
+            not is_final
+            and may_wait
+            and (subscription.queue.is_exclusive or self._has_key(delivery))
+        ):
             return Try(self._delays[attempt - 1], this.failures + 1)
+        # A requeue would let the prefetched ones pass, and no-ack deliveries cannot go back.
+        if choice is OnError.REQUEUE and (
+            self._is_serial or subscription.no_ack or self._has_key(delivery)
+        ):
+            if may_wait:
+                return Try(_PAUSE if delivery.redelivered else 0, this.failures + 1)
+            choice = OnError.PARK
         self._settle(delivery, error, choice, attempt, is_final)
         return None
 
@@ -144,14 +184,17 @@ class ErrorPolicy:
         try:
             if choice is OnError.REQUEUE:
                 self._pause(delivery, _PAUSE if delivery.redelivered else 0)
-            elif choice is OnError.REJECT or (
-                choice is None and is_final and self._broker_takes_over(delivery)
-            ):
+            elif choice is OnError.REJECT:
                 how = REJECT
             else:
                 channel = _SideChannel(self._context, None if no_ack else receiver.wire)
-                self._parking().set_aside(channel, delivery, error, attempt, final=is_final)
-                how = ACK
+                is_default = is_final and choice is None
+                needs_parking, then = (
+                    self._hand_on(channel, delivery) if is_default else (True, ACK)
+                )
+                if needs_parking:
+                    self._parking().set_aside(channel, delivery, error, attempt, final=is_final)
+                how = then
         except Error as failure:
             if not no_ack and receiver.wire.error is not None:
                 return
@@ -162,25 +205,25 @@ class ErrorPolicy:
             if not no_ack:
                 receiver.send(delivery.tag, how)
 
-    def _broker_takes_over(self, delivery: Delivery) -> bool:
-        entity = self._subscription.queue
-        if entity.is_exclusive:  # its messages would die with the connection anyway
-            return True
-        exchange = entity.argument("x-dead-letter-exchange")
-        if not isinstance(exchange, str) or self._subscription.no_ack:
-            return False
-        try:
-            if exchange:
-                self._context.request(methods.ExchangeDeclare(exchange=exchange, passive=True))
-                return True
-            # The default exchange always exists, but may lead nowhere, or straight back here.
-            target = entity.argument("x-dead-letter-routing-key") or delivery.routing_key
-            if target and target != entity.name:
-                self._context.request(methods.QueueDeclare(queue=target, passive=True))
-                return True
-        except ChannelError:
-            pass
-        return False
+    def _hand_on(self, channel: _SideChannel, delivery: Delivery) -> tuple[bool, int]:
+        """Try the queue's dead-letter route. Returns whether to park, and then how to settle."""
+        queue = self._subscription.queue
+        exchange = queue.argument("x-dead-letter-exchange")
+        fixed_key = queue.argument("x-dead-letter-routing-key")
+        key = delivery.routing_key if fixed_key is None else fixed_key
+        if isinstance(exchange, str) and (exchange or key != queue.name):
+            headers = dead_letter_headers(delivery, keeps_route=fixed_key is None)
+            try:
+                channel.publish_copy(delivery, exchange, key, headers=headers)
+                return False, ACK
+            except (Unroutable, NotFound, Nacked, EncodeError):
+                pass
+            except Error as error:
+                if not any(isinstance(each, AccessRefused) for each in causes(error)):
+                    raise
+                return True, REJECT  # only the broker may use this route, and it cannot be tested
+        # An exclusive queue's messages die with the connection anyway.
+        return (False, REJECT) if queue.is_exclusive else (True, ACK)
 
     def _parking(self) -> parking.Parking:
         queue = self._subscription.queue  # recovery may have renamed it
@@ -191,6 +234,15 @@ class ErrorPolicy:
         subscription.changed.wait(
             lambda: subscription.is_stopping or wire.error, monotonic() + seconds
         )
+
+
+def _is_outage(error: BaseException, interruptions: int) -> bool:
+    """Whether it was the way to the broker that failed the handler, and not the message."""
+    chain = list(causes(error))
+    is_refusal = any(isinstance(each, ChannelError | Nacked) for each in chain)
+    return any(isinstance(each, _TRANSPORT_ERRORS) for each in chain) and not (
+        is_refusal and interruptions >= _MOST_REFUSALS
+    )
 
 
 class _SideChannel(NamedTuple):
