@@ -15,8 +15,8 @@ from amqpg.errors import describe
 
 log = logging.getLogger("amqpg_outbox")
 
-# What users' code may raise. gevent's time-out is not an Exception, yet is an ordinary failure.
-FAILURES = (Exception, gevent.Timeout)
+# What users' code may raise. The last two are no Exceptions, yet are ordinary failures there.
+FAILURES = (Exception, gevent.Timeout, SystemExit)
 
 # A forked child kills the workers that it inherits. Their database connections are the parent's,
 # and collecting them would send a rollback, so they are kept here.

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
 from amqpg_outbox import telemetry
-from amqpg_outbox.db import dialects
+from amqpg_outbox.db import dialects, sqlite
 from amqpg_outbox.db.clock import Now, to_datetime
 from amqpg_outbox.db.statements import bury, has_event_id_in
 from amqpg_outbox.db.tables import define_outbox, lane_of
@@ -71,6 +71,7 @@ class Outbox:
             raise ValueError(
                 f"an outbox's name is up to 40 lower-case letters, digits and _, not {name!r}"
             )
+        sqlite.begin_before_savepoints()
         self.name = name
         self.notify = notify
         self.tables = define_outbox(metadata, name)

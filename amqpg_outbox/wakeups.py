@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 import amqpg
-from amqpg.errors import describe
-from amqpg_outbox.db.connections import PrivateConnection
-
-log = logging.getLogger("amqpg_outbox.relay")
-
-_LISTEN_SLICE = 0.25  # how long a stop may go unnoticed
-_LISTEN_RETRY = 1.0
 
 
 class Sleeper:
@@ -53,22 +44,3 @@ class Doorbell:
     def _ring(self, writer: object) -> None:
         for sleeper in list(self.sleepers):
             sleeper.wake()
-
-
-def listen(engine: sa.Engine, channel: str, sleeper: Sleeper, stopping: amqpg.Signal) -> None:
-    """Wake `sleeper` at each NOTIFY from PostgreSQL, until `stopping` is set."""
-    database = PrivateConnection(engine)
-    statement = f"LISTEN {engine.dialect.identifier_preparer.quote(channel)}"
-    while not stopping.is_set():
-        try:
-            with database.use() as connection:
-                connection.exec_driver_sql(statement)
-                sleeper.wake()  # for what was committed while nobody listened
-                raw: Any = connection.connection.driver_connection
-                while not stopping.is_set():
-                    for _ in raw.notifies(timeout=_LISTEN_SLICE):
-                        sleeper.wake()
-        except Exception as error:
-            log.warning("cannot LISTEN, so only polling for now: %r", describe(error))
-            stopping.wait(_LISTEN_RETRY)
-    database.close()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 
 import click
-import sqlalchemy as sa
 
 from amqpg_outbox.cli.options import Database, database_options
 from amqpg_outbox.cli.output import json_option, progress_bar, report
+from amqpg_outbox.db import upgrades
 from amqpg_outbox.db.connections import PrivateConnection
 
 _DAY = 24 * 3600
@@ -18,14 +20,10 @@ _DAY = 24 * 3600
 @database_options
 @json_option
 def create_tables(database: Database, as_json: bool) -> None:
-    """Create the outbox's and the inbox's tables, where they are missing."""
-    tables = [*database.outbox().tables, *database.inbox().tables]
-    with database.engine().begin() as connection:
-        inspector = sa.inspect(connection)
-        missing = [table for table in tables if not inspector.has_table(table.name, table.schema)]
-        for table in missing:
-            table.create(connection)
-    names = [table.fullname for table in missing]
+    """Create the outbox's and the inbox's tables, or bring older ones up to date."""
+    private = PrivateConnection(database.engine())
+    with contextlib.closing(private), private.use(math.inf) as connection:  # an index takes a while
+        names = upgrades.upgrade(connection, [*database.outbox().tables, *database.inbox().tables])
     report(as_json, {"created": names}, f"created {', '.join(names) or 'nothing: all exist'}")
 
 

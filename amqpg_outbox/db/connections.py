@@ -3,69 +3,134 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator
+from typing import Any
 
+import gevent
 import sqlalchemy as sa
 
-from amqpg_outbox.db import sqlite
+from amqpg_outbox.db import dialects, sqlite
+from amqpg_outbox.db.clock import to_ms
+from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import MYSQL
+
+# Shorter than the deadline, since a server goes on waiting for a lock after its client has gone.
+_LOCK_SECONDS = 5
+
+# An old primary may go on answering after its name has moved to the new one.
+_MAX_AGE = 30.0
 
 
 class PrivateConnection:
     """Connects as the application's engine does, but outside its pool, which may be exhausted.
 
-    On the servers each statement commits by itself. A process that freezes between two of them
-    therefore holds no row lock, and nobody has to wait for it.
+    Each block is one transaction at READ COMMITTED, with the engine's listeners. Each statement
+    has a deadline, of `seconds` if given. After any error, the next block connects anew.
     """
 
-    def __init__(self, engine: sa.Engine) -> None:
+    def __init__(self, engine: sa.Engine, *, max_freeze: float = 5.0) -> None:
+        """The server ends a writing block that stalls for `max_freeze`, and frees its locks."""
+        dialects.adapt(engine)
         self._shared = sqlite.shares_one_connection(engine)
         self._application = engine
         self._engine = engine if self._shared else _beside(engine)
+        self._max_freeze = max(1.0, max_freeze)
         self._connection: sa.Connection | None = None
+        self._connected_at = 0.0
+        self._pool_then = engine.pool
 
     @contextlib.contextmanager
-    def use(self) -> Iterator[sa.Connection]:
-        """After any error, the next use connects anew."""
-        try:
-            connection = self._connection or self._connect()
+    def read(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+        """For a block that locks no row."""
+        with self._connected(seconds) as connection, connection.begin():
+            if connection.dialect.name == "postgresql":
+                _set_locally(connection, max_freeze=0)
+            yield connection
+
+    @contextlib.contextmanager
+    def use(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+        """For a block that writes."""
+        with self._connected(seconds) as connection:
+            name = connection.dialect.name
             with connection.begin():
+                if name == "postgresql":
+                    _set_locally(connection, self._max_freeze)
+                elif name in MYSQL:
+                    connection.exec_driver_sql(f"SET wait_timeout = {math.ceil(self._max_freeze)}")
+                elif not self._shared:
+                    sqlite.take_write_lock(connection)
                 yield connection
-        except Exception:
-            self.close()
-            raise
+            raw: Any = connection.connection.dbapi_connection
+            if name in MYSQL:
+                with raw.cursor() as cursor:  # by the driver, so that no transaction begins
+                    connection.dialect.do_execute_no_params(cursor, "SET wait_timeout = DEFAULT")
+            elif name == "sqlite":
+                sqlite.ensure_committed(raw)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        if connection is not None:
-            with contextlib.suppress(sa.exc.SQLAlchemyError):
-                connection.close()
-        if not self._shared:
-            self._engine.dispose()
+        with deadline():
+            if connection is not None:
+                with contextlib.suppress(sa.exc.SQLAlchemyError):
+                    connection.close()
+            if not self._shared:
+                self._engine.pool.dispose()
+                self._engine.pool = self._engine.pool.recreate()
+
+    @contextlib.contextmanager
+    def _connected(self, seconds: float | None) -> Iterator[sa.Connection]:
+        is_old = time.monotonic() - self._connected_at > _MAX_AGE
+        was_disposed = self._application.pool is not self._pool_then
+        if self._connection is not None and (is_old or was_disposed):
+            self.close()
+        try:
+            with deadline(seconds):
+                yield self._connection or self._connect()
+        except gevent.GreenletExit:  # as in a forked child, where the connection is the parent's
+            raise
+        except BaseException:
+            self.close()
+            raise
 
     def _connect(self) -> sa.Connection:
         if not hasattr(self._engine.dialect, "default_isolation_level"):
             # An engine's first connection examines the server, and only others from the same
             # pool wait for that. Since nothing has connected yet, that pool has room.
             self._application.connect().close()
+        self._connected_at, self._pool_then = time.monotonic(), self._application.pool
         self._connection = connection = self._engine.connect()
-        if connection.dialect.name != "sqlite":
+        if connection.dialect.name == "sqlite":
+            return connection
+        connection.commit()  # whatever an `engine_connect` listener has begun
+        # MariaDB's default level locks the gaps between rows, and so holds up inserts.
+        connection.execution_options(isolation_level="READ COMMITTED")
+        with connection.begin():
+            dialects.suit_pooler(connection)
             if connection.dialect.name in MYSQL:
-                # The default level locks the gaps between rows, and so holds up inserts.
-                connection.execution_options(isolation_level="READ COMMITTED")
-            connection.execution_options(isolation_level="AUTOCOMMIT")
+                connection.exec_driver_sql(
+                    f"SET innodb_lock_wait_timeout = {_LOCK_SECONDS}, "
+                    f"lock_wait_timeout = {_LOCK_SECONDS}"
+                )
         return connection
 
 
+def _set_locally(connection: sa.Connection, max_freeze: float) -> None:
+    """Behind a pooler, a setting that outlasted the transaction would reach other clients."""
+    connection.exec_driver_sql(
+        f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true), "
+        f"set_config('idle_in_transaction_session_timeout', '{to_ms(max_freeze)}', true)"
+    )
+
+
 def _beside(engine: sa.Engine) -> sa.Engine:
-    schemas = engine.get_execution_options().get("schema_translate_map")
     private = sa.Engine(
         engine.pool.recreate(),
         engine.dialect,
         engine.url,
         hide_parameters=True,
-        execution_options={"schema_translate_map": schemas} if schemas else None,
+        execution_options=engine.get_execution_options(),
     )
-    if private.name == "sqlite":
-        sqlite.wait_cooperatively(private)
+    private.dispatch, private._has_events = engine.dispatch, True
     return private

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from gevent import monkey
 
-from amqpg_outbox.db import clock, sqlite
+from amqpg_outbox.db import clock, deadlines, sqlite
 from amqpg_outbox.errors import SetupError
 
 EngineSource = sa.Engine | Callable[[], sa.Engine]
@@ -25,6 +25,11 @@ _POSTGRESQL_CONFLICTS = ("40001", "40P01")  # could not serialize; deadlock
 _MYSQL_DUPLICATE = 1062
 _MYSQL_ROLLBACKS = (1020, 1213)  # changed since read; deadlock
 _MYSQL_CONFLICTS = (*_MYSQL_ROLLBACKS, 1205)  # lock wait time-out
+# Read-only, as an old primary is; shutting down; starting; or cut off from its cluster.
+_POSTGRESQL_UNAVAILABLE = ("25006", "57P01", "57P02", "57P03", "08006", "08P01")
+_MYSQL_UNAVAILABLE = (1290, 1792, 1836, 1053, 1927, 1047)
+
+_SUITS_POOLER = "amqpg_outbox.suits_pooler"
 
 _watched: dict[sa.Connection, list[BaseException]] = {}
 
@@ -48,12 +53,31 @@ def prepare(source: EngineSource, context: Context, *, background: bool) -> sa.E
             "this SQLite engine has a single connection, so background work would mix with your "
             "transactions; use a database file, or call run_once() and drain()"
         )
+    adapt(engine)
+    return engine
+
+
+def adapt(engine: sa.Engine) -> None:
+    """Add the hooks that our work on this engine needs. A second call changes nothing."""
     if engine.name == "sqlite":
         sqlite.wait_cooperatively(engine)
-        sqlite.begin_before_savepoints(engine)
-    elif engine.name in MYSQL:
-        watch_for_rollbacks(engine)
-    return engine
+        sqlite.begin_before_savepoints()
+        return
+    deadlines.install(engine.dialect, is_unavailable)
+    if engine.name in MYSQL and _note_rollback not in engine.dialect.dispatch.handle_error:
+        sa.event.listen(engine, "handle_error", _note_rollback)
+
+
+def suit_pooler(connection: sa.Connection) -> None:
+    """Behind a pooler, keep psycopg from preparing statements that the next server will not know.
+
+    A pooler shows itself by the process id that it makes up. Each connection is asked once.
+    """
+    if connection.dialect.driver == "psycopg" and _SUITS_POOLER not in connection.info:
+        raw: Any = connection.connection.driver_connection
+        if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != raw.info.backend_pid:
+            raw.prepare_threshold = None
+        connection.info[_SUITS_POOLER] = True
 
 
 def require_transaction(connection: sa.Connection) -> None:
@@ -61,7 +85,6 @@ def require_transaction(connection: sa.Connection) -> None:
     _check_dialect(connection.dialect)
     raw: Any = connection.connection.dbapi_connection
     if connection.dialect.name == "sqlite":
-        sqlite.begin_before_savepoints(connection.engine)
         if not connection.in_transaction():
             connection.begin()  # the application may send its own BEGIN from that event
         autocommits = sqlite.autocommits(raw)
@@ -72,6 +95,7 @@ def require_transaction(connection: sa.Connection) -> None:
             "this connection is in autocommit mode, so an event and the writes that belong to it "
             "could not commit together; use an engine without isolation_level='AUTOCOMMIT'"
         )
+    suit_pooler(connection)
 
 
 def _check_dialect(dialect: sa.Dialect) -> None:
@@ -113,18 +137,18 @@ def is_conflict(error: sa.exc.DBAPIError) -> bool:
     )
 
 
+def is_unavailable(error: BaseException) -> bool:
+    """Whether this server can take no writes now, though a new connection may find one that can."""
+    cause = error.orig if isinstance(error, sa.exc.DBAPIError) else error
+    return _state(cause) in _POSTGRESQL_UNAVAILABLE or _number(cause) in _MYSQL_UNAVAILABLE
+
+
 def is_from_connecting(error: sa.exc.DBAPIError) -> bool:
     """Only the traceback tells: an error in fetching rows has the same class, and no statement."""
     connecting = sa.Engine.raw_connection.__code__
     return isinstance(error, sa.exc.OperationalError) and any(
         frame.f_code is connecting for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-
-
-def watch_for_rollbacks(engine: sa.Engine) -> None:
-    """Calling this again for the same engine changes nothing."""
-    if _note_rollback not in engine.dialect.dispatch.handle_error:
-        sa.event.listen(engine, "handle_error", _note_rollback)
 
 
 @contextlib.contextmanager

@@ -38,20 +38,21 @@ class Leases:
 
     def balance(self) -> list[int]:
         """Renew the lease if that is due, move toward a fair share, and return the shards held."""
-        with self._database.use() as connection:
-            if self._renewed is None or time.monotonic() - self._renewed >= self._seconds / 4:
-                self._renew(connection)
+        if self._renewed is None or time.monotonic() - self._renewed >= self._seconds / 4:
+            self._renew()
+        with self._database.read() as connection:
             living = sorted({self._id, *connection.scalars(self._living())})
-            share = range(SHARDS) if self._greedy else _share(living.index(self._id), len(living))
             owners = self._owners(connection)
-            surplus = [s for s, owner in owners.items() if owner == self._id and s not in share]
-            free = [shard for shard in share if owners[shard] not in living]
-            if surplus:
-                self._release(connection, surplus)
-            if free:
-                self._take(connection, free)
-            if surplus or free:
-                owners = self._owners(connection)
+        if len(owners) < SHARDS:
+            self._add_shards([shard for shard in range(SHARDS) if shard not in owners])
+        share = range(SHARDS) if self._greedy else _share(living.index(self._id), len(living))
+        surplus = [s for s, owner in owners.items() if owner == self._id and s not in share]
+        free = [shard for shard in share if owners.get(shard) not in living]
+        for change, shards in ((self._release, surplus), (self._take, free)):
+            if shards:
+                with self._database.use() as connection:
+                    change(connection, shards)
+                    owners = self._owners(connection)
         return sorted(shard for shard, owner in owners.items() if owner == self._id)
 
     def leave(self) -> None:
@@ -61,27 +62,28 @@ class Leases:
             with self._database.use() as connection:
                 connection.execute(self._relays.delete().where(self._relays.c.id == self._id))
 
-    def _renew(self, connection: sa.Connection) -> None:
+    def _renew(self) -> None:
         relays, now = self._relays, time.monotonic()
         expiry = Now() + to_ms(self._seconds)
         renewal = relays.update().where(relays.c.id == self._id).values(expires_ms=expiry)
-        if not connection.execute(renewal).rowcount:
-            name = f"{socket.gethostname()[:200]}:{os.getpid()}"
-            connection.execute(relays.insert().values(id=self._id, name=name, expires_ms=expiry))
-            connection.execute(relays.delete().where(relays.c.expires_ms < Now()))
+        with self._database.use() as connection:
+            if not connection.execute(renewal).rowcount:
+                # In this order, so that two relays that join never wait for each other's row.
+                connection.execute(relays.delete().where(relays.c.expires_ms < Now()))
+                joining = relays.insert().values(id=self._id, name=relay_name(), expires_ms=expiry)
+                connection.execute(joining)
         self._renewed = now
 
     def _living(self) -> sa.Select[Any]:
         return sa.select(self._relays.c.id).where(self._relays.c.expires_ms >= Now())
 
     def _owners(self, connection: sa.Connection) -> dict[int, str | None]:
-        while True:
-            owners = {row.shard: row.relay_id for row in connection.execute(self._shards.select())}
-            missing = [{"shard": shard} for shard in range(SHARDS) if shard not in owners]
-            if not missing:
-                return owners
-            with contextlib.suppress(sa.exc.IntegrityError):  # another relay was first
-                connection.execute(self._shards.insert().values(missing))
+        return {row.shard: row.relay_id for row in connection.execute(self._shards.select())}
+
+    def _add_shards(self, numbers: list[int]) -> None:
+        # Another relay may be first.
+        with contextlib.suppress(sa.exc.IntegrityError), self._database.use() as connection:
+            connection.execute(self._shards.insert().values([{"shard": n} for n in numbers]))
 
     def _release(self, connection: sa.Connection, numbers: list[int]) -> None:
         shards = self._shards
@@ -93,6 +95,10 @@ class Leases:
         free = shards.c.relay_id.is_(None) | shards.c.relay_id.not_in(self._living())
         taking = shards.update().where(shards.c.shard.in_(numbers), free)
         connection.execute(taking.values(relay_id=self._id))
+
+
+def relay_name() -> str:
+    return f"{socket.gethostname()[:200]}:{os.getpid()}"
 
 
 def _share(rank: int, relays: int) -> range:

@@ -10,6 +10,7 @@ to include the application's statements, since they wait for our handlers too.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sqlite3
 import time
 from collections.abc import Callable
@@ -19,6 +20,11 @@ import sqlalchemy as sa
 
 _RETRY_INTERVAL = 0.002
 _MOST_TURNS_GIVEN = 25
+
+# Where waiting would be a deadlock, SQLite gives the same error, but at once. So a few of the
+# tries get a short time-out, to see whether SQLite itself would wait.
+_PROBING_TRIES = (4, 16, 64, 256, 1024)
+_PROBE_MS = 5
 
 _waiting: set[int] = set()  # the ids of this process's connections that wait for a lock
 
@@ -32,10 +38,27 @@ def wait_cooperatively(engine: sa.Engine) -> None:
         sa.event.listen(engine, "commit", _commit)
 
 
-def begin_before_savepoints(engine: sa.Engine) -> None:
-    """sqlite3 does not, so the end of a leading savepoint would commit, events included."""
-    if _begin not in engine.dispatch.savepoint:
-        sa.event.listen(engine, "savepoint", _begin)
+def begin_before_savepoints() -> None:
+    """sqlite3 does not, so the end of a leading savepoint would commit, events included.
+
+    This holds for every SQLite engine: by the time `add` meets one, its savepoint is open.
+    """
+    if not sa.event.contains(sa.Engine, "savepoint", _begin):
+        sa.event.listen(sa.Engine, "savepoint", _begin)
+
+
+def take_write_lock(connection: sa.Connection) -> None:
+    """Call this first in a transaction. One that has read already could not wait for the lock."""
+    raw: Any = connection.connection.dbapi_connection
+    if raw.in_transaction:  # the application's listener has sent a BEGIN of its own
+        connection.exec_driver_sql("COMMIT")
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def ensure_committed(raw: sqlite3.Connection) -> None:
+    """With `autocommit=True`, sqlite3's commit() does nothing."""
+    if raw.in_transaction and getattr(raw, "autocommit", None) is True:
+        _patiently(raw, lambda: raw.execute("COMMIT"))
 
 
 def let_waiters_pass() -> None:
@@ -62,9 +85,10 @@ def shares_one_connection(engine: sa.Engine) -> bool:
 
 
 def _begin(connection: sa.Connection, savepoint: str | None) -> None:
-    raw: Any = connection.connection.dbapi_connection
-    if not (raw.in_transaction or autocommits(raw)):
-        connection.exec_driver_sql("BEGIN")
+    if connection.dialect.name == "sqlite":
+        raw: Any = connection.connection.driver_connection
+        if not (raw.in_transaction or autocommits(raw)):
+            connection.exec_driver_sql("BEGIN")
 
 
 def _execute(cursor: sqlite3.Cursor, statement: str, parameters: Any, context: Any) -> bool:
@@ -95,15 +119,18 @@ def _patiently(raw: sqlite3.Connection, action: Callable[[], object]) -> None:
     [(timeout_ms,)] = raw.execute("PRAGMA busy_timeout")
     deadline = time.monotonic() + timeout_ms / 1000
     changes = raw.total_changes
-    raw.execute("PRAGMA busy_timeout = 0")
     try:
-        while True:
+        for tries in itertools.count(1):
+            wait_ms = _PROBE_MS if tries in _PROBING_TRIES else 0
+            raw.execute(f"PRAGMA busy_timeout = {wait_ms}")
+            started = time.perf_counter()
             try:
                 action()
                 return
             except sqlite3.OperationalError as error:
-                partly_done = raw.total_changes != changes
-                if not is_locked(error) or partly_done or time.monotonic() >= deadline:
+                is_deadlock = (time.perf_counter() - started) * 1000 < wait_ms / 2
+                is_final = is_deadlock or raw.total_changes != changes  # or it is partly done
+                if not is_locked(error) or is_final or time.monotonic() >= deadline:
                     raise
             _waiting.add(id(raw))
             time.sleep(_RETRY_INTERVAL)

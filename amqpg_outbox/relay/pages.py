@@ -5,9 +5,8 @@ A page leaves out large payloads, so its size is bounded whatever the rows turn 
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -124,13 +123,7 @@ def select_fronts(events: sa.Table) -> sa.Select[Any]:
     return sa.select(front).select_from(walk.join(front, sa.true()))
 
 
-@contextlib.contextmanager
-def by_index(connection: sa.Connection) -> Iterator[None]:
+def keep_to_indexes(connection: sa.Connection) -> None:
     """Keep PostgreSQL from sorting a whole backlog that its statistics do not know of yet."""
-    if connection.dialect.name != "postgresql":
-        yield
-        return
-    connection.exec_driver_sql("BEGIN READ ONLY")
-    connection.exec_driver_sql("SET LOCAL enable_sort = off")
-    yield
-    connection.exec_driver_sql("COMMIT")
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql("SET LOCAL enable_sort = off")

@@ -70,7 +70,8 @@ class Poller:
         rows = size = 0
         limit, are_long = depth, False
         deadline = time.monotonic() + MAX_SECONDS
-        with self._database.use() as connection, pages.by_index(connection):
+        with self._database.read() as connection:
+            pages.keep_to_indexes(connection)
             while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < MAX_BYTES:
                 limit = min(limit, self._rows_that_fit)
                 if are_long and self._can_jump and limit >= depth:

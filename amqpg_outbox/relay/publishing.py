@@ -64,7 +64,7 @@ class Publisher:
         self._sink = sink
         self._settings = settings
         self._labels = {"outbox": outbox.name}
-        self._database = database = PrivateConnection(engine)
+        self._database = database = PrivateConnection(engine, max_freeze=settings.lease / 3)
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
         self._poller = Poller(outbox.tables.events, database, engine.name)
         self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,6 +17,7 @@ from amqpg_outbox.background import FAILURES, OUTAGE, Background
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.publishing import Publisher, Settings
@@ -24,6 +27,9 @@ from amqpg_outbox.telemetry import Progress, quietly
 log = logging.getLogger("amqpg_outbox.relay")
 
 _SHORTEST_POLL = 0.004
+_LISTEN_SLICE = 0.25  # how long a stop may go unnoticed
+_LISTEN_RETRY = 1.0
+_LISTEN_CHECK = 5.0
 
 
 class Relay(Background):
@@ -76,7 +82,7 @@ class Relay(Background):
         telemetry.backlogs[self] = (self._outbox.name, lambda: self._measure_backlog(engine))
         self._spawn(lambda: self._work(engine, stopping))
         if listens:
-            self._spawn(lambda: wakeups.listen(engine, channel, self._sleeper, stopping))
+            self._spawn(lambda: _listen(engine, channel, self._sleeper, stopping))
 
     def request_stop(self) -> None:
         super().request_stop()
@@ -144,7 +150,35 @@ class Relay(Background):
     def _measure_backlog(self, engine: sa.Engine) -> tuple[int, float]:
         database = PrivateConnection(engine)
         try:
-            with database.use() as connection:
+            with database.read() as connection:
                 return self._outbox.backlog(connection)
         finally:
             database.close()
+
+
+def _listen(
+    engine: sa.Engine, channel: str, sleeper: wakeups.Sleeper, stopping: amqpg.Signal
+) -> None:
+    """Wake `sleeper` at each NOTIFY from PostgreSQL, until `stopping` is set."""
+    database = PrivateConnection(engine)
+    statement = f"LISTEN {engine.dialect.identifier_preparer.quote(channel)}"
+    while not stopping.is_set():
+        try:
+            with database.read() as connection:
+                raw: Any = connection.connection.driver_connection
+            raw.autocommit = True  # notifications arrive only between transactions
+            is_new = True
+            while not stopping.is_set():
+                with deadline(), raw.cursor() as cursor:  # repeated, to notice a silent connection
+                    engine.dialect.do_execute_no_params(cursor, statement)
+                if is_new:
+                    sleeper.wake()  # for what was committed while nobody listened
+                is_new, until = False, time.monotonic() + _LISTEN_CHECK
+                while not stopping.is_set() and time.monotonic() < until:
+                    for _ in raw.notifies(timeout=_LISTEN_SLICE):
+                        sleeper.wake()
+        except FAILURES as error:
+            database.close()
+            log.warning("cannot LISTEN, so only polling for now: %r", describe(error))
+            stopping.wait(_LISTEN_RETRY)
+    database.close()
