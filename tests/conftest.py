@@ -129,10 +129,15 @@ def alarm(server):
 
 
 @pytest.fixture(scope="session")
-def rabbitmq():
-    """A RabbitMQ that only this process uses."""
+def default_rabbitmq():
     with RabbitMQ() as node:
         yield node
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(default_rabbitmq):
+    """A RabbitMQ that only this process uses. A folder may override it with its own."""
+    return default_rabbitmq
 
 
 @pytest.fixture

@@ -50,13 +50,25 @@ class RabbitMQ:
     `config` is more lines for rabbitmq.conf. `tls` is the paths of a CA certificate, a
     certificate and its key, and opens `tls_port`. `stock=True` leaves the virtual machine's flags
     as RabbitMQ ships them, for benchmarks. `beside` is a node whose epmd and cookie to share.
+    `transient_queues=True` permits queues that are neither durable nor exclusive on 4.3 too.
     `release` is the Debian release to take it from. Files that it reads must be temporary ones.
     """
 
     def __init__(
-        self, *, config="", tls=None, plugins=(), stock=False, beside=None, release=RELEASE
+        self,
+        *,
+        config="",
+        tls=None,
+        plugins=(),
+        stock=False,
+        beside=None,
+        transient_queues=False,
+        release=RELEASE,
     ):
         self.version = version(release)
+        if self.version >= (4, 3):  # RabbitMQ's own builds refuse them, and Debian's does not.
+            permit = str(transient_queues).lower()
+            config += f"\ndeprecated_features.permit.transient_nonexcl_queues = {permit}"
         self._inside = debian.inside(release)
         self._config, self._tls, self._plugins = config, tls, plugins
         self._stock, self._beside = stock, beside

@@ -30,6 +30,8 @@ _QUEUE_KEYS = (
     "x-single-active-consumer",
     "x-delivery-limit",
 )
+#: RabbitMQ 4 takes these as no x-queue-type at all.
+_NO_TYPE = ("", "undefined")
 _CLASSIC_ONLY = ("x-max-priority", "x-queue-mode")
 _QUORUM_ONLY = ("x-delivery-limit", "x-dead-letter-strategy", "x-quorum-initial-group-size")
 
@@ -121,10 +123,11 @@ class QueueOptions:
 def queue_options(spec: QueueSpec) -> QueueOptions:
     subject = describe("queue", spec.name, spec.vhost)
     arguments = Arguments(spec.arguments, subject)
-    kind = arguments.choice("x-queue-type", "classic", "quorum")
-    delivery_limit = arguments.number("x-delivery-limit", -1, least=-1)
+    untyped = spec.arguments.get("x-queue-type") in _NO_TYPE
+    quorum = not untyped and arguments.choice("x-queue-type", "classic", "quorum") == "quorum"
+    delivery_limit = arguments.number("x-delivery-limit", -1, least=-(2**63))
     options = QueueOptions(
-        quorum=kind == "quorum",
+        quorum=quorum,
         expires=arguments.number("x-expires", 0, 1, MAX_TTL),
         message_ttl=arguments.number("x-message-ttl", NO_TTL, most=MAX_TTL),
         dead_letter_exchange=arguments.exchange_name("x-dead-letter-exchange"),
@@ -139,7 +142,6 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
         delivery_limit=UNLIMITED if delivery_limit < 0 else delivery_limit,
     )
     # Checked, so that a typo shows before production does; and then ignored.
-    arguments.choice("x-queue-mode", "default", "lazy")
     arguments.number("x-queue-version", 1, 1, 2)
     arguments.choice("x-dead-letter-strategy", "at-most-once", "at-least-once")
     if options.dead_letter_key is not None and options.dead_letter_exchange is None:

@@ -73,9 +73,6 @@ class HeaderSummary:
         if at >= limit:
             raise DecodeError("a content header is cut short")
         if flag == 0x1000:  # delivery mode
-            if header[at] not in (1, 2):
-                text = f"invalid message: delivery mode {header[at]} is neither 1 nor 2"
-                raise Refusal(Reply.PRECONDITION_FAILED, text)
             self.persistent = header[at] == 2
             return at + 1
         if flag == 0x0800:

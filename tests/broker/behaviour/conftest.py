@@ -3,11 +3,22 @@ import contextlib
 import pytest
 
 from tests.support.peer import Peer
+from tests.support.rabbitmq import RabbitMQ, version
 
 
 @pytest.fixture(params=["memory", "disk", pytest.param("rabbitmq", marks=pytest.mark.interop)])
 def kind(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(request):
+    """These tests cover transient queues, which 4.3 refuses unless it is told otherwise."""
+    if version() < (4, 3):
+        yield request.getfixturevalue("default_rabbitmq")
+    else:
+        with RabbitMQ(transient_queues=True) as node:
+            yield node
 
 
 @pytest.fixture

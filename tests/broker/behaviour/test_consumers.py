@@ -119,7 +119,7 @@ def test_a_new_prefetch_leaves_running_consumers_alone(channel, queue):
     assert channel.depth(queue) == 2
 
 
-def test_a_shared_prefetch_spans_the_channel(channel, new_queue):
+def test_a_shared_prefetch_spans_the_channel(channel, new_queue, rabbitmq_version):
     one, two = new_queue(), new_queue()
     channel.fill(one, "ab")
     channel.fill(two, "cdef")
@@ -127,6 +127,9 @@ def test_a_shared_prefetch_spans_the_channel(channel, new_queue):
     channel.consume(one)
     assert texts(channel.take(2)) == ["a", "b"]
     channel.consume(two)
+    if rabbitmq_version >= (4, 3):  # It takes the limit as each consumer's own.
+        assert (texts(channel.take(3)), channel.depth(two)) == (["c", "d", "e"], 1)
+        return
     assert channel.receive().text == "c"
     assert channel.depth(two) == 3
     channel.ack(1)
@@ -138,12 +141,17 @@ def test_a_shared_prefetch_spans_the_channel(channel, new_queue):
     assert channel.receive().text == "f"
 
 
-def test_a_shared_prefetch_combines_with_an_earlier_one_and_ends_with_a_later(channel, queue):
+def test_a_shared_prefetch_combines_with_an_earlier_one_and_ends_with_a_later(
+    channel, queue, rabbitmq_version
+):
     channel.fill(queue, "abcde")
     channel.qos(2)
     channel.qos(3, shared=True)
     for tag in "xy":
         channel.consume(queue, consumer_tag=tag)
+    if rabbitmq_version >= (4, 3):
+        assert takers(channel.take(5)) == "xxxyy"
+        return
     assert takers(channel.take(3)) == "xxy"
     assert channel.depth(queue) == 2
     channel.qos(2)

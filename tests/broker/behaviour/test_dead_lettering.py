@@ -25,7 +25,7 @@ def reject_next(channel, queue):
     [("rejected", {}), ("expired", {"x-message-ttl": 0}), ("maxlen", {"x-max-length": 0})],
 )
 def test_a_dead_letter_tells_its_story(
-    channel, new_queue, new_exchange, dead, arrivals, reason, arguments
+    channel, new_queue, new_exchange, dead, arrivals, rabbitmq_version, reason, arguments
 ):
     source, graveyard = new_exchange("fanout"), new_exchange("direct")
     queue = new_queue({"x-dead-letter-exchange": graveyard} | arguments)
@@ -39,7 +39,8 @@ def test_a_dead_letter_tells_its_story(
     [letter] = arrivals(dead, 1)
 
     assert (letter.method.exchange, letter.method.routing_key) == (graveyard, "key")
-    assert (letter.text, letter.method.redelivered) == ("a", False)
+    counts_as_delivered = rabbitmq_version >= (4, 3) and reason == "rejected"
+    assert (letter.text, letter.method.redelivered) == ("a", counts_as_delivered)
     assert letter.properties == BasicProperties(headers=letter.headers, **kept)
     [death] = letter.headers["x-death"]
     assert start - 2 < death.pop("time").timestamp() < time.time() + 1
@@ -156,12 +157,15 @@ def test_a_dead_letter_keeps_all_its_keys(channel, new_queue, new_exchange, arri
         assert (headers["CC"], "BCC" in headers) == (["cc"], False)
 
 
-def test_a_dead_letter_routing_key_replaces_them_all(channel, new_queue, dead, to_dead, arrivals):
+def test_a_dead_letter_routing_key_replaces_them_all(
+    channel, new_queue, dead, to_dead, arrivals, rabbitmq_version
+):
     queue, copy = new_queue(to_dead), new_queue()
     channel.publish("", queue, "a", headers={"CC": [copy]})
     reject_next(channel, queue)
     [letter] = arrivals(dead, 1)
-    assert (letter.method.routing_key, "CC" in letter.headers) == (dead, False)
+    assert letter.method.routing_key == dead
+    assert ("CC" in letter.headers) == (rabbitmq_version >= (4, 0))  # though it no longer routes
     assert channel.bodies(copy) == ["a"]
 
 

@@ -6,8 +6,8 @@ from tests.broker.behaviour.outcomes import closes_channel, closes_connection
 from tests.support.peer import texts
 
 
-def test_an_unknown_exchange_type_closes_only_the_channel(channel, name, kind):
-    closes = closes_connection(503) if kind == "rabbitmq" else closes_channel(406)
+def test_an_unknown_exchange_type_closes_only_the_channel(channel, name, rabbitmq_version):
+    closes = closes_connection(503) if () < rabbitmq_version < (4, 0) else closes_channel(406)
     with closes as caught:
         channel.declare_exchange(name(), "x-delayed-message")
     assert "exchange type 'x-delayed-message'" in caught.value.text

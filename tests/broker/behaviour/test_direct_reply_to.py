@@ -1,4 +1,4 @@
-from pika.spec import Basic, Queue
+from pika.spec import Queue
 
 from tests.broker.behaviour.outcomes import closes_channel
 
@@ -38,10 +38,12 @@ def test_a_reply_to_a_caller_that_left_is_dropped(channel, stranger, queue):
     assert channel.receive().text == "fresh"
 
 
-def test_a_mandatory_reply_is_both_delivered_and_returned(channel, stranger, queue):
+def test_a_mandatory_reply_is_also_returned_until_4_3(channel, stranger, queue, rabbitmq_version):
     channel.consume(REPLY_TO, no_ack=True)
     stranger.publish("", ask(channel, stranger, queue), "answer", mandatory=True)
-    assert channel.receive().text == stranger.receive(Basic.Return).text == "answer"
+    assert channel.receive().text == "answer"
+    returned = [message.text for message in stranger.inbox]  # a return comes before the confirm
+    assert returned == ([] if rabbitmq_version >= (4, 3) else ["answer"])
 
 
 def test_a_reply_with_a_copy_reaches_both(channel, stranger, queue):

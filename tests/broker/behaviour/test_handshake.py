@@ -9,10 +9,11 @@ from tests.broker.behaviour.outcomes import closes_channel, closes_connection
 from tests.support.peer import ConnectionClosed, HungUp, frame, header_frame, method_frame
 
 
-def test_the_broker_introduces_itself(dial, kind):
+def test_the_broker_introduces_itself(dial, kind, rabbitmq_version):
     start = dial().greet()
     assert (start.version_major, start.version_minor) == (0, 9)
-    assert set(start.mechanisms.split()) == {b"PLAIN", b"AMQPLAIN"}
+    anonymous = {b"ANONYMOUS"} if rabbitmq_version >= (4, 0) else set()
+    assert set(start.mechanisms.split()) == {b"PLAIN", b"AMQPLAIN", *anonymous}
     assert start.server_properties["product"] == ("RabbitMQ" if kind == "rabbitmq" else "amqpg")
     # Each of these has tests in this folder.
     assert start.server_properties["capabilities"] == {
@@ -70,17 +71,18 @@ def test_a_client_cannot_tune_beyond_the_offer(dial, asked):
         dial().open(**asked)
 
 
-def test_frames_keep_to_the_smallest_frame_max(dial, channel, queue):
+def test_frames_keep_to_the_smallest_frame_max(dial, channel, queue, rabbitmq_version):
+    smallest = 8192 if rabbitmq_version >= (4, 3) else 4096
     body = bytes(range(256)) * 1200
     channel.publish("", queue, body)
-    small = dial().open(frame_max=4096)
+    small = dial().open(frame_max=smallest)
     narrow = small.channel(confirm=True)
     assert narrow.get(queue, no_ack=True).body == body
     narrow.publish("", queue, body)
     assert channel.get(queue, no_ack=True).body == body
     narrow.publish("amq.direct", queue, body, mandatory=True)
     assert narrow.receive(Basic.Return).body == body
-    assert small.largest_frame == 4096
+    assert small.largest_frame == smallest
 
 
 def test_heartbeats_keep_an_idle_connection_open(dial):

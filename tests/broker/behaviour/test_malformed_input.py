@@ -95,10 +95,11 @@ def test_the_close_names_the_fault_where_rabbitmq_does_not(peer, channel, strang
 
 
 @pytest.mark.parametrize("greeting", [b"GET / HT", b"AMQP\x00\x00\x09\x02", bytes(8)])
-def test_a_wrong_protocol_header_is_answered_with_the_right_one(dial, greeting):
+def test_a_wrong_protocol_header_is_answered_with_the_right_one(dial, rabbitmq_version, greeting):
     peer = dial()
     peer.write(greeting)
-    assert peer.read_bytes(8) == PROTOCOL_HEADER
+    offers_amqp_1_0 = rabbitmq_version >= (4, 0) and not greeting.startswith(b"AMQP")
+    assert peer.read_bytes(8) == (b"AMQP\x03\x01\x00\x00" if offers_amqp_1_0 else PROTOCOL_HEADER)
     with pytest.raises(HungUp):
         peer.read_bytes(1)
 

@@ -135,12 +135,6 @@ def test_a_user_id_must_be_the_publishers(channel, stranger, queue):
     assert stranger.get(queue) is None
 
 
-@pytest.mark.parametrize("mode", [0, 3])
-def test_a_delivery_mode_must_be_one_or_two(channel, queue, mode):
-    with closes_channel(406, "invalid message: ..."):
-        channel.publish("", queue, delivery_mode=mode)
-
-
 @pytest.mark.parametrize("expiration", ["", "soon", "-1", "1.5", " 5", "5_0", "315360000001"])
 def test_an_expiration_must_be_whole_milliseconds(channel, queue, expiration):
     with closes_channel(406, f"invalid expiration '{expiration}': ..."):

@@ -29,7 +29,6 @@ QUORUM = {"x-queue-type": "quorum"}
         ("x-dead-letter-exchange", 1),
         ("x-dead-letter-routing-key", "without an exchange"),
         ("x-single-active-consumer", "yes"),
-        ("x-queue-mode", "eager"),
         ("x-queue-version", 3),
         ("x-queue-type", "heap"),
         ("x-queue-type", 1),
@@ -56,7 +55,6 @@ def test_an_invalid_argument_is_named(peer, channel, name, argument, value):
         ("x-overflow", "reject-publish", "'reject-publish' of type 'longstr'"),
         ("x-dead-letter-exchange", "dead", "'dead' of type 'longstr'"),
         ("x-single-active-consumer", True, "'true' of type 'bool'"),
-        ("x-queue-type", "quorum", "'quorum' of type 'longstr'"),
     ],
 )
 def test_an_argument_cannot_come_or_go(peer, new_queue, argument, value, shown):
@@ -66,6 +64,19 @@ def test_an_argument_cannot_come_or_go(peer, new_queue, argument, value, shown):
         peer.channel().declare(plain, {argument: value}, durable=True)
     with closes_channel(406, text.format(special) + f"none but current is the value {shown}"):
         peer.channel().declare(special, durable=True)
+
+
+def test_a_queue_cannot_change_its_type(peer, new_queue, rabbitmq_version):
+    plain, quorum = new_queue(), new_queue(QUORUM)
+    absent, given = "none", "the value 'quorum' of type 'longstr'"
+    if rabbitmq_version >= (4, 0):  # It fills in the default type.
+        absent, given = "'classic'", "'quorum'"
+    text = "inequivalent arg 'x-queue-type' for queue '{}' in vhost '/': "
+    text += "received {} but current is {}"
+    with closes_channel(406, text.format(plain, given, absent)):
+        peer.channel().declare(plain, QUORUM, durable=True)
+    with closes_channel(406, text.format(quorum, absent, given)):
+        peer.channel().declare(quorum, durable=True)
 
 
 def test_an_argument_may_change_its_width_but_not_its_value(channel, new_queue):
@@ -134,17 +145,45 @@ def test_a_quorum_queue_needs_a_name(channel):
 
 
 def test_a_quorum_queue_counts_deliveries_up_to_its_limit(
-    channel, new_queue, dead, to_dead, arrivals
+    channel, new_queue, dead, to_dead, arrivals, rabbitmq_version
 ):
     queue = new_queue(QUORUM | to_dead | {"x-delivery-limit": 2})
     channel.publish("", queue, "poison", headers={"mine": 1})
     channel.consume(queue)
-    for expected in [{}, {"x-delivery-count": 1}, {"x-delivery-count": 2}]:
+    counters = ["x-delivery-count", *(["x-acquired-count"] if rabbitmq_version >= (4, 3) else [])]
+    for count in range(3):
         message = channel.receive()
-        assert message.headers == {"mine": 1} | expected
-        channel.nack(message.tag, requeue=True)
+        assert message.headers == {"mine": 1} | dict.fromkeys(counters if count else [], count)
+        channel.reject(message.tag, requeue=True)
     [death] = arrivals(dead, 1)[0].headers["x-death"]
     assert (death["reason"], death["queue"]) == ("delivery_limit", queue)
+
+
+def test_a_nack_counts_as_a_delivery_until_4_3(channel, new_queue, rabbitmq_version):
+    queue = new_queue(QUORUM)
+    channel.publish("", queue)
+    channel.consume(queue)
+    channel.nack(channel.receive().tag, requeue=True)
+    counter = "x-acquired-count" if rabbitmq_version >= (4, 3) else "x-delivery-count"
+    assert channel.receive().headers == {counter: 1}
+
+
+def test_a_quorum_queue_drops_a_message_after_20_returns_since_4_0(
+    channel, new_queue, rabbitmq_version
+):
+    queue = new_queue(QUORUM)
+    channel.publish("", queue, "poison")
+    channel.qos(1)
+    channel.consume(queue)
+    for _ in range(21):
+        channel.reject(channel.receive().tag, requeue=True)
+    channel.publish("", queue, "next")
+    first = channel.receive()
+    channel.ack(first.tag)
+    if rabbitmq_version >= (4, 0):
+        assert (first.text, channel.get(queue)) == ("next", None)
+    else:
+        assert {first.text, channel.receive().text} == {"poison", "next"}
 
 
 def test_a_lost_channel_counts_as_a_delivery(peer, channel, new_queue, dead, to_dead, arrivals):

@@ -104,7 +104,6 @@ HEADERS = {
         ({"x-match": "all"}, list(HEADERS)),
         ({"x-match": "any"}, []),
         ({"b": None}, ["a b", "a b x", "wrong"]),
-        ({"a": 1.0}, ["a", "a b", "a b x"]),
         ({"a": True}, []),
         ({"b": b"two"}, ["a b", "a b x"]),
     ],
@@ -116,6 +115,13 @@ def test_header_matching(channel, queue, new_exchange, arguments, matches):
     for label, headers in HEADERS.items():
         channel.publish(exchange, "", label, headers=headers)
     assert channel.bodies(queue) == matches
+
+
+def test_a_float_matches_an_equal_integer_until_4_0(channel, queue, new_exchange, rabbitmq_version):
+    exchange = new_exchange("headers")
+    channel.bind(queue, exchange, "", {"a": 1.0})
+    channel.publish(exchange, "", "one", headers={"a": 1})
+    assert channel.bodies(queue) == ([] if rabbitmq_version >= (4, 0) else ["one"])
 
 
 @pytest.mark.parametrize("mode", ["most", 1])

@@ -1,7 +1,7 @@
 import pytest
 from pika.spec import Basic, Confirm, Tx
 
-from tests.broker.behaviour.outcomes import closes_channel
+from tests.broker.behaviour.outcomes import closes_channel, closes_connection
 from tests.support.peer import texts
 
 
@@ -93,10 +93,17 @@ def test_a_message_is_routed_when_it_is_published(tx, channel, queue, new_exchan
     assert channel.bodies(queue) == ["bound"]
 
 
-def test_a_queue_may_go_before_the_commit(tx, channel, queue, new_queue):
+def test_a_queue_may_go_before_the_commit(tx, channel, queue, new_queue, rabbitmq_version):
     doomed = new_queue()
     tx.publish("", doomed, "a", headers={"CC": [queue]})
     tx.delete(doomed)
+    if rabbitmq_version >= (4, 0):
+        closes = closes_channel(406, "partial tx completion")
+        if rabbitmq_version >= (4, 3):
+            closes = closes_connection(506, "failed to deliver message: ...")
+        with closes:
+            tx.call(Tx.Commit())
+        return
     tx.call(Tx.Commit())
     assert channel.bodies(queue) == ["a"]
 
