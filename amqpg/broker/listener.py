@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import _socket
 import errno
-import logging
+import resource
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from gevent import socket
 from gevent.server import StreamServer
 
+from amqpg.broker.bounded_log import BoundedLog
 from amqpg.errors import BrokerError
 from amqpg.net.timer import LoopTimer
 
-log = logging.getLogger("amqpg.broker")
-
 _BACKLOG = 4096
 _PAUSE = 0.1
+_RESERVE = 64
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,17 +45,28 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Listener(StreamServer):
-    def __init__(self, host: str, port: int, serve: Callable[[Any, Any], None], spawn: Any) -> None:
-        super().__init__(listen(host, port), serve, spawn=spawn)
-        self._pause = LoopTimer(self.start_accepting)
+    """It leaves the process's last descriptors to the store. New clients wait in the backlog."""
+
+    def __init__(
+        self, listening: socket.socket, serve: Callable[[Any, Any], None], spawn: Any
+    ) -> None:
+        super().__init__(listening, serve, spawn=spawn)
+        self.port: int = listening.getsockname()[1]
         self._failing = False
+        self._pause = LoopTimer(self.start_accepting)
+        self._log = BoundedLog()
+
+    @property
+    def is_full(self) -> bool:
+        return self._pause.is_pending
 
     def do_read(self) -> Any:
         try:
+            _check_reserve()
             accepted = super().do_read()
         except OSError as error:  # most often out of descriptors, which closing clients will mend
             if not self._failing:
-                log.error("cannot accept connections for now: %s", error)
+                self._log.error("cannot accept connections for now: %s", error)
             self._failing = True
             self.stop_accepting()
             self._pause.start(_PAUSE)
@@ -65,3 +77,11 @@ class Listener(StreamServer):
     def close(self) -> None:
         self._pause.cancel()
         super().close()
+
+
+def _check_reserve() -> None:
+    """A new descriptor gets the lowest free number, so a high one shows that few are left."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with closing(_socket.socket()) as probe:
+        if 0 < limit - min(_RESERVE, limit // 4) <= probe.fileno():
+            raise OSError(f"nearly all of the {limit} file descriptors are in use (see ulimit -n)")

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import gevent
 from gevent.pool import Group
 
 from amqpg.broker.access.control import AccessControl
 from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources
-from amqpg.broker.listener import Listener
+from amqpg.broker.listener import Listener, listen
 from amqpg.broker.model.events import Emitter, Kind, StoreEvent
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services
@@ -52,7 +53,7 @@ class Node:
         self._resource_timer = LoopTimer(lambda: self.resources.check())
         self.services = Services(Store(), timers, events, settings.max_queue_length)
         self.alarms = Alarms(events, self._on_alarm)
-        self.context = Context(settings, access, self.services, self.alarms)
+        self.context = Context(settings, access, self.services, self.alarms, self._is_full)
 
     def recover(
         self,
@@ -84,10 +85,10 @@ class Node:
         """Open a port, and return its number."""
         by_certificate = tls is not None and tls.login_by_certificate
         serve = partial(self._serve, tls.context() if tls else None, by_certificate)
-        listener = Listener(self.context.settings.host, port, serve, self._greenlets.spawn)
+        listener = Listener(listen(self.context.settings.host, port), serve, self._greenlets.spawn)
         self._listeners.append(listener)
         listener.start()
-        return int(listener.socket.getsockname()[1])
+        return listener.port
 
     def _serve(self, tls: SSLContext | None, by_certificate: bool, socket: Any, peer: Any) -> None:
         if not self.context.stopping:
@@ -98,6 +99,12 @@ class Node:
             finally:
                 del self.connections[connection.client.id]
 
+    def _is_full(self) -> bool:
+        context = self.context
+        return context.opened >= context.settings.max_connections or any(
+            listener.is_full for listener in self._listeners
+        )
+
     def close_connections(self, reason: str) -> None:
         refusal = Refusal(Reply.CONNECTION_FORCED, reason)
         connections = list(self.connections.values())
@@ -107,11 +114,17 @@ class Node:
             connection.close(refusal)
 
     def stop(self) -> None:
+        self.context.log.info("stopping, with %d connections open", self.context.opened)
+        # Publishers that left during an alarm cannot be told to send their messages again.
+        blocked = [each for each in self.connections.values() if each.client.blocked]
+        gone: list[Any] = [each.greenlet for each in blocked if each.client.resume_if_gone()]
+        gevent.joinall(gone, self.context.settings.close_timeout)
         self._halt()
         self.close_connections("broker forced connection closure with reason 'shutdown'")
         self._greenlets.join(self.context.settings.close_timeout)
         self._greenlets.kill()
         self.services.store.close()
+        self.context.log.info("stopped")
 
     def abandon(self) -> None:
         """In a forked child: let go of every descriptor, sending and writing nothing."""

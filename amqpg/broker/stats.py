@@ -70,7 +70,12 @@ def snapshot(node: Node, notifier: Notifier, only: set[str] | None = None) -> di
                 "destination_type": "exchange" if spec.to_exchange else "queue",
                 "routing_key": spec.routing_key,
             }
-            for spec in (b.spec for exchange in exchanges for b in exchange.bindings.values())
+            for spec in (
+                b.spec
+                for exchange in exchanges
+                for b in exchange.bindings.values()
+                if not b.destination.deleted
+            )
         ],
         "connections": [_connection(connection) for connection in connections],
         "consumers": [row for connection in connections for row in _consumers(connection)],

@@ -245,6 +245,16 @@ class Transport:
 
     # Closing
 
+    def fileno(self) -> int:
+        """For looking at the socket's state. It is -1 once closed."""
+        return self._socket.fileno()
+
+    def hang_up(self, error: OSError) -> None:
+        """Send and accept no more. `read` still returns what has arrived, and then raises."""
+        self._stop_writing(self.error or error)
+        with suppress(OSError):  # it has been reset already
+            self._socket.shutdown(_socket.SHUT_RDWR)
+
     def close(self, error: OSError | None = None) -> None:
         """Close now, sending nothing more, so it is safe in a forked child. `read` raises."""
         if self._readable is None:

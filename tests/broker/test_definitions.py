@@ -125,7 +125,7 @@ def binding(source, destination="emails", kind="queue"):
         ("queues", {"vhost": "typo", "name": "q"}, "vhost 'typo'"),
         ("queues", {"name": "q"}, "'q'.*'vhost' is missing"),
         ("queues", "q", "'queues' must be a list of objects"),
-        ("bindings", binding("amq.rabbitmq.trace"), "no exchange 'amq.rabbitmq.trace'"),
+        ("bindings", binding("amq.rabbitmq.event"), "no exchange 'amq.rabbitmq.event'"),
         ("bindings", binding("orders", "inner", "exchange"), "no exchange 'inner'.*internal"),
     ],
 )

@@ -109,9 +109,10 @@ def test_an_authorizer_that_hangs_refuses(start, connect):
     released.set()
 
 
-def test_a_new_secret_is_checked(start, connect):
+def test_a_new_secret_is_checked_by_the_authenticator(start, connect):
+    broker = start(authenticator=lambda login: login.password == "guest")
     with pytest.raises(ConnectionClosed, match="530"):
-        connect(start()).open().call(Connection.UpdateSecret("wrong", "renewal"))
+        connect(broker).open().call(Connection.UpdateSecret("wrong", "renewal"))
 
 
 @pytest.fixture

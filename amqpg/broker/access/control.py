@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ipaddress
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from amqpg.broker.access.users import User
+from amqpg.broker.bounded_log import BoundedLog
 from amqpg.net.hub import Signal, spawn_worker
-
-log = logging.getLogger("amqpg.broker")
 
 Action = Literal["connect", "configure", "write", "read"]
 Resource = Literal["vhost", "exchange", "queue"]
@@ -62,6 +60,7 @@ class AccessControl:
         self._authenticator = authenticator
         self._authorizer = authorizer
         self._timeout = timeout
+        self._log = BoundedLog()
         self._nobody = User("", os.urandom(16).hex())
 
     def admits(self, login: Login) -> bool:
@@ -73,6 +72,10 @@ class AccessControl:
             return login.username in self.users
         # An unknown name costs as much as a known one, so that timing does not tell them apart.
         return self.users.get(login.username, self._nobody).has_password(login.password)
+
+    def accepts_new_secret(self, login: Login) -> bool:
+        """As in RabbitMQ, a stored password does not expire, so there is nothing to check."""
+        return self._authenticator is None or self.admits(login)
 
     def allows(self, access: Access) -> bool:
         if self._authorizer is not None:
@@ -97,15 +100,17 @@ class AccessControl:
             try:
                 answers.append(judge(question))
             except Exception:
-                log.exception("refusing %r, because %r raised", question, judge)
+                self._log.error("refusing %r, because %r raised", question, judge, exc_info=True)
             finally:
                 answered.set()
 
         spawn_worker(ask)
         if not answered.wait(self._timeout):
-            log.error("refusing %r, because %r took over %g s", question, judge, self._timeout)
+            self._log.error(
+                "refusing %r, because %r took over %g s", question, judge, self._timeout
+            )
         elif answers and answers[0] and answers[0] is not True:
-            log.error("refusing %r, because %r returned no bool", question, judge)
+            self._log.error("refusing %r, because %r returned no bool", question, judge)
         return bool(answers) and answers[0] is True
 
 

@@ -24,7 +24,7 @@ def export(vhosts: Collection[VirtualHost], users: Iterable[User]) -> dict[str, 
         for name, exchange in vhost.exchanges.items():
             if name not in PREDECLARED:
                 topology.exchanges.append(exchange.spec)
-            bindings = (binding.spec for binding in exchange.bindings.values())
+            bindings = (b.spec for b in exchange.bindings.values() if not b.destination.deleted)
             topology.bindings.extend(
                 b for b in bindings if b.to_exchange or b.destination in queues
             )

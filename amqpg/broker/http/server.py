@@ -15,7 +15,7 @@ from amqpg.broker.access.control import is_loopback
 from amqpg.broker.http.history import History
 from amqpg.broker.http.site import Site
 from amqpg.broker.http.visitors import RequestGuard
-from amqpg.broker.listener import listen
+from amqpg.broker.listener import Listener, listen
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
 from amqpg.broker.tls import BrokerTLS
@@ -35,6 +35,8 @@ class _Handler(WSGIHandler):
 
 
 class _Server(WSGIServer):
+    """It is never started: a `Listener` accepts the sockets, and hands them over."""
+
     handler_class = _Handler
 
     def update_environ(self) -> None:
@@ -63,16 +65,16 @@ class StatusServer:
         guard = RequestGuard(node.context, host, names, exposed)
         self._visits = Pool(_MOST_VISITS)
         site = Site(node, notifier, guard, self._history)
-        self._server = _Server(listener, site, spawn=self._visits, log=None)
-        self._server.set_handle(self._serve)
-        self._server.start()
+        self._server = _Server(listener, site, log=None)
+        self._listener = Listener(listener, self._serve, self._visits)
+        self._listener.start()
 
     def _serve(self, socket: Any, peer: Any) -> None:
         try:
             with gevent.Timeout(_VISIT_SECONDS, False):
                 if self._tls is not None:
                     socket = self._tls.wrap_socket(socket, server_side=True)
-                _Server.handle(self._server, socket, peer)
+                self._server.handle(socket, peer)
         except OSError as error:
             log.debug("status port: dropped %s: %s", peer[0], error)
         finally:
@@ -80,7 +82,7 @@ class StatusServer:
 
     def close(self) -> None:
         """It does not yield or write, so a forked child may call it."""
-        self._server.close()
+        self._listener.close()
         self._history.close()
         self._visits.kill(block=False)
 

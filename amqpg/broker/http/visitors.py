@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import ipaddress
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
@@ -12,8 +11,6 @@ from typing import Any
 
 from amqpg.broker.access.control import Access, Login, is_loopback
 from amqpg.broker.protocol.context import Context
-
-log = logging.getLogger("amqpg.broker")
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\s:\[\]]+))(?::[0-9]*)?")
 _PROXY_HEADERS = ("HTTP_FORWARDED", "HTTP_X_FORWARDED_FOR", "HTTP_X_REAL_IP")
@@ -52,7 +49,8 @@ class RequestGuard:
         # Behind a proxy on this machine, a remote guest would pass for a local one.
         if login is None or (login.username == "guest" and not local) or not access.admits(login):
             if login is not None:
-                log.warning("refused the status login of %r from %s", login.username, login.host)
+                text = "refused the status login of %.100r from %s"
+                self._context.log.warning(text, login.username, login.host)
             raise HTTPError(HTTPStatus.UNAUTHORIZED, "log in as one of the broker's users")
         user = login.username
         visible = {v for v in vhosts if access.allows(Access(user, v, "connect", "vhost", v))}

@@ -24,21 +24,26 @@ def binding_key(spec: BindingSpec) -> BindingKey:
 
 
 class Exchange:
-    __slots__ = ("alternate", "bindings", "incoming", "matcher", "spec")
+    __slots__ = ("alternate", "bindings", "deleted", "incoming", "matcher", "spec")
 
     def __init__(self, spec: ExchangeSpec) -> None:
         if spec.type not in MATCHERS:
             raise Refusal(Reply.PRECONDITION_FAILED, f"unknown exchange type '{spec.type}'")
         self.spec = spec
+        self.deleted = False
         self.matcher = MATCHERS[spec.type]()
         arguments = Arguments(spec.arguments, str(self))
         self.alternate = arguments.exchange_name("alternate-exchange")
+        #: For a moment after a queue or an exchange is deleted, bindings to it may linger here.
         self.bindings: dict[BindingKey, Binding] = {}
         #: The bindings that lead to it.
         self.incoming: set[Binding] = set()
 
     def __str__(self) -> str:
         return describe("exchange", self.spec.name, self.spec.vhost)
+
+    def is_in_use(self) -> bool:
+        return any(not binding.destination.deleted for binding in self.bindings.values())
 
 
 class Binding:

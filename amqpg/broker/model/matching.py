@@ -1,9 +1,17 @@
-"""The four ways in which an exchange picks bindings for a message."""
+"""The ways in which an exchange picks bindings for a message.
+
+Each keeps an index, so that bindings which have nothing in common with a message cost it nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import random
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Protocol
+from zlib import crc32
 
 from amqpg.broker.model.refusal import Refusal
 from amqpg.codec.replies import Reply
@@ -11,13 +19,27 @@ from amqpg.codec.replies import Reply
 if TYPE_CHECKING:
     from amqpg.broker.model.exchange import Binding
 
+#: Called now and then in a long search. It may yield, and bindings may come and go meanwhile.
+Pause = Callable[[], None]
+_Keys = Sequence[str]
+_Headers = dict[str, Any]
+
+_STEPS_PER_PAUSE = 256
+
+
+def no_pause() -> None:
+    """For a caller that must not yield."""
+
 
 class Matcher(Protocol):
     def add(self, binding: Binding) -> None: ...
 
     def remove(self, binding: Binding) -> None: ...
 
-    def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]: ...
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys, pause: Pause
+    ) -> Iterable[Binding]:
+        """The bindings that take a message. `more_keys` are those of CC and BCC."""
 
 
 class Fanout:
@@ -30,8 +52,31 @@ class Fanout:
     def remove(self, binding: Binding) -> None:
         del self._bindings[binding]
 
-    def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]:
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys, pause: Pause
+    ) -> Iterable[Binding]:
         return self._bindings
+
+
+class LocalRandom(Fanout):
+    """Any one binding."""
+
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys, pause: Pause
+    ) -> Iterable[Binding]:
+        bindings = [each for each in self._bindings if not each.destination.deleted]
+        return [self._choose(bindings, key)] if bindings else []
+
+    def _choose(self, bindings: list[Binding], key: str) -> Binding:
+        return random.choice(bindings)
+
+
+class ModulusHash(LocalRandom):
+    """One binding: the same for a key, across restarts too, while the bindings stay the same."""
+
+    def _choose(self, bindings: list[Binding], key: str) -> Binding:
+        bindings.sort(key=lambda binding: binding.key)
+        return bindings[crc32(key.encode("utf-8", "surrogateescape")) % len(bindings)]
 
 
 class Direct:
@@ -47,65 +92,100 @@ class Direct:
         if not self._by_key[key]:
             del self._by_key[key]
 
-    def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]:
-        return self._by_key.get(key, ())
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys, pause: Pause
+    ) -> Iterable[Binding]:
+        if not more_keys:
+            return self._by_key.get(key, ())
+        keys = dict.fromkeys((key, *more_keys))
+        return [binding for each in keys for binding in self._by_key.get(each, ())]
 
 
-class _Branch:
-    __slots__ = ("bindings", "children", "repeats")
+class _Trie:
+    """Bindings, each at the end of a path of steps."""
 
-    def __init__(self, repeats: bool) -> None:
-        self.children: dict[str, _Branch] = {}
+    __slots__ = ("bindings", "children")
+
+    def __init__(self) -> None:
+        self.children: dict[Any, _Trie] = {}
         self.bindings: dict[Binding, None] = {}
-        #: Reached through `#`, so it takes any further word and stays.
-        self.repeats = repeats
+
+    def add(self, path: Iterable[Hashable], binding: Binding) -> None:
+        branch = self
+        for step in path:
+            if step not in branch.children:
+                branch.children[step] = _Trie()
+            branch = branch.children[step]
+        branch.bindings[binding] = None
+
+    def remove(self, path: Iterable[Hashable], binding: Binding) -> None:
+        branch, parents = self, []
+        for step in path:
+            parents.append((branch, step))
+            branch = branch.children[step]
+        del branch.bindings[binding]
+        while parents and not branch.bindings and not branch.children:
+            branch, step = parents.pop()
+            del branch.children[step]
 
 
 class Topic:
-    """A trie of pattern words, walked along all its paths at once.
+    """A trie of pattern words.
 
-    Each word of a key visits a branch at most once, so no pattern can cause backtracking, and
-    bindings that do not match cost nothing.
+    A search carries to each branch all the positions in the key at which its pattern can end, as
+    the bits of one number. So it visits a branch once at most, and no pattern makes it backtrack.
     """
 
     def __init__(self) -> None:
-        self._root = _Branch(repeats=False)
+        self._root = _Trie()
+        #: How often each word stands in a pattern.
+        self._vocabulary = Counter[str]()
 
     def add(self, binding: Binding) -> None:
-        branch = self._root
-        for word in _words(binding.spec.routing_key):
-            branch = branch.children.setdefault(word, _Branch(repeats=word == "#"))
-        branch.bindings[binding] = None
+        words = _words(binding.spec.routing_key)
+        self._root.add(words, binding)
+        self._vocabulary.update(words)
 
     def remove(self, binding: Binding) -> None:
-        branch = self._root
-        path = []
-        for word in _words(binding.spec.routing_key):
-            path.append((branch, word))
-            branch = branch.children[word]
-        del branch.bindings[binding]
-        while path and not branch.bindings and not branch.children:
-            branch, word = path.pop()
-            del branch.children[word]
+        words = _words(binding.spec.routing_key)
+        self._root.remove(words, binding)
+        for word in words:
+            self._vocabulary[word] -= 1
+            if not self._vocabulary[word]:
+                del self._vocabulary[word]
 
-    def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]:
-        branches: dict[_Branch, None] = {}
-        _enter(branches, self._root)
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys = (), pause: Pause = no_pause
+    ) -> Iterable[Binding]:
+        found: dict[_Trie, None] = {}
+        self._search(key, found, pause)
+        for other in more_keys:
+            pause()
+            self._search(other, found, pause)
+        return [binding for branch in found for binding in branch.bindings]
+
+    def _search(self, key: str, found: dict[_Trie, None], pause: Pause) -> None:
+        positions_of: dict[str, int] = {}
+        end = 1
         for word in _words(key):
-            before, branches = branches, {}
-            for branch in before:
-                if branch.repeats:
-                    _enter(branches, branch)
-                _enter(branches, branch.children.get(word))
-                _enter(branches, branch.children.get("*"))
-        return [binding for branch in branches for binding in branch.bindings]
-
-
-def _enter(branches: dict[_Branch, None], branch: _Branch | None) -> None:
-    """Add a branch, and those that `#` leads to on no word at all."""
-    while branch is not None and branch not in branches:
-        branches[branch] = None
-        branch = branch.children.get("#")
+            if word in self._vocabulary:
+                positions_of[word] = positions_of.get(word, 0) | end
+            end <<= 1
+        positions_of["*"] = positions_of["#"] = end - 1
+        words = positions_of.keys()
+        stack, steps = [(self._root, 1)], 0
+        while stack:
+            branch, reached = stack.pop()
+            if reached & end:
+                found[branch] = None
+            for word in branch.children.keys() & words:
+                if word == "#":  # every position from the first that was reached
+                    stack.append((branch.children[word], 2 * end - (reached & -reached)))
+                elif matched := reached & positions_of[word]:
+                    stack.append((branch.children[word], matched << 1))
+            steps += 1
+            if not steps % _STEPS_PER_PAUSE:
+                pause()
 
 
 def _words(key: str) -> list[str]:
@@ -113,47 +193,67 @@ def _words(key: str) -> list[str]:
 
 
 class Headers:
+    """A trie of conditions, each a name with a value, or with None if any value will do.
+
+    An `all` binding is one path through all its conditions. An `any` binding has a path for each.
+    """
+
     _MODES = ("all", "any", "all-with-x", "any-with-x")
 
     def __init__(self) -> None:
-        self._patterns: dict[Binding, tuple[bool, dict[str, Any]]] = {}
+        self._root = _Trie()
 
     def add(self, binding: Binding) -> None:
-        arguments = binding.spec.arguments
+        for path in self._paths(binding.spec.arguments):
+            self._root.add(path, binding)
+
+    def remove(self, binding: Binding) -> None:
+        for path in self._paths(binding.spec.arguments):
+            self._root.remove(path, binding)
+
+    def _paths(self, arguments: _Headers) -> list[list[Hashable]]:
         mode = arguments.get("x-match", "all")
         if mode not in self._MODES:
             text = f"Invalid x-match field {mode!r}; expected all, any, all-with-x, or any-with-x"
             raise Refusal(Reply.PRECONDITION_FAILED, text)
-        pattern = {
-            name: value
-            for name, value in arguments.items()
+        conditions: list[Hashable] = [
+            (name, _comparable(arguments[name]))
+            for name in sorted(arguments)
             if name != "x-match" and (mode.endswith("-x") or not name.startswith("x-"))
-        }
-        self._patterns[binding] = (mode.startswith("all"), pattern)
-
-    def remove(self, binding: Binding) -> None:
-        del self._patterns[binding]
-
-    def match(self, key: str, headers: dict[str, Any]) -> Iterable[Binding]:
-        return [
-            binding
-            for binding, (needs_all, pattern) in self._patterns.items()
-            if (all if needs_all else any)(
-                name in headers and _agrees(wanted, headers[name])
-                for name, wanted in pattern.items()
-            )
         ]
+        return [conditions] if mode.startswith("all") else [[each] for each in conditions]
+
+    def match(
+        self, key: str, headers: _Headers, more_keys: _Keys = (), pause: Pause = no_pause
+    ) -> Iterable[Binding]:
+        met: dict[Hashable, None] = {}
+        for name, value in headers.items():
+            met[name, None] = met[name, _comparable(value)] = None
+        found = [self._root]
+        for steps, branch in enumerate(found, 1):  # it grows
+            found += [branch.children[each] for each in branch.children.keys() & met.keys()]
+            if not steps % _STEPS_PER_PAUSE:
+                pause()
+        return [binding for branch in found for binding in branch.bindings]
 
 
-def _agrees(wanted: Any, value: Any) -> bool:
-    """A void pattern asks only for presence. Text equals its bytes, and True is not 1."""
-    if wanted is None:
-        return True
-    if isinstance(wanted, bytes):
-        wanted = wanted.decode("utf-8", "surrogateescape")
+def _comparable(value: Any) -> Any:
+    """A key that is equal for the values that RabbitMQ takes for equal.
+
+    Text equals its bytes, and an integer the same float or timestamp. A boolean or a decimal
+    equals only its own kind.
+    """
     if isinstance(value, bytes):
-        value = value.decode("utf-8", "surrogateescape")
-    return bool(wanted == value) and isinstance(wanted, bool) == isinstance(value, bool)
+        return value.decode("utf-8", "surrogateescape")
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if isinstance(value, list):
+        return list, *map(_comparable, value)
+    if isinstance(value, dict):
+        return frozenset((name, _comparable(item)) for name, item in value.items())
+    if isinstance(value, (bool, Decimal)) or value != value:  # NaN could not be found to unbind
+        return type(value), str(value)
+    return value
 
 
 MATCHERS: dict[str, type[Matcher]] = {
@@ -161,4 +261,6 @@ MATCHERS: dict[str, type[Matcher]] = {
     "fanout": Fanout,
     "topic": Topic,
     "headers": Headers,
+    "x-local-random": LocalRandom,
+    "x-modulus-hash": ModulusHash,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.exchange import Exchange
+from amqpg.broker.model.matching import Pause, no_pause
 from amqpg.broker.model.message import Message
 from amqpg.codec.properties import decode_header
 from amqpg.codec.tables import Encoded
@@ -34,7 +35,7 @@ class Route:
         self.exchange = exchange
         self.key = key
         self.version = version
-        #: None until it is known, and for ever if it depends on each message's headers.
+        #: None until it is known, and for ever if it differs from message to message.
         self.queues: list[Queue] | None = None
 
 
@@ -69,36 +70,47 @@ class Router:
             route = self._routes[address] = Route(address, exchange, key, self.version)
         return route
 
-    def find(self, route: Route, message: Message, more_keys: list[str]) -> list[Queue]:
+    def find(
+        self, route: Route, message: Message, more_keys: list[str], pause: Pause = no_pause
+    ) -> list[Queue]:
         """Each queue that the message reaches, once. `more_keys` are those of CC and BCC."""
         if route.queues is not None and not more_keys:
             return route.queues
-        keys = [route.key, *more_keys]
         headers: dict[str, Any] | None = None
+        repeatable = not more_keys
         found: dict[Queue, None] = {}
         exchanges = [route.exchange]
         seen = {route.exchange}
         for exchange in exchanges:  # grows as bindings lead to further exchanges
+            repeatable &= exchange.spec.type not in ("headers", "x-local-random")
             if exchange.spec.type == "headers" and headers is None:
                 headers = decode_header(message.header)[1].headers or {}
-            for destination in self._destinations(exchange, keys, headers or {}):
+            for destination in self._destinations(exchange, route.key, more_keys, headers, pause):
                 if not isinstance(destination, Exchange):
                     found[destination] = None
                 elif destination not in seen:
                     seen.add(destination)
                     exchanges.append(destination)
-        queues = list(found)
-        if headers is None and not more_keys:
+            if len(exchanges) > 1:
+                pause()
+        queues = [queue for queue in found if not queue.deleted]  # as one may be, after a pause
+        if repeatable:
             route.queues = queues
             self._weight += len(queues) // _QUEUES_PER_ROUTE
         return queues
 
     def _destinations(
-        self, exchange: Exchange, keys: list[str], headers: dict[str, Any]
+        self,
+        exchange: Exchange,
+        key: str,
+        more_keys: list[str],
+        headers: dict[str, Any] | None,
+        pause: Pause,
     ) -> list[Exchange | Queue]:
         if not exchange.spec.name:
-            return [self._queues[key] for key in keys if key in self._queues]
-        matched = [b.destination for key in keys for b in exchange.matcher.match(key, headers)]
+            return [self._queues[name] for name in (key, *more_keys) if name in self._queues]
+        bindings = exchange.matcher.match(key, headers or {}, more_keys, pause)
+        matched = [b.destination for b in bindings if not b.destination.deleted]
         if not matched and exchange.alternate in self._exchanges:
             matched.append(self._exchanges[exchange.alternate])
         return matched

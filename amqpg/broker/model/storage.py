@@ -100,7 +100,7 @@ class Store:
         """Record a durable exchange. The predeclared ones never come here."""
 
     def remove_exchange(self, spec: ExchangeSpec) -> None:
-        """Forget a durable exchange. The model has removed its bindings, as it does a queue's."""
+        """Forget a durable exchange. Its bindings, like a queue's, may go in later commits."""
 
     def add_binding(self, spec: BindingSpec) -> None:
         """Record a binding both of whose ends survive a restart."""

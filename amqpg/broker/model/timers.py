@@ -14,7 +14,7 @@ class Timer:
 
     __slots__ = ("_timers", "callback", "deadline")
 
-    def __init__(self, timers: Timers, callback: Callable[[], None]) -> None:
+    def __init__(self, timers: Timers, callback: Callable[[], object]) -> None:
         self._timers = timers
         self.callback = callback
         #: 0 while it is not set.

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from itertools import islice
 
 from amqpg.broker.model.arguments import check_same_exchange, check_same_queue, queue_options
 from amqpg.broker.model.dead_letters import DeadLetters
 from amqpg.broker.model.exchange import Binding, Exchange, binding_key
-from amqpg.broker.model.message import Message
+from amqpg.broker.model.matching import Pause
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.router import Router
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
+from amqpg.broker.model.timers import Timer
 from amqpg.codec.replies import Reply
 
 PREDECLARED = {
@@ -22,7 +23,12 @@ PREDECLARED = {
     "amq.topic": "topic",
     "amq.match": "headers",
     "amq.headers": "headers",
+    # RabbitMQ publishes its log and its traces here. Tools bind to them, but we publish nothing.
+    "amq.rabbitmq.log": "topic",
+    "amq.rabbitmq.trace": "topic",
 }
+
+_UNBINDS_AT_ONCE = 250
 
 
 class VirtualHost:
@@ -32,15 +38,16 @@ class VirtualHost:
         self.name = name
         self.services = services
         self.exchanges = {
-            exchange: Exchange(ExchangeSpec(name, exchange, kind))
+            exchange: Exchange(ExchangeSpec(name, exchange, kind, internal="rabbitmq" in exchange))
             for exchange, kind in PREDECLARED.items()
         }
         self.queues: dict[str, Queue] = {}
         self.router = Router(self.exchanges, self.queues)
         self.dead_letter = DeadLetters(self.router, services).post
-        #: Direct reply-to: by routing key, what delivers a reply and returns its outcome.
-        self.reply_targets: dict[str, Callable[[Message], int]] = {}
         self._exclusive: dict[object, set[Queue]] = {}
+        #: Deleted queues and exchanges that may still have bindings.
+        self._deleted: list[Exchange | Queue] = []
+        self._unbinding = Timer(services.timers, self.unbind_deleted)
 
     def restore(self, recovered: Topology) -> None:
         """Take this host's share of what the store recovered."""
@@ -86,19 +93,18 @@ class VirtualHost:
             raise Refusal(Reply.ACCESS_REFUSED, f"deletion of system {subject} not allowed")
         exchange = self.exchanges.get(name)
         if exchange is not None:
-            if if_unused and exchange.bindings:
+            if if_unused and exchange.is_in_use():
                 raise Refusal(Reply.PRECONDITION_FAILED, f"{exchange} in use")
-            self._remove_exchanges([exchange])
+            self._remove_exchange(exchange)
+            self._after_removal()
         return exchange
 
-    def _remove_exchanges(self, doomed: list[Exchange]) -> None:
-        while doomed:  # grows, as auto-delete exchanges lose their last binding
-            exchange = doomed.pop()
-            if self.exchanges.pop(exchange.spec.name, None) is not None:
-                doomed += self._detach({*exchange.bindings.values(), *exchange.incoming})
-                if exchange.spec.durable:
-                    self.services.store.remove_exchange(exchange.spec)
-        self.router.forget_routes()
+    def _remove_exchange(self, exchange: Exchange) -> None:
+        del self.exchanges[exchange.spec.name]
+        exchange.deleted = True
+        self._deleted.append(exchange)
+        if exchange.spec.durable:
+            self.services.store.remove_exchange(exchange.spec)
 
     # Queues
 
@@ -131,17 +137,26 @@ class VirtualHost:
     def remove_queue(self, queue: Queue) -> None:
         del self.queues[queue.spec.name]
         self._exclusive.get(queue.owner, set()).discard(queue)
-        self._remove_exchanges(self._detach(list(queue.incoming)))
+        self._deleted.append(queue)
+        self._after_removal()
         queue.destroy()
 
-    def remove_exclusive_queues(self, client: object) -> None:
-        for queue in self._exclusive.pop(client, ()):
-            self.remove_queue(queue)
+    def remove_exclusive_queues(self, client: object, pause: Pause) -> None:
+        while owned := self._exclusive.get(client):
+            self.remove_queue(owned.pop())
+            pause()
+        self._exclusive.pop(client, None)
 
     # Bindings
 
     def bind(self, spec: BindingSpec, client: object) -> Binding:
         binding = self._binding(spec, client)
+        # The same binding may linger from an earlier queue or exchange of the same name.
+        for end in (binding.source, *self._deleted):
+            if isinstance(end, Exchange) and end.spec.name == spec.source:
+                twin = end.bindings.get(binding.key)
+                if twin is not None and (end.deleted or twin.destination.deleted):
+                    self._detach(twin)
         if binding.key not in binding.source.bindings:
             binding.attach()
             self.router.forget_routes()
@@ -153,10 +168,12 @@ class VirtualHost:
         _check_ends(spec)
         source = self.exchanges.get(spec.source)
         binding = source.bindings.get(binding_key(spec)) if source else None
-        if binding is not None:
-            if not spec.to_exchange:
-                self.queue(spec.destination, client)  # it may be another's exclusive queue
-            self._remove_exchanges(self._detach([binding]))
+        if binding is None or binding.destination.deleted:
+            return None
+        if not spec.to_exchange:
+            self.queue(spec.destination, client)  # it may be another's exclusive queue
+        self._unbind(binding)
+        self._after_removal()
         return binding
 
     def _binding(self, spec: BindingSpec, client: object) -> Binding:
@@ -166,16 +183,41 @@ class VirtualHost:
             return Binding(spec, source, self.exchange(spec.destination))
         return Binding(spec, source, self.queue(spec.destination, client))
 
-    def _detach(self, bindings: Iterable[Binding]) -> list[Exchange]:
-        """Remove bindings, and return the auto-delete exchanges that have none left."""
-        unused = []
-        for binding in bindings:
-            binding.detach()
-            if binding.survives_restart:
-                self.services.store.remove_binding(binding.spec)
-            if binding.source.spec.auto_delete and not binding.source.bindings:
-                unused.append(binding.source)
-        return unused
+    def _detach(self, binding: Binding) -> None:
+        binding.detach()
+        if binding.survives_restart:
+            self.services.store.remove_binding(binding.spec)
+
+    def _unbind(self, binding: Binding) -> None:
+        self._detach(binding)
+        source = binding.source
+        if source.spec.auto_delete and not source.bindings and not source.deleted:
+            self._remove_exchange(source)
+
+    def _after_removal(self) -> None:
+        self.router.forget_routes()
+        if not self._unbinding.deadline:
+            self.unbind_deleted()
+
+    def unbind_deleted(self) -> bool:
+        """Remove a slice of the bindings of what was deleted. Return whether more are left.
+
+        Until then routing passes them over, and so does recovery.
+        """
+        allowance = _UNBINDS_AT_ONCE
+        while self._deleted and allowance > 0:
+            end = self._deleted[-1]
+            outgoing = end.bindings.values() if isinstance(end, Exchange) else ()
+            bindings = list(islice(end.incoming or outgoing, allowance))
+            if not bindings:
+                self._deleted.pop()
+            for binding in bindings:
+                self._unbind(binding)
+            allowance -= len(bindings)
+            self.router.forget_routes()
+        if self._deleted:
+            self._unbinding.set_by(self.services.timers.clock() + 1)
+        return bool(self._deleted)
 
 
 def check_not_default(exchange: str) -> None:

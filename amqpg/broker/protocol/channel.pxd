@@ -17,6 +17,7 @@ cdef class Channel:
     cdef readonly Deliveries deliveries
     cdef readonly Publisher publisher
     cdef public object last_queue
+    cdef public bint global_qos
     cdef readonly bint closing
 
     @cython.locals(publisher=Publisher, kind=int, payload=bytes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import struct
 
 from amqpg.broker.access.control import Action, Resource
@@ -16,8 +15,6 @@ from amqpg.codec import methods
 from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
-
-log = logging.getLogger("amqpg.broker")
 
 _PUBLISH = methods.BasicPublish.ID
 _ACK = methods.BasicAck.ID
@@ -33,6 +30,8 @@ class Channel:
         self.publisher = Publisher(client, number)
         #: The queue declared last, for which an empty name stands.
         self.last_queue = ""
+        #: Whether its shared prefetch was asked for with the `global` flag.
+        self.global_qos = False
         self.closing = False
         client.services.events.emit(ChannelEvent, Kind.CHANNEL_OPENED, client.id, number)
 
@@ -101,7 +100,8 @@ class Channel:
 
     def close(self, refusal: Refusal) -> None:
         client = self.client
-        log.info("closing channel %d of connection %d: %r", self.number, client.id, str(refusal))
+        text = "closing channel %d of connection %d from %s: %.400r"
+        client.context.log.warning(text, self.number, client.id, client.peer, str(refusal))
         client.end_batch()
         self.send(methods.ChannelClose(*refusal.close_arguments()))
         self.release()

@@ -11,11 +11,17 @@ cdef class Client:
     cdef readonly Transport transport
     cdef public object user, name, product, capabilities, vhost
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
-    cdef public bint opened, closing, alarmed, blocked, has_published
+    cdef public bint opened, closing, alarmed, blocked, has_published, holds_something
+    cdef readonly set slow_callers
+    cdef set _await_drain
+    cdef bint _gone
+    cdef double _slice_ends
     cdef readonly list owed_confirms
     cdef readonly object stalled
     cdef object _permits, _changed, _deadline
 
     cpdef reply(self, bytes frames)
     cpdef end_batch(self)
+    cpdef begin_slice(self)
+    cpdef give_way(self)
     cpdef wake(self)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 from gevent.event import Event
@@ -14,9 +14,11 @@ from amqpg.broker.access.control import Access, Action, Resource
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.protocol.context import Context
+from amqpg.broker.protocol.liveness import Stopwatch, has_left, probe
 from amqpg.codec import methods
 from amqpg.codec.method import Method
 from amqpg.codec.replies import Reply
+from amqpg.net.hub import let_others_run
 from amqpg.net.timer import LoopTimer
 from amqpg.net.transport import Transport
 
@@ -25,9 +27,12 @@ DELIVERY_BUFFER = 1024 * 1024
 #: Reading stops while this many bytes of answers wait. It is far higher, since a blocking client
 #: may write a great deal before it reads anything.
 REPLY_BUFFER = 16 * 1024 * 1024
+#: Seconds for which a direct reply-to caller that reads nothing may hold up its responders.
+CALLER_PATIENCE = 30.0
 
+_SLICE = 0.004
 _MAX_PERMITS = 1024
-#: How often a paused connection looks whether its socket has failed.
+#: How often a paused connection looks whether its client still lives.
 _POLL = 1.0
 
 
@@ -80,7 +85,15 @@ class Client:
         self.replies = 0
         #: Bytes that this connection's transactions hold.
         self.uncommitted = 0
+        #: Whether it has consumed, or declared an exclusive queue, so that its death would matter.
+        self.holds_something = False
+        #: Direct reply-to callers whose write buffers this client's replies have filled.
+        self.slow_callers: set[Client] = set()
 
+        #: Clients that wait for this one's write buffer to drain.
+        self._await_drain: set[Client] = set()
+        self._gone = False
+        self._slice_ends = 0.0
         self._permits: set[Access] = set()
         self._changed: Event | None = None
         self._deadline: LoopTimer | None = None
@@ -109,18 +122,31 @@ class Client:
         # One at a time from the front, so that a busy queue cannot keep the others waiting.
         while self.stalled and self.transport.pending < DELIVERY_BUFFER:
             self.stalled.popitem(last=False)[0].wake()
-        self.wake()
+        for client in self._await_drain:
+            client.wake()
 
     # Waiting, in the connection's own greenlet. It reads nothing meanwhile.
 
+    def begin_slice(self) -> None:
+        self.now = self.services.timers.clock()
+        self._slice_ends = monotonic() + _SLICE
+
+    def give_way(self) -> None:
+        """Let other clients be served, if this one has had the hub for long."""
+        if monotonic() > self._slice_ends:
+            self.end_batch()
+            let_others_run()
+            self.begin_slice()
+
     def wait(self, done: Callable[[], object]) -> None:
-        """Wait until `done()`, which is asked again after each `wake`."""
+        """Wait until `done()`, which is asked again after each `wake`.
+
+        A failed write does not end the wait, since what the client sent before it left counts.
+        """
         self.end_batch()
         self._changed = changed = Event()
         try:
             while not done():
-                if self.transport.error is not None:
-                    raise self.transport.error
                 changed.clear()
                 changed.wait(_POLL)
         finally:
@@ -160,33 +186,65 @@ class Client:
 
     def wait_for_reader(self) -> None:
         """Stop taking requests from a client that does not read the answers."""
-        pending, since = self.transport.pending, time.monotonic()
+        self._wait_until_read(self, 2 * self.heartbeat)
+        self.replies = self.transport.pending
+
+    def wait_for_callers(self) -> None:
+        """Stop taking replies from a responder until its callers have read the earlier ones."""
+        while self.slow_callers:
+            self._wait_until_read(self.slow_callers.pop(), CALLER_PATIENCE)
+
+    def _wait_until_read(self, reader: Client, patience: float) -> None:
+        """Cut the reader off if it reads nothing for `patience` seconds, unless that is 0."""
+        transport = reader.transport
+        stuck = Stopwatch()
 
         def caught_up() -> bool:
-            nonlocal pending, since
-            if self.transport.pending < pending:
-                pending, since = self.transport.pending, time.monotonic()
-            elif self.heartbeat and time.monotonic() - since > 2 * self.heartbeat:
-                raise TimeoutError("the client has read nothing for two heartbeats")
-            return self.replies <= REPLY_BUFFER
+            # One that an alarm has blocked may be stuck in a write, through no fault of its own.
+            sent = transport.written - transport.pending
+            if 0 < patience < stuck.since_change(sent) and not reader.blocked:
+                transport.hang_up(TimeoutError(f"the client has read nothing for {patience:g} s"))
+            return transport.pending <= REPLY_BUFFER
 
-        self.wait_while_open(caught_up)
+        reader._await_drain.add(self)
+        try:
+            self.wait_while_open(caught_up)
+        finally:
+            reader._await_drain.discard(self)
 
     def on_alarm(self) -> None:
-        self.alarmed = bool(self.context.alarms.raised)
+        self.alarmed = bool(self.context.alarms.raised) and not self._gone
         self.wake()
 
     def wait_out_alarm(self) -> None:
+        """What a client sent before it left waits too, unless that keeps others waiting."""
         tell = "connection.blocked" in self.capabilities
         if tell:
             self.send(0, methods.ConnectionBlocked(self.context.alarms.reason))
+        silence = Stopwatch()
+
+        def may_go_on() -> bool:
+            if self.alarmed and self.holds_something:
+                probe(self.transport, silence, self.heartbeat)
+            if self.alarmed and (self.holds_something or self.context.is_full()):
+                self.resume_if_gone()
+            return not self.alarmed
+
         self.blocked = True
         try:
-            self.wait_while_open(lambda: not self.alarmed)
+            self.wait_while_open(may_go_on)
         finally:
             self.blocked = False
         if tell:
             self.send(0, methods.ConnectionUnblocked())
+
+    def resume_if_gone(self) -> bool:
+        """Read a client that has left to its end, in spite of alarms. It can send no more."""
+        if has_left(self.transport):
+            self.transport.hang_up(ConnectionResetError("the peer closed the socket"))
+            self._gone = True
+            self.on_alarm()
+        return self._gone
 
     def permit(self, action: Action, kind: Resource, name: str) -> None:
         """Refuse what the user may not do. It may yield, so ask before looking into the model."""

@@ -5,12 +5,14 @@ from amqpg.broker.protocol.client cimport Client
 from amqpg.codec.frames cimport FrameParser
 
 cdef long long REPLY_BUFFER
+cdef int METHOD
 
 
 @cython.final
 cdef class Connection:
     cdef readonly Client client
     cdef readonly dict channels
+    cdef readonly object greenlet
     cdef object _context, _reason
     cdef FrameParser _parser
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
+
+from greenlet import getcurrent
 
 from amqpg.broker.access.control import Login
 from amqpg.broker.model.events import ConnectionEvent, Kind
@@ -19,8 +20,6 @@ from amqpg.codec.replies import Reply
 from amqpg.errors import DecodeError
 from amqpg.net.transport import Transport
 
-log = logging.getLogger("amqpg.broker")
-
 #: How long a client whose bytes make no sense has to read our answer before the socket closes.
 _LINGER = 0.5
 
@@ -29,6 +28,7 @@ class Connection:
     def __init__(self, context: Context, socket: Any, address: Any) -> None:
         self.client = Client(context, Transport(socket), address)
         self.channels: dict[int, Channel] = {}
+        self.greenlet = getcurrent()
         self._context = context
         self._parser = FrameParser(context.settings.max_login_frame, lends=True)
         #: Why it is closing.
@@ -43,17 +43,34 @@ class Connection:
                 client.transport.start_tls(tls, server_side=True, server_name=None)
             self._converse(by_certificate)
         except OSError as error:
-            self._reason = self._reason or str(error)
+            self._note_loss(error)
         finally:
             client.abort("closed")
             self._release()
             context.opened -= client.opened
-            log.debug("connection %d from %s closed: %r", client.id, client.peer, self._reason)
+            if client.opened:
+                text = "connection %d from %s closed: %.400r"
+                context.log.info(text, client.id, client.peer, self._reason)
             vhost = client.vhost.name if client.opened else None
             identity = client.id, client.peer, client.user, vhost, client.name
             client.services.events.emit(
                 ConnectionEvent, Kind.CONNECTION_CLOSED, *identity, self._reason
             )
+
+    def _note_loss(self, error: OSError) -> None:
+        if self._reason is not None:
+            return
+        client = self.client
+        cause = client.transport.error or error
+        self._reason = str(cause)
+        if not isinstance(cause, (ConnectionResetError, BrokenPipeError)):  # so we hung up
+            self._log_drop()
+
+    def _log_drop(self) -> None:
+        client = self.client
+        stage = "" if client.opened else " during its handshake"
+        text = f"dropping connection %d from %s{stage}: %.400r"
+        self._context.log.warning(text, client.id, client.peer, self._reason)
 
     def _converse(self, by_certificate: bool) -> None:
         try:
@@ -65,6 +82,7 @@ class Connection:
             return
         except WrongProtocol as error:
             self._reason = str(error)
+            self._log_drop()
             self._linger()
         except Interrupted:
             pass
@@ -77,7 +95,8 @@ class Connection:
         except OSError:
             raise
         except Exception:
-            log.exception("a bug in the broker closes connection %d", self.client.id)
+            text = "a bug in the broker closes connection %d"
+            self._context.log.error(text, self.client.id, exc_info=True)
             self.close(Refusal(Reply.INTERNAL_ERROR, "see the broker's log"))
         self._await_close_ok()
 
@@ -86,7 +105,7 @@ class Connection:
     def _read_frames(self) -> None:
         """Handle every frame of a read, then answer them together. It ends by raising."""
         client, parser = self.client, self._parser
-        client.now = client.services.timers.clock()
+        client.begin_slice()
         while True:
             while not client.closing and parser.advance():
                 channel = self.channels.get(parser.channel)
@@ -96,14 +115,18 @@ class Connection:
                     self.channels.pop(parser.channel, None)
                 if client.replies > REPLY_BUFFER:
                     client.wait_for_reader()
+                if channel is None or channel.publisher.expects == METHOD:
+                    client.give_way()
             if client.closing:
                 raise Interrupted
             client.end_batch()
             if client.has_published and client.services.store.congested:
                 client.wait_for_store(client.wait_while_open)
             client.has_published = False
+            if client.slow_callers:
+                client.wait_for_callers()
             parser.feed(client.transport.read(parser.size))
-            client.now = client.services.timers.clock()
+            client.begin_slice()
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:
         """A frame for no open channel."""
@@ -138,7 +161,7 @@ class Connection:
         assert client.user is not None
         password = secret.decode("utf-8", "surrogateescape")
         login = Login(client.user, password, client.host, client.certificate())
-        if not self._context.access.admits(login):
+        if not self._context.access.accepts_new_secret(login):
             raise Refusal(Reply.NOT_ALLOWED, "New secret was refused")
         if not client.closing:
             client.send(0, methods.ConnectionUpdateSecretOk())
@@ -146,13 +169,14 @@ class Connection:
     # Closing
 
     def close(self, refusal: Refusal) -> None:
-        """Begin to close, from anywhere on the hub. The client has `close_timeout` to answer."""
+        """Begin to close, from any of the hub's greenlets. The client has a while to answer."""
         client = self.client
         if self._reason is not None:
             return
         self._reason = str(refusal)
         if refusal.code is not Reply.CONNECTION_FORCED:
-            log.warning("closing connection %d from %s: %r", client.id, client.peer, self._reason)
+            text = "closing connection %d from %s: %.400r"
+            self._context.log.warning(text, client.id, client.peer, self._reason)
         elif not client.opened:
             client.abort(self._reason)
             return
@@ -199,13 +223,16 @@ class Connection:
 
     def _release(self) -> None:
         """Give back all that the client holds."""
-        self.client.closing = True
-        self.client.stalled.clear()
-        channels, self.channels = self.channels, {}
-        for channel in channels.values():
-            channel.release()
-        if self.client.opened and not self._context.stopping:
-            self.client.vhost.remove_exclusive_queues(self.client)
+        client = self.client
+        client.closing = True
+        client.stalled.clear()
+        client.begin_slice()
+        for number in list(self.channels):
+            if channel := self.channels.pop(number, None):  # or another greenlet has released it
+                channel.release()
+                client.give_way()
+        if client.opened and not self._context.stopping:
+            client.vhost.remove_exclusive_queues(client, client.give_way)
 
 
 class _ClosedByClient(Exception):

@@ -25,20 +25,32 @@ def set_prefetch(channel: Channel, request: methods.BasicQos) -> None:
     if request.prefetch_size:
         raise Refusal(Reply.NOT_IMPLEMENTED, f"prefetch_size!=0 ({request.prefetch_size})")
     deliveries, count = channel.deliveries, request.prefetch_count
-    deliveries.shared_prefetch = count if request.global_ else 0
-    if not request.global_:
-        deliveries.prefetch = count
-        # Celery raises a running consumer's limit this way on any broker not named RabbitMQ.
-        if channel.client.product == "py-amqp":
-            for consumer in deliveries.consumers.values():
-                consumer.prefetch = 0 if consumer.no_ack else count
+    if request.global_ or _is_from_celery(channel, count):
+        deliveries.shared_prefetch = count
+    else:
+        deliveries.shared_prefetch, deliveries.prefetch = 0, count
+    channel.global_qos = request.global_ and count > 0
     channel.send(methods.BasicQosOk())
     deliveries.wake_all()
+
+
+def _is_from_celery(channel: Channel, count: int) -> bool:
+    """Whether a prefetch without the `global` flag is meant for the whole channel.
+
+    That is its meaning in the specification, and Celery expects it of any broker not named
+    RabbitMQ. Others that use Celery's library, as Nameko does, expect RabbitMQ's meaning. They
+    show it by asking once for each consumer, before any has started.
+    """
+    deliveries = channel.deliveries
+    asked_again = 0 < count == deliveries.shared_prefetch and not deliveries.consumers
+    per_consumer = asked_again or deliveries.prefetch
+    return channel.client.product == "py-amqp" and not per_consumer and not channel.global_qos
 
 
 def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
     deliveries = channel.deliveries
     tag = request.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
+    channel.client.holds_something = True
     replies = deliveries.direct_reply
     if tag in deliveries.consumers or (replies is not None and replies.tag == tag):
         raise Refusal(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
@@ -51,8 +63,6 @@ def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
         return methods.BasicConsumeOk(tag)
 
     queue = _readable_queue(channel, request.queue)
-    if queue.options.quorum and deliveries.shared_prefetch:
-        raise Refusal(Reply.NOT_IMPLEMENTED, f"{queue} does not support global qos")
     exclusive = request.exclusive and not queue.options.quorum  # RabbitMQ's ignore the flag
     if "x-stream-offset" in request.arguments:
         raise wrong_queue_type("x-stream-offset", str(queue), queue.options.quorum)
@@ -82,9 +92,10 @@ def get(channel: Channel, request: methods.BasicGet) -> Method | None:
     queue = _readable_queue(channel, request.queue)
     while queue.is_busy():
         _wait_for_front(channel, queue)
-    entry = queue.get()
+    entry = None if channel.client.transport.error else queue.get()  # it would go nowhere
     if entry is None:
         return methods.BasicGetEmpty()
+    channel.client.holds_something |= not request.no_ack
     channel.deliveries.answer_get(queue, entry, request.no_ack)
     queue.advance()
     return None

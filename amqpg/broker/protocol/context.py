@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from amqpg.broker.access.control import AccessControl
 from amqpg.broker.alarms import Alarms
+from amqpg.broker.bounded_log import BoundedLog
+from amqpg.broker.model.message import Message
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.settings import Settings
+
+if TYPE_CHECKING:
+    from amqpg.broker.protocol.client import Client
+
+#: Takes a direct reply and its responder, and returns the publish's outcome.
+DeliverReply = Callable[[Message, "Client"], int]
 
 
 @dataclass
@@ -19,7 +28,12 @@ class Context:
     access: AccessControl
     services: Services
     alarms: Alarms
+    #: Whether a new client would find no place now.
+    is_full: Callable[[], bool]
+    log: BoundedLog = field(default_factory=BoundedLog)
     vhosts: dict[str, VirtualHost] = field(default_factory=dict)
+    #: Direct reply-to consumers, by virtual host and routing key.
+    callers: dict[tuple[str, str], DeliverReply] = field(default_factory=dict)
     #: How many connections have opened a virtual host.
     opened: int = 0
     ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))

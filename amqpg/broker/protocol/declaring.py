@@ -39,6 +39,12 @@ def _sync_absence(channel: Channel, request: Method) -> None:
     _sync(channel, request, channel.client.services.store.failure is None)
 
 
+def _finish_unbinding(channel: Channel) -> None:
+    """So that auto-delete exchanges which lose their last binding are gone before the answer."""
+    while channel.client.vhost.unbind_deleted():
+        channel.client.give_way()
+
+
 # Exchanges
 
 
@@ -62,6 +68,7 @@ def delete_exchange(channel: Channel, request: methods.ExchangeDelete) -> Method
     name = _one_line(request.exchange)
     channel.permit("configure", "exchange", name)
     exchange = channel.client.vhost.delete_exchange(name, request.if_unused)
+    _finish_unbinding(channel)
     if exchange is None:
         _sync_absence(channel, request)
     else:
@@ -74,7 +81,8 @@ def delete_exchange(channel: Channel, request: methods.ExchangeDelete) -> Method
 
 def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
     vhost, name = channel.client.vhost, _one_line(request.queue)
-    if name == DIRECT_REPLY or name in vhost.reply_targets:  # a responder checks on its caller
+    # A responder asks in this way whether its caller still waits.
+    if name == DIRECT_REPLY or (vhost.name, name) in channel.client.context.callers:
         return methods.QueueDeclareOk(name, 0, 1)
     if name.startswith(DIRECT_REPLY + "."):
         raise Refusal(Reply.NOT_FOUND, f"no {describe('queue', name, vhost.name)}")
@@ -91,6 +99,7 @@ def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
         flags = request.durable, request.exclusive, request.auto_delete
         spec = QueueSpec(vhost.name, name, *flags, request.arguments)
         queue = vhost.declare_queue(spec, channel.client)
+        channel.client.holds_something |= request.exclusive
         _sync(channel, request, queue.survives_restart)
     channel.last_queue = queue.spec.name
     queue.advance()  # the count leaves out what has just expired
@@ -110,6 +119,7 @@ def delete_queue(channel: Channel, request: methods.QueueDelete) -> Method:
     if request.if_unused and queue.consumers.all:
         raise Refusal(Reply.PRECONDITION_FAILED, f"{queue} in use")
     vhost.remove_queue(queue)
+    _finish_unbinding(channel)
     _sync(channel, request, queue.survives_restart)
     return methods.QueueDeleteOk(count)
 
@@ -172,6 +182,7 @@ def _bind(channel: Channel, request: Method, spec: BindingSpec) -> None:
 
 def _unbind(channel: Channel, request: Method, spec: BindingSpec) -> None:
     binding = channel.client.vhost.unbind(spec, channel.client)
+    _finish_unbinding(channel)
     if binding is None:
         _sync_absence(channel, request)
     else:

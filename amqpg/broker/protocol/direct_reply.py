@@ -6,7 +6,7 @@ import secrets
 
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import ACCEPTED, REFUSED
-from amqpg.broker.protocol.client import REPLY_BUFFER
+from amqpg.broker.protocol.client import REPLY_BUFFER, Client
 from amqpg.broker.protocol.deliveries import Deliveries, deliver_prefix
 from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.broker.protocol.publisher import Publisher
@@ -18,18 +18,20 @@ class DirectReply:
         self._publisher = publisher
         self._deliveries = deliveries
         self._prefix = deliver_prefix(tag)
-        self._key = publisher.reply_key = f"{DIRECT_REPLY}.{secrets.token_urlsafe(24)}"
-        deliveries.client.vhost.reply_targets[self._key] = self._deliver
+        publisher.reply_key = f"{DIRECT_REPLY}.{secrets.token_urlsafe(24)}"
+        self._address = deliveries.client.vhost.name, publisher.reply_key
+        deliveries.client.context.callers[self._address] = self._deliver
         deliveries.direct_reply = self
 
     def cancel(self) -> None:
-        del self._deliveries.client.vhost.reply_targets[self._key]
+        del self._deliveries.client.context.callers[self._address]
         self._publisher.reply_key = self._deliveries.direct_reply = None
 
-    def _deliver(self, message: Message) -> int:
-        client = self._deliveries.client
-        # There is no queue to wait in, so a caller that has stopped reading gets no more.
-        if client.closing or client.transport.pending > REPLY_BUFFER:
+    def _deliver(self, message: Message, responder: Client) -> int:
+        caller = self._deliveries.client
+        if caller.closing or caller.transport.error is not None:
             return REFUSED
         self._deliveries.write(self._prefix, message, message.header, False)
+        if caller.transport.pending > REPLY_BUFFER:  # there is no queue for replies to wait in
+            responder.slow_callers.add(caller)
         return ACCEPTED

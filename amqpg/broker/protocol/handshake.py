@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import platform
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -17,8 +16,6 @@ from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import decode_table
 from amqpg.version import __version__
-
-log = logging.getLogger("amqpg.broker")
 
 M = TypeVar("M", bound=Method)
 
@@ -48,7 +45,7 @@ class Handshake:
         self._context = client.context
         self._settings = client.context.settings
         self._certificate = client.certificate()
-        self._mechanisms = ["PLAIN", "AMQPLAIN"]
+        self._mechanisms = ["PLAIN", "AMQPLAIN", "ANONYMOUS"]
         if by_certificate and self._certificate:
             self._mechanisms.append("EXTERNAL")
 
@@ -114,7 +111,7 @@ class Handshake:
         )
         self._check_still_open()
         if not admitted:
-            log.warning("refused the login of %r from %s", username, client.peer)
+            self._context.log.warning("refused the login of %.100r from %s", username, client.peer)
             if "authentication_failure_close" not in client.capabilities:
                 raise ConnectionAbortedError("the login was refused")  # as the protocol prescribes
             raise Refusal(
@@ -127,6 +124,8 @@ class Handshake:
 
     def _credentials(self, answer: methods.ConnectionStartOk) -> tuple[str | None, str | None]:
         """The user's name, or None if the response is malformed; and the password."""
+        if answer.mechanism == "ANONYMOUS":
+            return "guest", "guest"
         if answer.mechanism == "PLAIN":
             parts = answer.response.decode("utf-8", "surrogateescape").split("\0")
             return (parts[1], parts[2]) if len(parts) == 3 else (None, None)
@@ -167,6 +166,9 @@ class Handshake:
         client.opened = True
         client.send(0, methods.ConnectionOpenOk())
         identity = client.id, client.peer, client.user, name, client.name
+        context.log.info(
+            "connection %d from %s logged in: user %r, vhost %r, name %.100r", *identity
+        )
         client.services.events.emit(ConnectionEvent, Kind.CONNECTION_AUTHENTICATED, *identity)
 
 

@@ -22,7 +22,7 @@ cdef class Publisher:
     cdef public Confirms confirms
     cdef public object transaction, reply_key
     cdef Client _client
-    cdef object _number, _permitted
+    cdef object _number, _permitted, _give_way
     cdef Router _router
     cdef unsigned long long _max_size
     cdef bytes _method, _address

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from amqpg.broker.model.events import Kind
@@ -12,6 +11,7 @@ from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.router import Route, routing_keys
 from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.confirms import Confirms
+from amqpg.broker.protocol.context import DeliverReply
 from amqpg.broker.protocol.header_summary import DIRECT_REPLY, HeaderSummary
 from amqpg.codec import methods
 from amqpg.codec.assembly import Assembly
@@ -32,6 +32,7 @@ class Publisher:
     def __init__(self, client: Client, number: int) -> None:
         self._client = client
         self._number = number
+        self._give_way = client.give_way  # bound once, since every publish passes it on
         self._router = client.vhost.router
         self._max_size = client.context.settings.max_message_size
         #: The kind of frame that must come next.
@@ -120,7 +121,7 @@ class Publisher:
         more_keys = _NO_KEYS
         if summary.may_have_copies or summary.wants_direct_reply:
             more_keys = self._rewrite(message)
-        queues = self._router.find(route, message, more_keys)
+        queues = self._router.find(route, message, more_keys, self._give_way)
         if self.transaction is not None:
             self.transaction.publish(message, queues, self._mandatory)
             return
@@ -184,7 +185,7 @@ class Publisher:
         outcome = ACCEPTED
         if message.address.startswith(_REPLY_PREFIX, 2):  # a direct reply with CC or BCC
             deliver_reply = self._reply_target(message)
-            outcome = ACCEPTED if deliver_reply is None else deliver_reply(message)
+            outcome = ACCEPTED if deliver_reply is None else deliver_reply(message, self._client)
         for queue in queues:
             outcome |= queue.offer(message)
         return outcome
@@ -197,16 +198,15 @@ class Publisher:
                     return True
         return False
 
-    def _reply_target(self, message: Message) -> Callable[[Message], int] | None:
-        return (
-            None if message.exchange else self._client.vhost.reply_targets.get(message.routing_key)
-        )
+    def _reply_target(self, message: Message) -> DeliverReply | None:
+        address = self._client.vhost.name, message.routing_key
+        return None if message.exchange else self._client.context.callers.get(address)
 
     def _handle_unrouted(self, message: Message, mandatory: bool) -> int:
         client = self._client
         deliver_reply = self._reply_target(message)
         self._report(Kind.MESSAGE_PUBLISHED, message, deliver_reply is None, None)
-        outcome = ACCEPTED if deliver_reply is None else deliver_reply(message)
+        outcome = ACCEPTED if deliver_reply is None else deliver_reply(message, client)
         if mandatory:  # as in RabbitMQ, even a direct reply that was delivered
             exchange, key = message.exchange, message.routing_key
             client.send(

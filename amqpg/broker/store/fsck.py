@@ -111,24 +111,16 @@ def _mend_topology(scan: Scan) -> None:
                 scan.subqueues.pop(earlier, None)
             named[type(spec), spec.vhost, spec.name] = identity
 
-    def exists(kind: type, vhost: str, name: str) -> bool:
-        return (kind, vhost, name) in named or (kind is ExchangeSpec and name.startswith("amq."))
-
     bound = set()
     for identity, spec in list(scan.specs.items()):
         if isinstance(spec, BindingSpec):
-            destination = ExchangeSpec if spec.to_exchange else QueueSpec
-            if (
-                encode_spec(spec) in bound
-                or not exists(ExchangeSpec, spec.vhost, spec.source)
-                or not exists(destination, spec.vhost, spec.destination)
-            ):
+            if encode_spec(spec) in bound:
                 del scan.specs[identity]
             bound.add(encode_spec(spec))
 
     for queue in sorted(scan.subqueues.keys() - scan.specs.keys()):
         name = f"recovered.{queue}"
-        while exists(QueueSpec, "/", name):
+        while (QueueSpec, "/", name) in named:
             name += ".again"
         top = max(scan.subqueues[queue])
         scan.specs[queue] = QueueSpec("/", name, arguments={"x-max-priority": top} if top else {})

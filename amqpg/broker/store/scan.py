@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from amqpg.broker.model.storage import ExchangeSpec, QueueSpec, Topology
+from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.store import framing, manifest, records
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreDamaged, StoreTooNew
@@ -62,6 +62,7 @@ class Scan:
         self._deleted: set[int] = set()
         self._deleted_below = 0
         self._read_all(on_progress or (lambda done, total: None))
+        self._drop_dead_bindings()
 
     @property
     def is_new(self) -> bool:
@@ -114,6 +115,24 @@ class Scan:
             else:
                 self.damage.append(Damage(name, 0, "the file is missing"))
         on_progress(total, total)
+
+    def _drop_dead_bindings(self) -> None:
+        """A binding may be deleted later than its queue or exchange, or a stop may come first.
+
+        It is dead if either end is missing, or has been declared again since, with a higher id.
+        """
+        ids = {
+            (isinstance(spec, ExchangeSpec), spec.vhost, spec.name): identity
+            for identity, spec in self.specs.items()
+            if not isinstance(spec, BindingSpec)
+        }
+        for identity, spec in list(self.specs.items()):
+            if isinstance(spec, BindingSpec):
+                for is_exchange, name in (True, spec.source), (spec.to_exchange, spec.destination):
+                    predeclared = is_exchange and name.startswith("amq.")
+                    end = ids.get((is_exchange, spec.vhost, name), identity)
+                    if not predeclared and end >= identity:
+                        self.specs.pop(identity, None)
 
     def _read(self, name: str) -> bytes:
         data = self._directory.read(name, self._sizes[name])

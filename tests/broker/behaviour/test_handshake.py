@@ -12,7 +12,7 @@ from tests.support.peer import ConnectionClosed, HungUp, frame, header_frame, me
 def test_the_broker_introduces_itself(dial, kind, rabbitmq_version):
     start = dial().greet()
     assert (start.version_major, start.version_minor) == (0, 9)
-    anonymous = {b"ANONYMOUS"} if rabbitmq_version >= (4, 0) else set()
+    anonymous = {b"ANONYMOUS"} if not (3,) < rabbitmq_version < (4,) else set()
     assert set(start.mechanisms.split()) == {b"PLAIN", b"AMQPLAIN", *anonymous}
     assert start.server_properties["product"] == ("RabbitMQ" if kind == "rabbitmq" else "amqpg")
     # Each of these has tests in this folder.
