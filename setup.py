@@ -71,6 +71,7 @@ setup(
         "Programming Language :: Python :: 3.11",
         "Programming Language :: Python :: 3.12",
         "Programming Language :: Python :: 3.13",
+        "Programming Language :: Python :: 3.14",
         "Topic :: System :: Networking",
         "Typing :: Typed",
     ],
@@ -78,7 +79,7 @@ setup(
     include_package_data=True,
     install_requires=[
         "click>=8.1",
-        "gevent>=24.2",
+        "gevent>=24.2.1",
         "opentelemetry-api>=1.30",
         "prometheus_client>=0.20",
         "psutil>=5.9",
@@ -86,8 +87,8 @@ setup(
     ],
     extras_require={
         "outbox": ["SQLAlchemy>=2.0.43"],
-        "postgresql": ["SQLAlchemy>=2.0.43", "psycopg[binary]>=3.2"],
-        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL>=1.1"],
+        "postgresql": ["SQLAlchemy>=2.0.43", "psycopg[binary]>=3.2.1"],
+        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL[rsa]>=1.1.1"],
     },
     entry_points={
         "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],

@@ -16,6 +16,7 @@ from pika.spec import Basic, Exchange
 
 from amqpg.broker import Broker
 from tests.support.peer import ChannelClosed, Message, Peer
+from tests.support.rabbitmq import version
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.interop, pytest.mark.parametrize("kind", ["rabbitmq"])]
@@ -71,9 +72,15 @@ def describe(item):
         return repr(item)
     # Clocks differ, and RabbitMQ has x-last-death-* only from 3.13.
     headers = {key: value for key, value in item.headers.items() if "x-last-death" not in key}
+    method = vars(item.method).copy()
     if "x-death" in headers:
         headers["x-death"] = [death | {"time": None} for death in headers["x-death"]]
-    return repr(item.method), vars(item.properties) | {"headers": headers}, item.body
+        # Here the versions differ from each other, as test_dead_lettering.py shows.
+        if version() >= (4, 0):
+            headers.pop("CC", None)
+        if version() >= (4, 3):
+            method.pop("redelivered", None)
+    return item.method.NAME, method, vars(item.properties) | {"headers": headers}, item.body
 
 
 class Script:
