@@ -218,7 +218,7 @@ def test_an_export_refuses_what_json_would_change(start, value):
         broker.export_definitions()
 
 
-@pytest.mark.interop
+@pytest.mark.rabbitmq
 def test_rabbitmq_imports_our_export_and_we_load_its_own(start, tmp_path, document):
     document["users"] = [user for user in document["users"] if user["name"] == "guest"]
     document["permissions"] = [p for p in document["permissions"] if p["user"] == "guest"]

@@ -57,9 +57,9 @@ def test_defaults_and_conveniences(channel, queue):
     assert (rich.persistent, rich.expiration) == (False, "90500")
 
 
-@pytest.mark.parametrize("size", [4088, 4089, 3_000_000])
+@pytest.mark.parametrize("size", [8184, 8185, 3_000_000])
 def test_bodies_are_split_and_joined(connect, url, queue, size):
-    channel = connect(url + "?frame_max=4096").channel()
+    channel = connect(url + "?frame_max=8192").channel()
     body = bytearray((bytes(range(251)) * (size // 251 + 1))[:size])
     sent = bytes(body)
     confirmation = channel.publish_nowait("", queue, body)
@@ -70,7 +70,7 @@ def test_bodies_are_split_and_joined(connect, url, queue, size):
 
 def test_a_header_over_our_frame_max_is_still_received(connect, url, channel, queue):
     channel.publish("", queue, headers={"big": "x" * 10_000})
-    assert len(connect(url + "?frame_max=4096").channel().get(queue).headers["big"]) == 10_000
+    assert len(connect(url + "?frame_max=8192").channel().get(queue).headers["big"]) == 10_000
 
 
 @pytest.mark.parametrize("confirm", [True, False])
@@ -360,7 +360,7 @@ def test_what_a_full_socket_holds_back_is_not_sent(proxy, connect, queue, ready)
     channel = connect(proxy.url, max_buffer=2**30).channel()
     channel.publish("", queue)
     proxy.hold("up")
-    big = channel.publish_nowait("", queue, bytes(30_000_000))
+    big = channel.publish_nowait("", queue, bytes(16_000_000))
     with pytest.raises(amqpg.NotSent):
         channel.publish("", queue, timeout=0.05)
     behind = channel.publish_nowait("", queue)

@@ -91,7 +91,7 @@ def test_a_relay_that_waits_blocks_no_insert_and_survives_a_deadlock(
     events = shop.outbox.tables.events
     shop.add(1, 2)
     waiting = "SELECT count(*) FROM information_schema.processlist WHERE db = database() AND "
-    waiting += "info LIKE 'DELETE FROM outbox_events%%' AND time_ms > 100"
+    waiting += "info LIKE 'DELETE FROM outbox_events%%' AND time > 0"
     with shop.engine.connect() as rival, gevent.Timeout(30):
         # MariaDB ends a deadlock by rolling back the transaction that has written less.
         rival.execute(shop.effects_table.insert(), [{"value": "weight"}] * 50)

@@ -117,3 +117,15 @@ def test_a_delivery_mode_that_is_neither_one_nor_two(channel, queue, refused_bef
 @pytest.mark.parametrize("limit", [-1, -5])
 def test_a_negative_delivery_limit_is_accepted(new_queue, limit):
     assert new_queue(QUORUM | {"x-delivery-limit": limit})
+
+
+def test_a_published_x_death_is_counted_on_until_4_0(
+    channel, new_queue, dead, to_dead, arrivals, rabbitmq_version
+):
+    queue = new_queue(to_dead)
+    channel.publish("", queue)
+    channel.reject(channel.get(queue).tag, requeue=False)
+    channel.publish("", queue, headers=arrivals(dead, 1)[0].headers)
+    channel.reject(channel.get(queue).tag, requeue=False)
+    [death] = arrivals(dead, 1)[0].headers["x-death"]
+    assert death["count"] == (1 if rabbitmq_version >= (4, 0) else 2)
