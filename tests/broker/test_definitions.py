@@ -234,6 +234,12 @@ def test_rabbitmq_imports_our_export_and_we_load_its_own(start, tmp_path, docume
     (tmp_path / "ours.json").write_text(json.dumps(exported))
 
     with RabbitMQ() as rabbitmq:
+        if rabbitmq.version >= (4, 3):  # It skips a transient queue, and fails on its binding.
+            with pytest.raises(RuntimeError, match=r"resources_missing.*scratch"):
+                rabbitmq.ctl("import_definitions", tmp_path / "ours.json")
+            for queue in exported["queues"]:
+                queue["durable"] = True
+            (tmp_path / "ours.json").write_text(json.dumps(exported))
         rabbitmq.ctl("import_definitions", tmp_path / "ours.json")
         rabbitmq.ctl("set_cluster_name", "shops")
         check_the_shop(rabbitmq.port)
