@@ -57,7 +57,7 @@ def follow_the_gunicorn_page(clone):
         )
         assert found
         ports = {"AMQPG_SERVE_PORT": str(amqp), "GUNICORN_CMD_ARGS": f"--bind 127.0.0.1:{http}"}
-        env = os.environ | ports | {"PATH": path}
+        env = os.environ | ports | {"PATH": path, "HOME": str(work)}
         with ProcessGroup(["bash", "-ec", commands], log=log, env=env) as servers:
             try:
                 eventually(lambda: is_listening(http) or not servers.is_running, 60)

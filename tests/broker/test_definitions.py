@@ -250,7 +250,11 @@ def test_rabbitmq_imports_our_export_and_we_load_its_own(start, tmp_path, docume
             rabbitmq.ctl("export_definitions", tmp_path / "theirs.json")
 
     back = start(definitions=tmp_path / "theirs.json")
-    for section, entries in back.export_definitions().items():
+    returned = back.export_definitions()
+    if rabbitmq.version >= (4, 0):  # It writes the default type among a queue's arguments.
+        for queue in [*exported["queues"], *returned["queues"]]:
+            queue["arguments"] = {"x-queue-type": "classic"} | queue["arguments"]
+    for section, entries in returned.items():
         assert len(entries) == len(exported[section])
         assert all(entry in exported[section] for entry in entries)
     check_the_shop(back.port)
