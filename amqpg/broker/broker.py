@@ -18,7 +18,7 @@ from amqpg.broker.model.events import Event, Kind
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier, Subscription
 from amqpg.broker.settings import Settings
-from amqpg.broker.stats import snapshot
+from amqpg.broker.stats import Stats
 from amqpg.broker.tls import BrokerTLS
 from amqpg.codec.properties import Properties, decode_header
 from amqpg.errors import BrokerError
@@ -193,8 +193,10 @@ class Broker:
             node, self._node = self._node, None
             if node is not None:
                 try:
+                    node.context.log.info("stopping; open connections: %d", node.context.opened)
                     self._close_status()
                     node.stop()
+                    node.context.log.info("stopped")
                 finally:
                     _running.remove(self)
                     self._notifier.finish(self.settings.close_timeout)
@@ -232,7 +234,7 @@ class Broker:
 
     def stats(self) -> dict[str, Any]:
         """Counts and listings of everything in the broker, as data that JSON can hold."""
-        return self._on_hub(lambda node: snapshot(node, self._notifier))
+        return self._on_hub(lambda node: Stats(node, self._notifier).snapshot())
 
     def export_definitions(self) -> dict[str, Any]:
         """Vhosts, users and topology as data for `json.dump`, in RabbitMQ's format.

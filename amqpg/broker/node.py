@@ -114,7 +114,6 @@ class Node:
             connection.close(refusal)
 
     def stop(self) -> None:
-        self.context.log.info("stopping, with %d connections open", self.context.opened)
         # Publishers that left during an alarm cannot be told to send their messages again.
         blocked = [each for each in self.connections.values() if each.client.blocked]
         gone: list[Any] = [each.greenlet for each in blocked if each.client.resume_if_gone()]
@@ -124,7 +123,6 @@ class Node:
         self._greenlets.join(self.context.settings.close_timeout)
         self._greenlets.kill()
         self.services.store.close()
-        self.context.log.info("stopped")
 
     def abandon(self) -> None:
         """In a forked child: let go of every descriptor, sending and writing nothing."""

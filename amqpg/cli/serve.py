@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import resource
+import signal
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -13,6 +14,8 @@ import click
 from amqpg.broker import Broker
 from amqpg.cli import broker_options
 from amqpg.cli.broker_options import option, was_given
+from amqpg.cli.garbage import Collector
+from amqpg.cli.log_writer import LogWriter
 from amqpg.cli.terminal import log_to_stderr, on_stop_signal, printable, progress
 from amqpg.net.hub import Signal
 
@@ -30,7 +33,7 @@ _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and lo
 @option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="warning",
+    default="info",
     help="What to log to standard error.",
 )
 @option("--json", "as_json", is_flag=True, help="Write the ready line as JSON.")
@@ -52,7 +55,10 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
         raise click.UsageError("--in-memory keeps no --data-dir; give one of the two")
     if flags["status_port"] is None and any(map(was_given, ["status_host", "status_names"])):
         raise click.UsageError("--status-host and --status-name need --status-port")
-    log_to_stderr(log_level)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # log rotators and closing terminals send it
+    log_writer = LogWriter()
+    click.get_current_context().call_on_close(log_writer.finish)
+    log_to_stderr(log_level, log_writer)
     flags["users"] = broker_options.take_users(flags)
     flags["tls"] = broker_options.take_tls(flags)
     broker_options.check_settings(flags)
@@ -62,12 +68,14 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     recovery = RecoveryProgress(stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
+    collector = Collector(broker)
 
     on_stop_signal(stop.set)
     with suppress(Stopped), closing(recovery), broker:
         recovery.close()
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))
-        stop.wait()
+        while not stop.wait(Collector.INTERVAL):
+            collector.tick()
 
 
 def _ready_line(broker: Broker) -> str:

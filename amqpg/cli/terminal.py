@@ -115,8 +115,8 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def log_to_stderr(level: str) -> None:
-    handler = logging.StreamHandler()
+def log_to_stderr(level: str, handler: logging.Handler | None = None) -> None:
+    handler = handler or logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=level.upper(), handlers=[handler])
 

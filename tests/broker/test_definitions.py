@@ -114,7 +114,7 @@ def binding(source, destination="emails", kind="queue"):
         ("permissions", {"user": "nobody"}, "'nobody'.*not among"),
         (
             "permissions",
-            {"user": "till", "vhost": "/", "configure": "[[:alpha:]]", "write": "", "read": ""},
+            {"user": "till", "vhost": "/", "configure": "[[:alpha:]", "write": "", "read": ""},
             "'till'.*alpha",
         ),
         ("exchanges", {"vhost": "/", "name": "x", "type": "x-delayed-message"}, "'x'.*x-delayed"),

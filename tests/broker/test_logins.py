@@ -115,6 +115,30 @@ def test_a_new_secret_is_checked_by_the_authenticator(start, connect):
         connect(broker).open().call(Connection.UpdateSecret("wrong", "renewal"))
 
 
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("^[[:alpha:]]+[[:digit:]]$", "jobs1", "jobs:]"),
+        (r"^(?!audit\.)", "jobs", "audit.jobs"),
+        (r"^app\.([a-z0-9]+\.?)+$", "app.orders.7", "app." + "a" * 200 + "_"),
+        ("^(a|aa)+$", "a" * 200, "a" * 200 + "b"),
+    ],
+    ids=["classes", "look-ahead", "nested", "exponential"],
+)
+def test_patterns_of_every_kind_get_an_answer(start, connect, pattern, allowed, refused):
+    broker = start(users=[User("guest", "guest", permissions={"/": Permissions(pattern)})])
+    channel = connect(broker).open().channel()
+    assert channel.declare(allowed) == allowed
+    with pytest.raises(ChannelClosed, match="403"):
+        channel.declare(refused)
+
+
+def test_an_anonymous_login_needs_the_default_guest(start, connect):
+    connect(start()).open(mechanism="ANONYMOUS", response=b"")
+    with pytest.raises(ConnectionClosed, match="403"):
+        connect(start(users=[User("app", "secret")])).open(mechanism="ANONYMOUS", response=b"")
+
+
 @pytest.fixture
 def limited(start, connect):
     """Makes channels of a user who may configure `c…`, write to `w…` and read from `r…`."""

@@ -149,6 +149,18 @@ def test_odd_names_stay_labels(broker):
     assert get(broker, "/definitions.json").status == 409
 
 
+def test_long_answers_are_whole(broker, connect):
+    channel = connect(broker).open().channel()
+    names = {channel.declare(f"{number:0200}") for number in range(450)}
+    for name in names:
+        channel.bind(name, "amq.direct", name)
+    assert json.loads(get(broker, "/stats.json").text)["bindings"] == broker.stats()["bindings"]
+    assert json.loads(get(broker, "/definitions.json").text) == broker.export_definitions()
+    response = get(broker, "/metrics")
+    assert {key[1] for key in samples(response) if "queue_consumers" in key[0]} == {"jobs", *names}
+    assert response.text.count("# TYPE amqpg_queue_consumers ") == 1
+
+
 def test_health_fails_with_the_store(start, tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(5, "Input/output error")

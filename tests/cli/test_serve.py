@@ -1,9 +1,13 @@
 import dataclasses
+import fcntl
+import gc
 import inspect
 import json
+import os
 import re
 import signal
 import urllib.request
+import weakref
 
 import psutil
 import pytest
@@ -11,8 +15,10 @@ import trustme
 
 import amqpg
 from amqpg.broker import Broker, Settings
+from amqpg.cli import garbage
 from amqpg.cli import serve as serving
 from tests.broker.test_definitions import EXPORT, check_the_shop
+from tests.support.peer import Peer
 
 
 @pytest.fixture
@@ -41,10 +47,56 @@ def test_it_says_one_line_is_durable_and_stops_cleanly(spawn, tmp_path, eventual
     with amqpg.Connection(url, reconnect=False) as connection:
         connection.channel().declare_queue("jobs")
         connection.channel().publish("", "jobs", b"kept")
-        assert stop(process, number) == ""
+        lines = stop(process, number).splitlines()
+        assert all(" INFO " in line for line in lines)
+        assert "logged in: user 'guest'" in lines[0] and lines[-1].endswith(" stopped")
         assert "320" in str(eventually(lambda: connection.last_error))
     with Broker(directory, port=0) as broker:
         assert [(m.body, m.redelivered) for m in broker.peek("jobs")] == [(b"kept", False)]
+
+
+def test_sighup_changes_nothing(serve):
+    process = serve("--in-memory")
+    with Peer(process.ready["url"]) as peer:
+        channel = peer.open().channel()
+        process.send_signal(signal.SIGHUP)
+        assert channel.declare("alive") == "alive"
+    stop(process)
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up(serve):
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as log:
+        log.write(bytes(fcntl.fcntl(log, fcntl.F_SETPIPE_SZ, 4096)))
+        process = serve("--in-memory", stderr=log)
+        with Peer(process.ready["url"]) as peer:
+            assert peer.open().channel().declare("alive") == "alive"
+        process.terminate()
+        assert process.wait(60) == 0
+
+
+def test_a_slow_collection_freezes_its_survivors_until_memory_is_short(monkeypatch):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    monkeypatch.setattr(garbage, "_LONG_COLLECTION", 0)
+    callbacks, cycle = gc.callbacks[:], Cycle()
+    alive, broker = weakref.ref(cycle), Broker.in_memory(port=0, memory_limit=1)
+    try:
+        collector = garbage.Collector(broker)
+        gc.collect()
+        del cycle
+        gc.collect()
+        collector.tick()
+        assert alive()
+        broker.start()
+        broker.stop()  # which waits until the alarm's event is handled
+        collector.tick()
+        assert not alive()
+    finally:
+        gc.callbacks[:] = callbacks
+        gc.unfreeze()
 
 
 def test_every_broker_option_has_a_flag_and_a_variable():
@@ -101,7 +153,7 @@ def test_a_user_replaces_guest_over_tls_and_refused_names_stay_text(serve, tmp_p
             log_in(wrong)
     lines = stop(process).splitlines()
     assert sum("refused the login" in line for line in lines) == 2
-    assert all(line.isprintable() and " WARNING " in line for line in lines)
+    assert all(line.isprintable() and re.search(" (INFO|WARNING) ", line) for line in lines)
 
 
 def test_it_takes_an_authenticator_by_name(serve, tmp_path):

@@ -86,7 +86,11 @@ class AccessControl:
         permissions = user.permissions.get(access.vhost)
         if permissions is None:
             return False
-        return access.action == "connect" or permissions.allow(access.action, access.name)
+        try:
+            return access.action == "connect" or permissions.allow(access.action, access.name)
+        except TimeoutError:
+            self._log.error("refusing %r, because the user's pattern backtracks too much", access)
+            return False
 
     def may_impersonate(self, username: str) -> bool:
         return username in self.users and "impersonator" in self.users[username].tags

@@ -6,11 +6,11 @@ import base64
 import hashlib
 import hmac
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Literal
 
+from amqpg.broker.model.patterns import compile_pattern
 from amqpg.errors import BrokerError
 
 _SALT_SIZE = 4
@@ -27,13 +27,14 @@ class Permissions:
     def __post_init__(self) -> None:
         for action, pattern in vars(self).items():
             try:
-                re.compile(pattern)
-            except re.error as error:
+                compile_pattern(pattern)
+            except ValueError as error:
                 raise BrokerError(f"the {action} pattern {pattern!r} is invalid: {error}") from None
 
     def allow(self, action: str, name: str) -> bool:
+        """Raises TimeoutError if the pattern takes too long over the name."""
         pattern = getattr(self, action)
-        return bool(pattern and re.search(pattern, name))
+        return bool(pattern and compile_pattern(pattern).is_found_in(name))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,6 @@
 
 from amqpg.broker.definitions.declaring import declare, rehearse
 from amqpg.broker.definitions.reading import Definitions, Source, read
-from amqpg.broker.definitions.writing import export
+from amqpg.broker.definitions.writing import export, export_lazily
 
-__all__ = ["Definitions", "Source", "declare", "export", "read", "rehearse"]
+__all__ = ["Definitions", "Source", "declare", "export", "export_lazily", "read", "rehearse"]

@@ -175,8 +175,6 @@ class _Reader:
         if user not in self._permissions:
             raise BrokerError("the user is not among the file's users")
         patterns = [_get(entry, action, str) for action in ("configure", "write", "read")]
-        if any(re.search(r"\[:\^?[a-z]+:\]", pattern) for pattern in patterns):
-            raise BrokerError("classes like [:alpha:] are not supported; write [A-Za-z]")
         self._permissions[user][self._home(entry)] = Permissions(*patterns)
 
     def _exchange(self, entry: Mapping[str, Any]) -> None:

@@ -1,19 +1,21 @@
-"""A snapshot, in Prometheus's text format."""
+"""The broker's figures, in Prometheus's text format."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from amqpg.net.hub import let_others_run
+from amqpg.broker.http.streaming import chunks
+from amqpg.broker.stats import Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_ROWS_AT_ONCE = 100
 _OF_QUEUES = (
     ("ready", "queue_messages_ready", "Messages that wait for a consumer."),
     ("unacked", "queue_messages_unacked", "Messages delivered and not yet settled."),
@@ -33,16 +35,12 @@ class _OneFamily:
         return [self.family]
 
 
-def render(stats: Mapping[str, Any], whole: bool) -> bytes:
-    """`whole` says that the snapshot covers every virtual host, so that its totals only grow."""
-    parts = []
-    for family in _families(stats, whole):
-        parts.append(generate_latest(_OneFamily(family)))
-        let_others_run()  # with thousands of queues, clients would notice the pause
-    return b"".join(parts)
+def render(source: Stats) -> Iterator[bytes]:
+    return chunks(_families(source))
 
 
-def _families(stats: Mapping[str, Any], whole: bool) -> Iterator[Metric]:
+def _families(source: Stats) -> Iterator[str]:
+    stats = source.summary()
     figures = [
         ("uptime_seconds", "Time since the broker started.", stats["uptime"]),
         ("memory_used_bytes", "Resident memory of the process.", stats["memory"]["used"]),
@@ -56,30 +54,40 @@ def _families(stats: Mapping[str, Any], whole: bool) -> Iterator[Metric]:
             stats["events"].get("dropped"),
         ),
     ]
-    for verb in ("published", "delivered", "acked") if whole else ():
+    for verb in ("published", "delivered", "acked") if source.is_whole else ():
         figures.append((f"messages_{verb}_total", f"Messages {verb}.", stats["messages"][verb]))
     for name, help, value in figures:
         if value is not None:
-            yield _family(name, help, (), [((), value)])
+            yield from _family(name, help, (), [((), value)])
 
     alarms = dict.fromkeys(["memory", "disk", *stats["alarms"]])
     raised = [((name,), int(name in stats["alarms"])) for name in alarms]
-    yield _family("alarm", "1 while the alarm pauses publishers.", ("alarm",), raised)
+    yield from _family("alarm", "1 while the alarm pauses publishers.", ("alarm",), raised)
     for kind in ("connections", "consumers", "queues"):
-        counts = Counter(row["vhost"] for row in stats[kind])
+        counts = Counter(row["vhost"] for row in source.listings()[kind])
         rows = [((vhost,), counts[vhost]) for vhost in stats["vhosts"]]
-        yield _family(kind, f"Number of {kind}.", ("vhost",), rows)
+        yield from _family(kind, f"Number of {kind}.", ("vhost",), rows)
     for key, name, help in _OF_QUEUES:
-        of_queues = [((queue["vhost"], queue["name"]), queue[key]) for queue in stats["queues"]]
-        yield _family(name, help, ("vhost", "queue"), of_queues)
+        of_queues = (((q["vhost"], q["name"]), q[key]) for q in source.listings()["queues"])
+        yield from _family(name, help, ("vhost", "queue"), of_queues)
 
 
 def _family(
     name: str, help: str, labels: Sequence[str], rows: Iterable[tuple[Sequence[str], float]]
-) -> Metric:
+) -> Iterator[str]:
+    """The library renders a family whole, so it is given a few rows at a time."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"amqpg_{name}", help, labels=labels)
-    for values, figure in rows:
-        # One name that is not UTF-8 would make Prometheus refuse the whole scrape.
-        family.add_metric([v.encode(errors="backslashreplace").decode() for v in values], figure)
-    return family
+
+    def text(batch: Iterable[tuple[Sequence[str], float]]) -> str:
+        family = kind(f"amqpg_{name}", help, labels=labels)
+        for values, figure in batch:
+            # One name that is not UTF-8 would make Prometheus refuse the whole scrape.
+            family.add_metric(
+                [v.encode(errors="backslashreplace").decode() for v in values], figure
+            )
+        return generate_latest(_OneFamily(family)).decode()
+
+    heading, remaining = text([]), iter(rows)
+    yield heading
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+        yield text(batch).removeprefix(heading)

@@ -30,6 +30,12 @@ class _Handler(WSGIHandler):
     def log_request(self) -> None:
         """Polls would fill the log."""
 
+    def handle_error(self, kind: Any, error: Any, traceback: Any) -> None:
+        if isinstance(error, (gevent.Timeout, gevent.GreenletExit)):  # in the middle of an answer
+            self.close_connection = True
+        else:
+            super().handle_error(kind, error, traceback)
+
     def log_error(self, msg: str, *args: Any) -> None:
         log.debug("status port: bad request: %r", args)
 

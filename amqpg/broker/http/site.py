@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Any
 
 from amqpg.broker import definitions
 from amqpg.broker.http import metrics, page
 from amqpg.broker.http.history import History
+from amqpg.broker.http.streaming import Turns, json_chunks
 from amqpg.broker.http.visitors import HTTPError, Request, RequestGuard
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
-from amqpg.broker.stats import snapshot
+from amqpg.broker.stats import Stats
 from amqpg.errors import BrokerError
 
 _TEXT = "text/plain; charset=utf-8"
@@ -30,7 +30,7 @@ _HEADER_OF = {
 }
 
 #: The content type and the body.
-_Content = tuple[str, bytes]
+_Content = tuple[str, Iterable[bytes]]
 
 
 class Site:
@@ -42,25 +42,28 @@ class Site:
         self._node = node
         self._notifier = notifier
         self._guard = guard
+        self._give_way = Turns().give_way
         self._paths: dict[str, Callable[[set[str]], _Content]] = {
-            "/": lambda _: ("text/html; charset=utf-8", page.HTML),
-            "/stats.json": lambda vhosts: _json(self._stats(vhosts)),
+            "/": lambda _: ("text/html; charset=utf-8", [page.HTML]),
+            "/stats.json": self._stats_json,
             "/history.json": lambda vhosts: _json(history.series(vhosts)),
             "/metrics": self._metrics,
             "/definitions.json": self._definitions,
         }
 
-    def __call__(self, request: Request, start_response: Callable[..., Any]) -> list[bytes]:
+    def __call__(self, request: Request, start_response: Callable[..., Any]) -> Iterable[bytes]:
         try:
             status, (kind, body) = HTTPStatus.OK, self._answer(request)
         except HTTPError as refusal:
             status, kind = refusal.status, _TEXT
-            body = f"{refusal}\n".encode(errors="backslashreplace")
-        headers = [("Content-Type", kind), ("Content-Length", str(len(body))), *_HEADERS]
+            body = [f"{refusal}\n".encode(errors="backslashreplace")]
+        headers = [("Content-Type", kind), *_HEADERS]
+        if isinstance(body, list):
+            headers.append(("Content-Length", str(len(body[0]))))
         if status in _HEADER_OF:
             headers.append(_HEADER_OF[status])
         start_response(f"{status.value} {status.phrase}", headers)
-        return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
+        return [] if request["REQUEST_METHOD"] == "HEAD" else body
 
     def _answer(self, request: Request) -> _Content:
         self._guard.check_host(request)
@@ -69,25 +72,30 @@ class Site:
         if request["PATH_INFO"] == "/healthz":  # probes have no login, and learn one bit
             if self._node.services.store.failure is not None:
                 raise HTTPError(HTTPStatus.SERVICE_UNAVAILABLE, "failing")
-            return _TEXT, b"ok\n"
+            return _TEXT, [b"ok\n"]
         if request["PATH_INFO"] not in self._paths:
             raise HTTPError(HTTPStatus.NOT_FOUND, f"try /healthz, {', '.join(self._paths)}")
+        self._give_way()
         return self._paths[request["PATH_INFO"]](self._guard.visible_vhosts(request))
 
-    def _stats(self, vhosts: set[str]) -> dict[str, Any]:
-        return snapshot(self._node, self._notifier, vhosts)
+    def _stats(self, vhosts: set[str]) -> Stats:
+        return Stats(self._node, self._notifier, vhosts, self._give_way)
+
+    def _stats_json(self, vhosts: set[str]) -> _Content:
+        stats = self._stats(vhosts)
+        return _json(stats.summary() | stats.listings())
 
     def _metrics(self, vhosts: set[str]) -> _Content:
-        whole = vhosts == self._node.context.vhosts.keys()
-        return metrics.CONTENT_TYPE, metrics.render(self._stats(vhosts), whole)
+        return metrics.CONTENT_TYPE, metrics.render(self._stats(vhosts))
 
     def _definitions(self, vhosts: set[str]) -> _Content:
         visible = [host for name, host in self._node.context.vhosts.items() if name in vhosts]
         try:
-            return _json(definitions.export(visible, users=()))  # no hash leaves by this port
+            # No user is given, so no password's hash leaves by this port.
+            return _json(definitions.export_lazily(visible, (), self._give_way))
         except BrokerError as error:
             raise HTTPError(HTTPStatus.CONFLICT, str(error)) from None
 
 
-def _json(data: object) -> _Content:
-    return "application/json", json.dumps(data, separators=(",", ":")).encode()
+def _json(data: dict[str, Any]) -> _Content:
+    return "application/json", json_chunks(data)

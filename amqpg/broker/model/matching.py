@@ -7,28 +7,23 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Protocol
 from zlib import crc32
 
+from amqpg.broker.model.pausing import Pause, no_pause
 from amqpg.broker.model.refusal import Refusal
 from amqpg.codec.replies import Reply
 
 if TYPE_CHECKING:
     from amqpg.broker.model.exchange import Binding
 
-#: Called now and then in a long search. It may yield, and bindings may come and go meanwhile.
-Pause = Callable[[], None]
 _Keys = Sequence[str]
 _Headers = dict[str, Any]
 
 _STEPS_PER_PAUSE = 256
-
-
-def no_pause() -> None:
-    """For a caller that must not yield."""
 
 
 class Matcher(Protocol):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.exchange import Exchange
-from amqpg.broker.model.matching import Pause, no_pause
 from amqpg.broker.model.message import Message
+from amqpg.broker.model.pausing import Pause, no_pause
 from amqpg.codec.properties import decode_header
 from amqpg.codec.tables import Encoded
 

@@ -7,7 +7,7 @@ from itertools import islice
 from amqpg.broker.model.arguments import check_same_exchange, check_same_queue, queue_options
 from amqpg.broker.model.dead_letters import DeadLetters
 from amqpg.broker.model.exchange import Binding, Exchange, binding_key
-from amqpg.broker.model.matching import Pause
+from amqpg.broker.model.pausing import Pause
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.router import Router

@@ -1,0 +1,61 @@
+"""Long answers, made a little at a time, so that they hold neither the hub nor much memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from time import monotonic
+from typing import Any
+
+from gevent.lock import Semaphore
+
+from amqpg.net.hub import let_others_run
+
+_SLICE = 0.004
+_CHUNK = 64 * 1024
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Turns:
+    """All of a port's requests share one slice of time in each turn of the hub."""
+
+    def __init__(self) -> None:
+        self._line = Semaphore()
+        self._slice_ends = 0.0
+
+    def give_way(self) -> None:
+        if monotonic() > self._slice_ends:
+            with self._line:
+                let_others_run()
+                self._slice_ends = monotonic() + _SLICE
+
+
+def json_chunks(data: Mapping[str, Any]) -> Iterator[bytes]:
+    """`data` as a JSON object. A value that is an iterator is written as an array."""
+    return chunks(_json_pieces(data))
+
+
+def _json_pieces(data: Mapping[str, Any]) -> Iterator[str]:
+    yield "{"
+    for at, (key, value) in enumerate(data.items()):
+        yield f"{',' if at else ''}{_encode(key)}:"
+        if isinstance(value, Iterator):
+            yield "["
+            for number, row in enumerate(value):
+                yield f"{',' if number else ''}{_encode(row)}"
+            yield "]"
+        else:
+            yield _encode(value)
+    yield "}"
+
+
+def chunks(pieces: Iterable[str]) -> Iterator[bytes]:
+    """The pieces, joined into a size that is worth a write."""
+    waiting, size = [], 0
+    for piece in pieces:
+        waiting.append(piece)
+        size += len(piece)
+        if size >= _CHUNK:
+            yield "".join(waiting).encode()
+            waiting, size = [], 0
+    yield "".join(waiting).encode()

@@ -1,0 +1,50 @@
+"""Keeps Python's cycle collector from stalling a large broker.
+
+A full collection visits every object, and stops all threads meanwhile. So once one has taken long,
+its survivors are frozen, and later ones pass them over. Reference counting still frees a frozen
+object. Only if it dies in a cycle does it wait for a thaw, which visits everything again.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+
+from amqpg.broker import AlarmEvent, Broker, Event, Kind
+
+_LONG_COLLECTION = 0.01
+_SECONDS_BETWEEN_THAWS = 600
+
+
+class Collector:
+    #: Seconds between calls of `tick`.
+    INTERVAL = 10.0
+
+    def __init__(self, broker: Broker) -> None:
+        self._began = 0.0
+        #: When objects were first frozen since the last thaw.
+        self._grown_at: float | None = None
+        self._short_of_memory = False
+        broker.subscribe(self._on_alarm, [Kind.ALARM_RAISED, Kind.ALARM_CLEARED])
+        gc.callbacks.append(self._on_collection)
+
+    def tick(self) -> None:
+        grown_at = self._grown_at
+        due = grown_at is not None and time.monotonic() - grown_at > _SECONDS_BETWEEN_THAWS
+        if due or self._short_of_memory:
+            gc.unfreeze()
+            gc.collect()
+            self._grown_at = None
+
+    def _on_alarm(self, event: Event) -> None:
+        if isinstance(event, AlarmEvent) and event.alarm == "memory":
+            self._short_of_memory = event.kind is Kind.ALARM_RAISED
+
+    def _on_collection(self, phase: str, about: dict[str, int]) -> None:
+        if about["generation"] < 2:
+            return
+        if phase == "start":
+            self._began = time.thread_time()
+        elif time.thread_time() - self._began > _LONG_COLLECTION:
+            gc.freeze()
+            self._grown_at = self._grown_at or time.monotonic()
