@@ -8,10 +8,20 @@ import sys
 import time
 import traceback
 
-from tests.benchmarks import backlog, brokers, clients, delays, growth, machine, relays, results
+from tests.benchmarks import (
+    backlog,
+    brokers,
+    clients,
+    delays,
+    growth,
+    machine,
+    relays,
+    results,
+    stalls,
+)
 from tests.benchmarks.rig import Rig
 
-ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | growth.ROWS | delays.ROWS
+ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | growth.ROWS | delays.ROWS | stalls.ROWS
 
 
 def parse_options():

@@ -11,6 +11,7 @@ import select
 import subprocess
 import sys
 import tempfile
+from urllib.parse import urlsplit
 
 PATIENCE = 300.0
 
@@ -47,13 +48,15 @@ class Program:
 
 
 @contextlib.contextmanager
-def served():
+def served(*flags):
     """Yield `amqpg serve` on a new data directory, with a `port` and a `pid` as RabbitMQ has."""
+    serve = "-m", "amqpg", "serve", "--port=0", "--json", "--log-level=error", *flags
     with (
         tempfile.TemporaryDirectory(prefix="amqpg-data-") as directory,
-        Program("-m", "amqpg", "serve", "--port=0", "--json", "--data-dir", directory) as broker,
+        Program(*serve, "--data-dir", directory) as broker,
     ):
-        broker.port = broker.next_report()["port"]
+        ready = broker.next_report()
+        broker.port, broker.status_address = ready["port"], urlsplit(ready["status_url"]).netloc
         yield broker
 
 
