@@ -14,7 +14,8 @@ from sqlalchemy.orm import Session, scoped_session
 from amqpg_outbox import telemetry
 from amqpg_outbox.db import dialects, sqlite
 from amqpg_outbox.db.clock import Now, to_datetime
-from amqpg_outbox.db.statements import bury, has_event_id_in
+from amqpg_outbox.db.commit_order import Inserter
+from amqpg_outbox.db.statements import Identity, bury, has_event_id_in
 from amqpg_outbox.db.tables import define_outbox, lane_of
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import Event, check_field, encode_payload
@@ -77,7 +78,7 @@ class Outbox:
         self.tables = define_outbox(metadata, name)
         self.doorbell = Doorbell()
         self._max_payload_bytes = max_payload_bytes
-        self._insert = self.tables.events.insert().values(created_ms=Now()).inline()
+        self._inserter = Inserter(self.tables.events)
 
     def add(
         self,
@@ -91,8 +92,8 @@ class Outbox:
     ) -> str:
         """Write an event in the caller's transaction, and return its id.
 
-        Events with the same `key` are published in the order they were added, provided that
-        their transactions do not overlap: lock the row that the key stands for first.
+        Events with the same `key` are published in the order of their transactions' commits, and
+        those of one transaction in the order they were added.
         """
         event_id = str(uuid.uuid4()) if event_id is None else check_field("event_id", event_id)
         trace_context = telemetry.current_trace_context()
@@ -108,7 +109,7 @@ class Outbox:
         writer = session() if isinstance(session, scoped_session) else session
         connection = self._connection(writer)
         dialects.require_transaction(connection)
-        connection.execute(self._insert, row)
+        self._inserter.insert(connection, row)
         if self.notify and connection.dialect.name == "postgresql":
             connection.execute(sa.select(sa.func.pg_notify(self.tables.events.name, "")))
         self.doorbell.ring_on_commit(writer)
@@ -137,7 +138,7 @@ class Outbox:
         return count, max(0, age_ms or 0) / 1000
 
     def status(self, session: Transaction) -> Status:
-        events, dead, relays, shards = self.tables
+        events, dead, relays, shards, _ = self.tables
         connection = self._connection(session)
         count = sa.select(sa.func.count())
         held = count.where(shards.c.relay_id == relays.c.id).scalar_subquery()
@@ -159,18 +160,18 @@ class Outbox:
     def skip(self, session: Transaction, event_id: str) -> bool:
         """Move a pending event to the dead table, so that its key moves on. Say if it was there."""
         events, connection = self.tables.events, self._connection(session)
-        finding = sa.select(events.c.id, events.c.last_error)
+        finding = sa.select(events.c.last_error, *events.c[Identity._fields])
         rows = connection.execute(finding.where(has_event_id_in(events, [event_id]))).all()
         for row in rows:
             error = f"skipped after {row.last_error}" if row.last_error else "skipped"
-            bury(connection, self.tables, [row.id], error)
+            bury(connection, self.tables, [Identity(*row[1:])], error)
         return bool(rows)
 
     def _connection(self, session: Transaction) -> sa.Connection:
         if isinstance(session, sa.Connection):
             return session
         if isinstance(session, Session | scoped_session):
-            return session.connection(bind_arguments={"clause": self._insert})
+            return session.connection(bind_arguments={"clause": self._inserter.statement})
         raise SetupError(
             "expected the Session, scoped_session or Connection of your transaction, "
             f"not {type(session).__name__}"

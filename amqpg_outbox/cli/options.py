@@ -13,11 +13,15 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg.cli.terminal import url_option
-from amqpg_outbox.db.dialects import MYSQL
+from amqpg_outbox.cli import database_url
+from amqpg_outbox.db import dialects, upgrades
+from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.outbox import Outbox
 
 Command = Callable[..., None]
+
+_STATEMENT_SECONDS = 120.0  # `status` counts whole tables
 
 amqp_option = url_option()
 _DATABASE_OPTIONS = (
@@ -26,7 +30,7 @@ _DATABASE_OPTIONS = (
         envvar="DATABASE_URL",
         show_envvar=True,
         metavar="URL",
-        help="A SQLAlchemy URL: sqlite:///shop.db, postgresql+psycopg://... or mysql+pymysql://...",
+        help="The database, such as sqlite:///shop.db, postgres://... or mysql://...",
     ),
     click.option(
         "--name",
@@ -56,42 +60,31 @@ class Database:
     def inbox(self) -> Inbox:
         return Inbox(sa.MetaData(self.schema))
 
-    def engine_with(self, table: sa.Table) -> sa.Engine:
-        """An engine for a database that has the table, so that a wrong URL shows at once."""
-        engine = self.engine()
-        file = engine.url.database if engine.name == "sqlite" else None
-        if file and "uri" not in engine.url.query and not Path(file).exists():
-            raise click.ClickException(f"there is no database file {file}")
-        if not sa.inspect(engine).has_table(table.name, table.schema):
-            raise click.ClickException(
-                f"the database has no table {table.fullname}; "
-                "run your migrations, or `amqpg-outbox create-tables`"
-            )
+    def engine_with(self, *tables: sa.Table) -> sa.Engine:
+        """An engine for a database that has the tables, so that a wrong URL shows at once."""
+        engine = self.engine(must_exist=True)
+        with engine.connect() as connection:
+            upgrades.check(connection, tables)
         return engine
 
-    def engine(self) -> sa.Engine:
+    def engine(self, *, must_exist: bool = False) -> sa.Engine:
+        """It is disposed of when the command ends. Until then its statements have a deadline."""
         if not self.url:
             raise click.UsageError("give --database-url, or set DATABASE_URL")
+        engine = database_url.create_engine(self.url)
+        file = engine.url.database if engine.name == "sqlite" else None
+        if must_exist and file and "uri" not in engine.url.query and not Path(file).exists():
+            raise click.ClickException(f"there is no database file {file}")
+        dialects.adapt(engine)
+        context = click.get_current_context()
+        context.with_resource(deadline(_STATEMENT_SECONDS))
+        context.call_on_close(engine.dispose)
         try:
-            url = sa.make_url(self.url)
-        except (sa.exc.ArgumentError, ValueError):
-            url = None
-        # The parser's and the driver's own errors would show parts of the password.
-        if url is None or "@" in f"{url.host}" or (url.host and "@" in f"{url.database}"):
-            raise click.UsageError(
-                "the database URL is not like dialect+driver://user:password@host/database; "
-                "percent-encode any @ or / in the password"
-            )
-        # At MariaDB's default level, these commands could hold up the application's inserts.
-        level = {"isolation_level": "READ COMMITTED"} if url.get_backend_name() in MYSQL else {}
-        try:
-            engine = sa.create_engine(url, hide_parameters=True, **level)
-        except (ImportError, sa.exc.NoSuchModuleError) as error:
-            raise click.ClickException(
-                f"there is no driver for {url.drivername}:// ({error}); use postgresql+psycopg:// "
-                "with the extra amqpg[postgresql], or mysql+pymysql:// with amqpg[mysql]"
-            ) from None
-        click.get_current_context().call_on_close(engine.dispose)
+            engine.connect().close()
+        except sa.exc.SQLAlchemyError:
+            raise
+        except Exception as error:  # drivers raise what they like at a parameter that they dislike
+            raise database_url.unusable(error) from None
         return engine
 
 

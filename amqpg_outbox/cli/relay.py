@@ -80,7 +80,7 @@ def relay(
     connection = connect(url)
     relay = Relay(
         outbox,
-        database.engine_with(outbox.tables.events),
+        database.engine_with(*outbox.tables),
         AmqpSink(connection, exchange),
         batch_size=batch_size,
         lease=lease,

@@ -21,6 +21,7 @@ Context = Callable[[], AbstractContextManager[Any]]
 MYSQL = ("mysql", "mariadb")
 
 _POSTGRESQL_DUPLICATE = "23505"
+_POSTGRESQL_ABORTED = "25P02"
 _POSTGRESQL_CONFLICTS = ("40001", "40P01")  # could not serialize; deadlock
 _MYSQL_DUPLICATE = 1062
 _MYSQL_ROLLBACKS = (1020, 1213)  # changed since read; deadlock
@@ -135,6 +136,11 @@ def is_conflict(error: sa.exc.DBAPIError) -> bool:
         or _number(error.orig) in _MYSQL_CONFLICTS
         or sqlite.is_locked(error.orig)
     )
+
+
+def is_aborted(error: BaseException) -> bool:
+    """Whether an earlier error has left PostgreSQL's transaction able only to roll back."""
+    return isinstance(error, sa.exc.DBAPIError) and _state(error.orig) == _POSTGRESQL_ABORTED
 
 
 def is_unavailable(error: BaseException) -> bool:

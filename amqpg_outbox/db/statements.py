@@ -1,10 +1,14 @@
-"""The statements that need care: those that find, delete and move rows by their keys."""
+"""The statements that need care: those that find, delete and move rows by their keys.
+
+A row id is not an identity: a failover or a restore gives it out again. So a statement that acts
+on events read in an earlier transaction names them by `is_one_of` or `delete_events`.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
@@ -16,20 +20,60 @@ from amqpg_outbox.db.tables import CONTENT, OutboxTables
 ROWS_PER_STATEMENT = 999  # from 1,000 on, MariaDB turns an IN list into a join
 
 
-def chunks(values: Sequence[int]) -> Iterator[Sequence[int]]:
+T = TypeVar("T")
+
+
+class Identity(NamedTuple):
+    """Tells an event from any other that has, or had, its row id. `event_id` alone may repeat."""
+
+    id: int
+    created_ms: int
+    event_id: str
+
+
+def chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
     for start in range(0, len(values), ROWS_PER_STATEMENT):
         yield values[start : start + ROWS_PER_STATEMENT]
 
 
 def has_id_in(table: sa.Table, ids: Sequence[int]) -> sa.ColumnElement[bool]:
-    """The ids are written into the statement.
+    return is_in(table.c.id, ids)
+
+
+def is_in(column: sa.ColumnElement[int], numbers: Sequence[int]) -> sa.ColumnElement[bool]:
+    """The numbers are written into the statement.
 
     That is several times faster than a parameter each, and PostgreSQL cannot reuse a plan
     that it made while the table was empty, which would be to read all of it.
     """
-    return table.c.id.op("IN", is_comparison=True)(
-        sa.bindparam(None, ids, _IdList(), literal_execute=True)
+    return column.op("IN", is_comparison=True)(
+        sa.bindparam(None, numbers, _IdList(), literal_execute=True)
     )
+
+
+def is_one_of(
+    connection: sa.Connection, table: sa.Table, events: Sequence[Identity]
+) -> sa.ColumnElement[bool]:
+    ids = [event.id for event in events]
+    return has_id_in(table, ids) & _has_identity_in(connection, table, events)
+
+
+def delete_events(connection: sa.Connection, table: sa.Table, events: Sequence[Identity]) -> int:
+    ids = sorted({event.id for event in events})
+    return delete_by_key(connection, table, ids, _has_identity_in(connection, table, events))
+
+
+def _has_identity_in(
+    connection: sa.Connection, table: sa.Table, events: Sequence[Identity]
+) -> sa.ColumnElement[bool]:
+    """As one text each, which no planner can make a join of."""
+    identity = (
+        table.c.event_id.concat(":").concat(table.c.created_ms).concat(":").concat(table.c.id)
+    )
+    texts = [f"{event_id}:{created_ms}:{id}" for id, created_ms, event_id in events]
+    if connection.dialect.name == "postgresql":
+        return identity == sa.any_(sa.literal(texts, sa.ARRAY(sa.Text)))
+    return identity.in_(texts)
 
 
 def has_event_id_in(table: sa.Table, ids: Collection[str]) -> sa.ColumnElement[bool]:
@@ -78,11 +122,21 @@ def _compile_joined_delete(delete: _JoinedDelete, compiler: Any, **options: Any)
     return statement.replace(" WHERE ", f" {join} WHERE ", 1)
 
 
-def bury(connection: sa.Connection, tables: OutboxTables, ids: Sequence[int], error: str) -> int:
-    """Move events to the dead table. It copies first, so it is safe without a transaction."""
+def bury(
+    connection: sa.Connection, tables: OutboxTables, chosen: Sequence[Identity], error: str
+) -> int:
+    """Move events to the dead table, and return how many were still there."""
     events, dead = tables.events, tables.dead
-    copied = sa.exists().where(dead.c.id == events.c.id, dead.c.event_id == events.c.event_id)
+    is_chosen = is_one_of(connection, events, chosen)
+    same_key = (dead.c.id == events.c.id) & (dead.c.event_id == events.c.event_id)
+    # An older dead event may have had this row id and event id. It makes way, to the front.
+    older = sa.select(*dead.c[Identity._fields]).where(same_key, is_chosen)
+    older = older.where(dead.c.created_ms != events.c.created_ms).order_by(dead.c.id.desc())
+    for row in connection.execute(older).all():
+        front = connection.execute(sa.select(sa.func.min(dead.c.id))).scalar_one() - 1
+        moving = dead.update().where(dead.c.id == row.id, dead.c.event_id == row.event_id)
+        connection.execute(moving.values(id=front))
     copies = sa.select(events.c.id, *events.c[CONTENT], Now(), sa.literal(error, sa.Text))
-    copies = copies.where(has_id_in(events, ids), ~copied)
+    copies = copies.where(is_chosen, ~sa.exists().where(same_key))
     connection.execute(dead.insert().from_select(["id", *CONTENT, "died_ms", "error"], copies))
-    return delete_by_key(connection, events, ids)
+    return delete_events(connection, events, chosen)

@@ -55,6 +55,7 @@ class OutboxTables(NamedTuple):
     dead: sa.Table
     relays: sa.Table
     shards: sa.Table
+    destination: sa.Table
 
 
 def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
@@ -95,7 +96,18 @@ def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
         sa.Column("shard", sa.Integer, autoincrement=False),
         sa.Column("relay_id", TOKEN),
     )
-    return OutboxTables(events, dead, relays, shards)
+    destination = define_table(
+        metadata,
+        f"{name}_destination",
+        ["id"],
+        sa.Column("id", sa.Integer, autoincrement=False),  # always 1
+        sa.Column("token", TOKEN, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("mark", FIELD),
+        sa.Column("relay", FIELD, nullable=False),
+        sa.Column("expires_ms", sa.BigInteger, nullable=False),
+    )
+    return OutboxTables(events, dead, relays, shards, destination)
 
 
 def _content_columns() -> list[sa.Column[Any]]:

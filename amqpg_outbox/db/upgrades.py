@@ -19,10 +19,13 @@ Part = sa.Table | sa.Column[Any] | sa.Index
 
 def check(connection: sa.Connection, tables: Iterable[sa.Table]) -> None:
     """Raise `SetupError` if a table or a column is missing, or a table is somebody else's."""
-    missing = [_name(part) for part in _missing(connection, tables, indexes=False)]
+    missing = [
+        f"no {'column' if isinstance(part, sa.Column) else 'table'} {_name(part)}"
+        for part in _missing(connection, tables, indexes=False)
+    ]
     if missing:
         raise SetupError(
-            f"the database has no table or column {', '.join(missing)}; "
+            f"the database has {', '.join(missing)}; "
             "run `amqpg-outbox create-tables`, or autogenerate a migration with Alembic and run it"
         )
 

@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
 from amqpg_outbox.db.clock import to_datetime
-from amqpg_outbox.db.statements import delete_by_key, has_event_id_in, has_id_in
+from amqpg_outbox.db.commit_order import burn_cached_ids
+from amqpg_outbox.db.deadlines import deadline
+from amqpg_outbox.db.dialects import adapt
+from amqpg_outbox.db.statements import (
+    Identity,
+    delete_events,
+    has_event_id_in,
+    is_one_of,
+)
 from amqpg_outbox.db.tables import CONTENT
 from amqpg_outbox.event import DeadEvent
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.telemetry import Progress, quietly
 
 _BATCH = 200
+_SCAN_SECONDS = 120.0  # some statements read the whole table
 
 
 class DeadTable:
     """`ids` are event ids, and None means all. `progress` is told the size of each batch."""
 
     def __init__(self, outbox: Outbox, engine: sa.Engine) -> None:
+        adapt(engine)
         self._tables = outbox.tables
         self._engine = engine
 
     def count(self) -> int:
-        with self._engine.connect() as connection:
-            counting = sa.select(sa.func.count()).select_from(self._tables.dead)
-            return connection.execute(counting).scalar_one()
+        return int(self._fetch(sa.select(sa.func.count()).select_from(self._tables.dead))[0][0])
 
     def peek(self, limit: int) -> list[DeadEvent]:
         """The oldest entries."""
         dead = self._tables.dead
-        with self._engine.connect() as connection:
-            rows = connection.execute(dead.select().order_by(dead.c.id).limit(limit)).all()
+        rows = self._fetch(dead.select().order_by(dead.c.id).limit(limit))
         return [
             DeadEvent(
                 id=row.event_id,
@@ -58,26 +66,35 @@ class DeadTable:
         chosen = sa.true() if ids is None else has_event_id_in(dead, ids)
         total = 0
         for batch in self._batches(chosen):
-            with self._engine.begin() as connection:
+            with deadline(_SCAN_SECONDS), self._engine.begin() as connection:
                 if replay:
-                    content = sa.select(*dead.c[CONTENT]).where(has_id_in(dead, batch), chosen)
-                    content = content.order_by(dead.c.id)
+                    burn_cached_ids(connection, events)
+                    content = sa.select(*dead.c[CONTENT]).where(is_one_of(connection, dead, batch))
+                    content = content.order_by(dead.c.id, dead.c.created_ms)
                     connection.execute(events.insert().from_select(CONTENT, content))
-                removed = delete_by_key(connection, dead, batch, chosen)
+                removed = delete_events(connection, dead, batch)
             total += removed
             progress(removed)
         return total
 
-    def _batches(self, chosen: sa.ColumnElement[bool]) -> Iterator[Sequence[int]]:
+    def _batches(self, chosen: sa.ColumnElement[bool]) -> Iterator[Sequence[Identity]]:
         """Stops at what was there at the start: a replayed event may die again at once."""
-        ids = self._tables.dead.c.id
-        with self._engine.connect() as connection:
-            first, last = connection.execute(sa.select(sa.func.min(ids), sa.func.max(ids))).one()
+        dead = self._tables.dead
+        ends = sa.select(
+            sa.func.min(dead.c.id), sa.func.max(dead.c.id), sa.func.max(dead.c.died_ms)
+        )
+        [(first, last, latest)] = self._fetch(ends)
+        finding = sa.select(*dead.c[Identity._fields]).where(
+            chosen, dead.c.died_ms <= (latest or 0)
+        )
+        finding = finding.order_by(dead.c.id).limit(_BATCH)
         while first is not None:
-            finding = sa.select(ids).where(ids.between(first, last), chosen).order_by(ids)
-            with self._engine.connect() as connection:
-                batch = connection.scalars(finding.limit(_BATCH)).all()
+            batch = self._fetch(finding.where(dead.c.id.between(first, last)))
             if not batch:
                 return
-            yield batch
-            first = batch[-1] + 1
+            yield [Identity(*row) for row in batch]
+            first = batch[-1].id  # which another dead event may share
+
+    def _fetch(self, query: sa.Select[Any]) -> Sequence[Any]:
+        with deadline(_SCAN_SECONDS), self._engine.connect() as connection:
+            return connection.execute(query).all()

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox.db.clock import to_datetime
 from amqpg_outbox.db.dialects import MYSQL
-from amqpg_outbox.db.statements import has_id_in
+from amqpg_outbox.db.statements import Identity, is_one_of
 from amqpg_outbox.event import Envelope
 
 _LARGE_PAYLOAD = 16 * 2**10
@@ -57,6 +57,9 @@ class Row:
             self.payload,
         ) = values
 
+    def identity(self) -> Identity:
+        return Identity(self.id, self.created_ms, self.event_id)
+
     def envelope(self) -> Envelope:
         return Envelope(
             self.event_id,
@@ -81,8 +84,11 @@ def _select_rows(events: sa.Table, dialect: str) -> sa.Select[Any]:
     return sa.select(*columns)
 
 
-def select_payloads(events: sa.Table, ids: Sequence[int]) -> sa.Select[Any]:
-    return sa.select(events.c.id, events.c.payload).where(has_id_in(events, ids))
+def select_payloads(
+    connection: sa.Connection, events: sa.Table, rows: Sequence[Row]
+) -> sa.Select[Any]:
+    chosen = is_one_of(connection, events, [row.identity() for row in rows])
+    return sa.select(events.c.id, events.c.payload).where(chosen)
 
 
 def select_page(events: sa.Table, dialect: str) -> sa.Select[Any]:
@@ -121,6 +127,23 @@ def select_fronts(events: sa.Table) -> sa.Select[Any]:
         .lateral("front")
     )
     return sa.select(front).select_from(walk.join(front, sa.true()))
+
+
+def select_lanes(events: sa.Table) -> sa.Select[Any]:
+    """The first `depth` events of each of `lanes`, from its id in `starts`. PostgreSQL only.
+
+    The join can only be a loop over the lanes, so `limit` cuts it like a page.
+    """
+    arrays = (sa.bindparam(name, type_=sa.ARRAY(sa.BigInteger)) for name in ("lanes", "starts"))
+    wanted = sa.func.unnest(*arrays).table_valued("lane", "start").render_derived("wanted")
+    front = (
+        _select_rows(events, "postgresql")
+        .where(events.c.lane.between(wanted.c.lane, wanted.c.lane), events.c.id >= wanted.c.start)
+        .order_by(events.c.lane, events.c.id)
+        .limit(sa.bindparam("depth", type_=sa.Integer))
+        .lateral("front")
+    )
+    return sa.select(front).select_from(wanted.join(front, sa.true())).limit(_LIMIT)
 
 
 def keep_to_indexes(connection: sa.Connection) -> None:

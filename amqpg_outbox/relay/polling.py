@@ -2,29 +2,31 @@
 
 A poll walks the index on (lane, id) a page at a time, and after each page jumps to the start of
 the next lane. So a lane is always read from its oldest event, and it costs at most one page
-however long it is: neither a hot key nor one that is held back can hide the others. Nothing is
-remembered about ids, since a lower one may commit later.
+however long it is: neither a hot key nor one that is held back can hide the others.
 
 Where lanes are long, PostgreSQL makes those jumps itself, and one page holds the fronts of many.
+And while its `Tail` can name the lanes that have events, only those are read.
 """
 
 from __future__ import annotations
 
 import itertools
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
 
 import sqlalchemy as sa
 
+from amqpg_outbox.db import deadlines
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.statements import chunks
 from amqpg_outbox.db.tables import LANES_PER_SHARD
 from amqpg_outbox.relay import pages
 from amqpg_outbox.relay.pages import Row
+from amqpg_outbox.relay.tail import Tail
 
 MIN_PAGE = 32
 MAX_PAGE = 1000
@@ -32,7 +34,28 @@ MAX_ROWS = 20_000
 MAX_BYTES = 16 * 2**20
 MAX_SECONDS = 0.5
 
+_MIN_BYTES = 16 * 2**10
+_LONGEST_DEADLINE = 600.0
+
 Lane = deque[Row]
+
+
+class ByteBudget:
+    """How many bytes of payload to move at a time, so that a slow link too gets them through."""
+
+    def __init__(self, too_long: float) -> None:
+        self.bytes = min(2**20, MAX_BYTES)
+        self._too_long = too_long
+
+    def note(self, size: int, seconds: float) -> None:
+        in_a_second = int(size / max(seconds, 1e-6))
+        if seconds > self._too_long:
+            self.bytes = min(self.bytes, max(in_a_second, _MIN_BYTES))
+        elif 2 * size >= self.bytes:
+            self.bytes = max(self.bytes, min(in_a_second, 4 * self.bytes, MAX_BYTES))
+
+    def note_failure(self) -> None:
+        self.bytes = min(self.bytes, _MIN_BYTES)
 
 
 class Poller:
@@ -41,10 +64,14 @@ class Poller:
         self._database = database
         self._shards: list[int] = []
         self._ahead: deque[tuple[int, int]] = deque()  # the first and last lane of each range
-        self._rows_that_fit = MIN_PAGE  # in MAX_BYTES, to judge by the last page
+        self._rows_that_fit = MIN_PAGE  # in the budget, to judge by the last page
         self._page = pages.select_page(events, dialect)
         self._fronts = pages.select_fronts(events)
-        self._can_jump = dialect == "postgresql"
+        self._lanes = pages.select_lanes(events)
+        self._can_jump = self._follows_tail = dialect == "postgresql"
+        self._tail = Tail(events)
+        self._budget = ByteBudget(too_long=4 * MAX_SECONDS)
+        self._patience = deadlines.SECONDS
 
     @property
     def is_finished(self) -> bool:
@@ -54,9 +81,11 @@ class Poller:
         """Poll these shards from now on."""
         if shards != self._shards:
             self._shards = shards
+            self._tail.forget()
             self.restart()
 
     def restart(self) -> None:
+        self._follows_tail = self._can_jump
         self._ahead.clear()
         for shard in self._shards:
             first = shard * LANES_PER_SHARD
@@ -66,60 +95,108 @@ class Poller:
 
     def read(self, width: int, depth: int) -> list[Lane]:
         """The next `width` lanes or so, oldest first, with up to `depth` events in each."""
+        started = time.monotonic()
+        try:
+            with self._database.read(self._patience) as connection:
+                lanes, size = self._read(connection, width, depth)
+        except Exception as error:
+            self._tail.forget()
+            if deadlines.is_overdue(error):  # perhaps it was only slow, so ask less and wait longer
+                self._budget.note_failure()
+                self._rows_that_fit = 1
+                self._patience = min(2 * self._patience, _LONGEST_DEADLINE)
+            raise
+        elapsed = time.monotonic() - started
+        self._budget.note(size, elapsed)
+        self._patience = max(deadlines.SECONDS, 2 * elapsed)
+        return sorted(lanes, key=lambda lane: lane[0].id)
+
+    def _read(self, connection: sa.Connection, width: int, depth: int) -> tuple[list[Lane], int]:
+        pages.keep_to_indexes(connection)
+        known = self._follow_tail(connection)
         lanes: list[Lane] = []
         rows = size = 0
         limit, are_long = depth, False
         deadline = time.monotonic() + MAX_SECONDS
-        with self._database.read() as connection:
-            pages.keep_to_indexes(connection)
-            while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < MAX_BYTES:
-                limit = min(limit, self._rows_that_fit)
-                if are_long and self._can_jump and limit >= depth:
-                    count = min(limit // depth, width - len(lanes))
-                    page = self._next_fronts(connection, count, depth)
-                    are_long = 2 * len(page) > count * depth
-                else:
-                    page = self._next_page(connection, limit)
-                    are_long = len(page) >= depth and page[-depth].lane == page[-1].lane
-                for lane in _due_lanes(connection, page, depth):
-                    lanes.append(lane)
-                    rows += len(lane)
-                size += sum([row.size for row in page])
-                # Many lanes are read to a page, unless that would read a long one too deep.
-                limit = depth if are_long and not self._can_jump else min(2 * limit, MAX_PAGE)
-                if time.monotonic() >= deadline:
-                    break
-                time.sleep(0)  # SQLite never yields by itself
-        return sorted(lanes, key=lambda lane: lane[0].id)
+        while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < self._budget.bytes:
+            limit = min(limit, self._rows_that_fit)
+            if known is not None:
+                page = self._next_known(connection, known, limit, width - len(lanes), depth)
+            elif are_long and self._can_jump and limit >= depth:
+                count = min(limit // depth, width - len(lanes))
+                page = self._next_fronts(connection, count, depth)
+                are_long = 2 * len(page) > count * depth
+            else:
+                page = self._next_page(connection, limit)
+                are_long = len(page) >= depth and page[-depth].lane == page[-1].lane
+            for lane in _due_lanes(connection, page, depth):
+                lanes.append(lane)
+                rows += len(lane)
+            size += sum([row.size for row in page])
+            # Many lanes are read to a page, unless that would read a long one too deep.
+            limit = depth if are_long and not self._can_jump else min(2 * limit, MAX_PAGE)
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0)  # SQLite never yields by itself
+        return lanes, size
+
+    def _follow_tail(self, connection: sa.Connection) -> list[int] | None:
+        """Once it cannot name the lanes, it is not asked again until the next poll."""
+        if not self._follows_tail:
+            return None
+        shards = set(self._shards)
+        known = self._tail.follow(connection, lambda lane: lane // LANES_PER_SHARD in shards)
+        self._follows_tail = known is not None
+        return known
 
     def _next_page(self, connection: sa.Connection, limit: int) -> list[Row]:
         first, last = self._ahead[0]
         found = connection.execute(self._page, {"first": first, "last": last, "limit": limit})
         page = [Row(values) for values in found.all()]
-        return self._take(connection, page, len(page) < limit)
+        return self._take(connection, page, last if len(page) < limit else page[-1].lane)
 
     def _next_fronts(self, connection: sa.Connection, lanes: int, depth: int) -> list[Row]:
         first, last = self._ahead[0]
         bounds = {"first": first, "last": last, "lanes": lanes, "limit": depth}
         page = [Row(values) for values in connection.execute(self._fronts, bounds).all()]
         page.sort(key=attrgetter("lane", "id"))
-        return self._take(connection, page, not page)
+        return self._take(connection, page, page[-1].lane if page else last)
 
-    def _take(self, connection: sa.Connection, page: list[Row], ends_range: bool) -> list[Row]:
-        """As much of the page as fits in MAX_BYTES, with every payload. The poll moves past it."""
+    def _next_known(
+        self, connection: sa.Connection, known: list[int], limit: int, width: int, depth: int
+    ) -> list[Row]:
+        first, last = self._ahead[0]
+        ahead = known[bisect_left(known, first) : bisect_right(known, last)]
+        if not (lanes := ahead[: min(limit, width)]):
+            return self._take(connection, [], last)
+        starts = [self._tail.start_of(lane) for lane in lanes]
+        bounds = {"lanes": lanes, "starts": starts, "depth": depth, "limit": limit}
+        page = [Row(values) for values in connection.execute(self._lanes, bounds).all()]
+        if len(page) == limit:
+            lanes = lanes[: bisect_right(lanes, page[-1].lane)]
+        self._tail.note(lanes, page)
+        return self._take(connection, page, last if lanes == ahead else lanes[-1])
+
+    def _take(self, connection: sa.Connection, page: list[Row], through: int) -> list[Row]:
+        """As much of the page as fits in the budget, with every payload.
+
+        The poll moves past that, or if all fits, past the lane `through`.
+        """
         sizes = list(itertools.accumulate([row.size for row in page]))
-        taken = page[: max(1, bisect_right(sizes, MAX_BYTES))]
+        taken = page[: max(1, bisect_right(sizes, self._budget.bytes))]
         if sizes and sizes[-1]:
-            self._rows_that_fit = max(1, MAX_BYTES * len(page) // sizes[-1])
+            self._rows_that_fit = max(1, self._budget.bytes * len(page) // sizes[-1])
+        if len(taken) < len(page):
+            through = taken[-1].lane
         last = self._ahead.popleft()[1]
-        if (len(taken) < len(page) or not ends_range) and taken[-1].lane < last:
-            self._ahead.appendleft((taken[-1].lane + 1, last))
+        if through < last:
+            self._ahead.appendleft((through + 1, last))
 
         large = {row.id: row for row in taken if row.payload is None}
         if not large:
             return taken
-        for ids in chunks(list(large)):
-            for found in connection.execute(pages.select_payloads(self._events, ids)):
+        for rows in chunks(list(large.values())):
+            for found in connection.execute(pages.select_payloads(connection, self._events, rows)):
                 large[found.id].payload = found.payload
         return [row for row in taken if row.payload is not None]  # the others are deleted by now
 

@@ -12,8 +12,10 @@ event of its key.
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,17 +25,25 @@ import sqlalchemy as sa
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox import telemetry
+from amqpg_outbox.db import upgrades
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.leases import Leases
-from amqpg_outbox.db.statements import bury, chunks, delete_by_key, has_id_in
+from amqpg_outbox.db.statements import (
+    Identity,
+    bury,
+    chunks,
+    delete_events,
+    is_one_of,
+)
 from amqpg_outbox.db.tables import OutboxTables
 from amqpg_outbox.errors import Refused, Undeliverable
 from amqpg_outbox.event import Envelope
 from amqpg_outbox.outbox import Outbox
+from amqpg_outbox.relay.destination import Destination
 from amqpg_outbox.relay.pages import Row
-from amqpg_outbox.relay.polling import MAX_PAGE, MIN_PAGE, Lane, Poller
-from amqpg_outbox.relay.sinks import Sink
+from amqpg_outbox.relay.polling import MAX_PAGE, MIN_PAGE, ByteBudget, Lane, Poller
+from amqpg_outbox.relay.sinks import AmqpSink, Sink
 from amqpg_outbox.telemetry import Progress, quietly
 
 log = logging.getLogger("amqpg_outbox.relay")
@@ -64,21 +74,26 @@ class Publisher:
         self._sink = sink
         self._settings = settings
         self._labels = {"outbox": outbox.name}
-        self._database = database = PrivateConnection(engine, max_freeze=settings.lease / 3)
+        self._database = database = PrivateConnection(engine, max_freeze=min(settings.lease / 3, 4))
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
         self._poller = Poller(outbox.tables.events, database, engine.name)
         self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)
+        self._destination = Destination(outbox.tables, database, sink, settings.lease)
+        self._budget = ByteBudget(too_long=max(1.0, settings.lease / 4))
+        self._unchecked = list(outbox.tables)
         self._sink_works = False
         self._balance_due = 0.0
         self._depth = MIN_PAGE
 
     def poll(self, stopping: amqpg.Signal) -> bool:
         """Give each lane a turn, and say if any had work. An outage raises."""
+        if self._unchecked:
+            with self._database.read() as connection:
+                upgrades.check(connection, self._unchecked)
+            self._unchecked.clear()
         self._outcomes.write()
-        if not self._sink_works:
-            self._leave()  # so that a relay that can deliver takes over
-            self._sink.open()
-            self._sink_works = True
+        if not (self._sink_works or self._open_sink(stopping)):
+            return False
         self._balance()
         self._poller.restart()
         found = False
@@ -94,12 +109,32 @@ class Publisher:
         try:
             self._outcomes.write()
             self._leave()
+            if self._destination.leave() and self._sink_works:
+                self._destination.remove_mark()
         finally:
             self._database.close()
             self._sink.close()
 
+    def _open_sink(self, stopping: amqpg.Signal) -> bool:
+        """False if a stop came first."""
+        self._leave()  # so that a relay that can deliver takes over
+        self._destination.renew()
+        if isinstance(self._sink, AmqpSink):
+            for _ in self._sink.connecting():
+                if stopping.is_set():
+                    return False
+                self._destination.renew()
+        self._sink.open()
+        self._sink_works = True
+        return True
+
     def _balance(self) -> None:
         if (now := time.monotonic()) >= self._balance_due:
+            try:
+                self._destination.require()
+            except amqpg.Error:
+                self._sink_works = False  # so it gives up its shards
+                raise
             self._poller.cover(self._leases.balance())
             self._balance_due = now + self._settings.tick / 2
 
@@ -111,9 +146,12 @@ class Publisher:
         """What is left when time is up stays in the table for the next poll."""
         started = time.monotonic()
         allowed = min(4 * _ROUND_SECONDS, self._settings.lease / 4)
-        width = self._settings.batch_size
         waves = 0
         while True:
+            sizes = itertools.accumulate(
+                [lane[0].size for lane in lanes[: self._settings.batch_size]]
+            )
+            width = max(1, bisect_right(list(sizes), self._budget.bytes))
             lanes = lanes[width:] + self._publish_wave(lanes[:width])
             waves += 1
             elapsed = time.monotonic() - started
@@ -126,7 +164,9 @@ class Publisher:
         """Return the lanes that go on."""
         rows = [lane.popleft() for lane in lanes]
         self._sink_works = False
+        started = time.monotonic()
         verdicts = self._ask_sink([row.envelope() for row in rows])
+        self._budget.note(sum([row.size for row in rows]), time.monotonic() - started)
         outage = None
         delivered = 0
         for lane, row, verdict in zip(lanes, rows, verdicts, strict=True):
@@ -145,6 +185,7 @@ class Publisher:
         self.progress(delivered)
         telemetry.delivered.add(delivered, self._labels)
         if outage is not None:
+            self._budget.note_failure()
             raise outage
         self._sink_works = True
         return [lane for lane in lanes if lane]
@@ -186,41 +227,47 @@ class Outcomes:
         self._tables = tables
         self._database = database
         self._retry_delays = retry_delays
-        self._finished: list[int] = []
-        self._dead: defaultdict[str, list[int]] = defaultdict(list)
-        self._refused: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
+        self._finished: list[Identity] = []
+        self._dead: defaultdict[str, list[Identity]] = defaultdict(list)
+        self._refused: defaultdict[tuple[int, str], list[Identity]] = defaultdict(list)
 
     def finish(self, row: Row) -> None:
-        self._finished.append(row.id)
+        self._finished.append(row.identity())
 
     def bury(self, row: Row, error: Exception) -> None:
-        self._dead[describe(error)].append(row.id)
+        self._dead[describe(error)].append(row.identity())
 
     def refuse(self, row: Row, error: Exception) -> None:
-        self._refused[row.attempts + 1, describe(error)].append(row.id)
+        self._refused[row.attempts + 1, describe(error)].append(row.identity())
 
     def write(self) -> None:
         if not (self._finished or self._dead or self._refused):
             return
         events = self._tables.events
         with self._database.use() as connection:
-            for error, ids in self._dead.items():
-                for some in chunks(ids):
+            for error, dead in self._dead.items():
+                for some in chunks(dead):
                     bury(connection, self._tables, some, error)
-                log.warning("moved %d event(s) to the dead table: %r", len(ids), error)
             for some in chunks(sorted(self._finished)):
-                delete_by_key(connection, events, some)
-            for (attempts, error), ids in self._refused.items():
-                delay = self._retry_delays[min(attempts, len(self._retry_delays)) - 1]
+                delete_events(connection, events, some)
+            for (attempts, error), refused in self._refused.items():
+                retry_ms = Now() + to_ms(self._delay_after(attempts))
                 backoff = events.update().values(
-                    attempts=attempts, last_error=error, retry_ms=Now() + to_ms(delay)
+                    attempts=attempts, last_error=error, retry_ms=retry_ms
                 )
-                for some in chunks(ids):
-                    connection.execute(backoff.where(has_id_in(events, some)))
-                log.warning("%d event(s) will be tried again in %g s: %r", len(ids), delay, error)
+                for some in chunks(refused):
+                    connection.execute(backoff.where(is_one_of(connection, events, some)))
+        for error, dead in self._dead.items():
+            log.warning("moved %d event(s) to the dead table: %r", len(dead), error)
+        for (attempts, error), refused in self._refused.items():
+            delay = self._delay_after(attempts)
+            log.warning("%d event(s) will be tried again in %g s: %r", len(refused), delay, error)
         self._finished.clear()
         self._dead.clear()
         self._refused.clear()
+
+    def _delay_after(self, attempts: int) -> float:
+        return self._retry_delays[min(attempts, len(self._retry_delays)) - 1]
 
 
 def _checked(verdicts: object, count: int) -> list[Exception | None]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import gevent
 import sqlalchemy as sa
 
 import amqpg
@@ -21,7 +22,7 @@ from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.publishing import Publisher, Settings
-from amqpg_outbox.relay.sinks import Sink
+from amqpg_outbox.relay.sinks import ConnectionEnded, Sink
 from amqpg_outbox.telemetry import Progress, quietly
 
 log = logging.getLogger("amqpg_outbox.relay")
@@ -105,14 +106,19 @@ class Relay(Background):
         try:
             while publisher.poll(amqpg.Signal()):
                 pass
+        except ConnectionEnded as ended:
+            raise ended.__cause__ or ended from None
         finally:
             publisher.close()
         return publisher.delivered
 
     def _work(self, engine: sa.Engine, stopping: amqpg.Signal) -> None:
         publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=False)
+        ending = None
         try:
             self._deliver_until(stopping, publisher)
+        except ConnectionEnded as ended:
+            self.last_error = ending = ended.__cause__
         finally:
             self._outbox.doorbell.sleepers.discard(self._sleeper)
             telemetry.backlogs.pop(self, None)
@@ -121,8 +127,8 @@ class Relay(Background):
             publisher.close()
         except FAILURES as error:
             log.warning("the relay stopped without handing over: %r", describe(error))
-        if isinstance(self.last_error, amqpg.ConnectionLost):
-            raise self.last_error
+        if isinstance(ending, amqpg.ConnectionLost):
+            raise ending
 
     def _deliver_until(self, stopping: amqpg.Signal, publisher: Publisher) -> None:
         rest, outage = _SHORTEST_POLL, OUTAGE.pauses()
@@ -132,11 +138,10 @@ class Relay(Background):
                 return
             try:
                 found = publisher.poll(stopping)
-            except FAILURES as error:
-                self.last_error = error
-                if isinstance(error, amqpg.Closed | amqpg.ConnectionLost):  # both are for good
-                    return
-                log.warning("the relay pauses: %r", describe(error))
+            except (ConnectionEnded, gevent.GreenletExit, KeyboardInterrupt):
+                raise
+            except BaseException as error:  # a sink or a listener may raise anything, or exit
+                self._note_pause(error)
                 stopping.wait(next(outage))
                 continue
             if self.last_error is not None:
@@ -146,6 +151,14 @@ class Relay(Background):
                 rest = _SHORTEST_POLL
             else:
                 rest = min(2 * rest, self._settings.tick)
+
+    def _note_pause(self, error: BaseException) -> None:
+        """A wrong set-up is said once, since it lasts until somebody mends it."""
+        previous, self.last_error = self.last_error, error
+        if not isinstance(error, SetupError):
+            log.warning("the relay pauses: %r", describe(error))
+        elif not isinstance(previous, SetupError):
+            log.error("the relay cannot work: %s", error)
 
     def _measure_backlog(self, engine: sa.Engine) -> tuple[int, float]:
         database = PrivateConnection(engine)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+import uuid
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import amqpg
@@ -15,9 +17,16 @@ from amqpg_outbox.message import declare_topic_exchange
 
 _Answer = amqpg.Error | None
 
+_CONNECTING_SLICE = 0.25
+_SLOWEST_LINK = 16 * 2**10  # bytes a second
+
 
 class Sink(Protocol):
-    """Subclass this and write `publish`. It serves one relay, which makes one call at a time."""
+    """Subclass this and write `publish`. It serves one relay, which makes one call at a time.
+
+    The relays of one outbox must have the same destination. That is the sink's class, unless the
+    sink has an attribute `destination`: a text that is stored and logged, so with no secret in it.
+    """
 
     def open(self) -> None:
         """Get ready, or raise. Called before the first publish, and again after each outage."""
@@ -39,10 +48,21 @@ class Sink(Protocol):
         """Release what `open` took. The sink may be opened again."""
 
 
+def destination_of(sink: Sink) -> str:
+    """A subclass is taken to send where the sink that it refines does."""
+    classes = [each for each in type(sink).__mro__ if hasattr(each, "publish") and each is not Sink]
+    return str(getattr(sink, "destination", None) or f"a {(classes or [type(sink)])[-1].__name__}")
+
+
+class ConnectionEnded(Exception):
+    """The application has closed an `AmqpSink`'s connection, or had set it to give up by now."""
+
+
 class AmqpSink(Sink):
     """Publishes persistent JSON to a topic exchange, which it declares if that is missing.
 
-    A broker that has not answered within `timeout` seconds counts as an outage.
+    A broker that has not answered within `timeout` seconds counts as an outage. A large event
+    gets the time that it would need on a slow link on top.
     """
 
     def __init__(
@@ -50,6 +70,7 @@ class AmqpSink(Sink):
     ) -> None:
         self._connection = connection
         self._exchange = check_field("exchange", exchange)
+        self.destination = f"the exchange {exchange!r}"
         self._timeout = timeout
         self._channel: amqpg.Channel | None = None
 
@@ -74,9 +95,50 @@ class AmqpSink(Sink):
                     outage = verdicts[index]
         return verdicts
 
+    def connecting(self) -> Iterator[None]:
+        """Wait for the broker as `open` would, but yield now and then, so that a relay can stop."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                self._connection.open(timeout=_CONNECTING_SLICE)
+                return
+            except (amqpg.Closed, amqpg.ConnectionLost) as error:
+                raise ConnectionEnded from error
+            except amqpg.Timeout as error:
+                if time.monotonic() >= deadline:
+                    why = self._connection.last_error or "it does not answer"
+                    message = f"no connection to the broker after {self._timeout:g} s: {why}"
+                    raise amqpg.Timeout(message) from error.__cause__
+            yield
+
+    def leave_mark(self, name: str | None = None) -> str | None:
+        """Declare an exchange by which other relays know this broker. None if that is forbidden."""
+        name = name or f"{self._exchange[:50]}.relays.{uuid.uuid4().hex}"
+        try:
+            self._open_channel().declare_exchange(
+                name, "fanout", durable=False, internal=True, timeout=self._timeout
+            )
+        except amqpg.AccessRefused:
+            return None
+        return name
+
+    def has_mark(self, name: str) -> bool:
+        """True also for a user that is not allowed to look."""
+        try:
+            with contextlib.suppress(amqpg.AccessRefused):
+                self._open_channel().declare_exchange(name, passive=True, timeout=self._timeout)
+        except amqpg.NotFound:
+            return False
+        return True
+
+    def remove_mark(self, name: str) -> None:
+        with contextlib.suppress(amqpg.Error):  # one that stays does no harm
+            self._open_channel().delete_exchange(name, timeout=min(self._timeout, 1.0))
+
     def _publish_together(self, envelopes: Sequence[Envelope]) -> list[_Answer]:
         channel = self._open_channel()
-        deadline = time.monotonic() + self._timeout
+        largest = max([len(envelope.body) for envelope in envelopes], default=0)
+        deadline = time.monotonic() + self._timeout + largest / _SLOWEST_LINK
         sent = [self._send(channel, envelope, deadline) for envelope in envelopes]
         # The last is usually confirmed last, so waiting for it first takes a single wake-up.
         return [_await(confirmation) for confirmation in reversed(sent)][::-1]

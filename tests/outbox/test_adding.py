@@ -135,6 +135,7 @@ def test_the_stored_format_stays_as_it_is(shop):
         "outbox_dead_events": f"id {content} died_ms error",
         "outbox_relays": "id name expires_ms",
         "outbox_shards": "shard relay_id",
+        "outbox_destination": "id token name mark relay expires_ms",
         "processed_events": "fingerprint subscriber tenant event_id processed_ms",
         "started_events": "fingerprint subscriber tenant event_id starts started_ms",
         "effects": "id value",

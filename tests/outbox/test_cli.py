@@ -49,7 +49,7 @@ def relay_process(database_url, url, bus):
 
 
 def test_create_tables_makes_what_is_missing(cli, engine, sink):
-    assert len(cli("create-tables", "--json")["created"]) == 6
+    assert len(cli("create-tables", "--json")["created"]) == len(Shop(None).metadata.tables) - 1
     assert cli("create-tables") == "created nothing: all exist\n"
     assert cli("create-tables", "--name", "other", "--json")["created"][0] == "other_events"
     shop = Shop(engine)
@@ -200,7 +200,8 @@ def test_mistakes_get_one_line_with_the_mend(cli, engine, tmp_path):
     assert "set AMQP_URL" in cli("dead", "list", "--queue", "q", code=2)
     with reserved_port() as port:
         for url, complaint in [
-            (f"postgres://u:s3cret@127.0.0.1:{port}/db", "use postgresql+psycopg://"),
+            (f"postgres://u:s3cret@127.0.0.1:{port}/db", "refused"),
+            ("postgresql+unknown://u:s3cret@127.0.0.1/db", "use postgresql+psycopg://"),
             (f"postgresql+psycopg://u:a@s3cret@127.0.0.1:{port}/db", "percent-encode"),
             ("s3cret", "percent-encode"),
             (f"postgresql+psycopg://u:s3cret@127.0.0.1:{port}/db", "refused"),

@@ -1,0 +1,118 @@
+"""Lets polls on PostgreSQL start where the table's living rows do.
+
+While an old snapshot lasts, as pg_dump's does, deleted rows stay in the table and its indexes,
+and a walk through all lanes would visit each of them, every time. So a poll learns which lanes
+have events from the ids at and above a floor, and remembers the few lanes with events below it.
+
+The floor passes an id only when no row with that id can still appear. An INSERT locks the table
+before it takes its id, and keeps that lock to the end of its transaction. So once all who held the
+lock at some moment are gone, every id given out before that moment is settled.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from amqpg_outbox.db.upgrades import quoted_name
+from amqpg_outbox.relay.pages import Row
+
+MAX_LANES = 5000  # with more, a poll has so much to do that it walks all lanes
+MAX_ROWS = 50_000
+
+_SLACK = 64  # ids that are cheaper to pass over than to settle
+_SETTLING_INTERVAL = 0.25
+
+# Rows that were loaded with ids of their own may lie below the floor. So now and then it starts
+# again from nothing, but spends no more than this share of the time on that.
+_RESTART_SHARE = 0.001
+_RESTART_INTERVAL = 1.0, 600.0
+
+# The last id given out, or NULL where that says nothing; then what changes when ids start again.
+_SEQUENCE = sa.text("""
+    SELECT CASE WHEN seqcache = 1 AND seqincrement > 0 AND NOT pg_is_in_recovery()
+                     AND has_sequence_privilege(seqrelid, 'SELECT, USAGE')
+                THEN coalesce(pg_sequence_last_value(seqrelid), 0) END,
+           CAST(pg_postmaster_start_time() AS text), pg_relation_filenode(seqrelid),
+           pg_relation_filenode(CAST(CAST(:table AS text) AS regclass))
+    FROM pg_sequence
+    WHERE seqrelid = CAST(pg_get_serial_sequence(CAST(:table AS text), 'id') AS regclass)
+""")
+# A transaction loses its name when it is prepared for a two-phase commit.
+_PREPARED = "prepared"
+_WRITERS = sa.text(f"""
+    SELECT CASE WHEN pid IS NULL THEN '{_PREPARED}' ELSE virtualtransaction END FROM pg_locks
+    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND relation = CAST(CAST(:table AS text) AS regclass) AND mode = 'RowExclusiveLock'
+""")
+
+
+class Tail:
+    def __init__(self, events: sa.Table) -> None:
+        self._events = events
+        rows = sa.select(events.c.lane, events.c.id).where(events.c.id >= sa.bindparam("floor"))
+        found = rows.order_by(events.c.id).limit(sa.bindparam("rows")).subquery()
+        lanes = sa.select(found.c.lane, sa.func.min(found.c.id), sa.func.max(found.c.id))
+        lanes = lanes.add_columns(sa.func.count()).group_by(found.c.lane)
+        self._lanes = lanes.limit(sa.bindparam("lanes"))
+        self.forget()
+
+    def forget(self) -> None:
+        self._floor = 0
+        self._below: dict[int, int] = {}  # for lanes with events below the floor, the lowest id
+        self._settled = 0  # no row can appear with a lower id than this
+        self._unsettled: tuple[int, set[str]] | None = None  # its next value, and whom that awaits
+        self._settling_due = 0.0
+        self._restart_due: float | None = None
+        self._history: Sequence[object] = ()
+
+    def follow(self, connection: sa.Connection, is_ours: Callable[[int], bool]) -> list[int] | None:
+        """Our lanes that may have events, in order. None means that all must be read."""
+        table = {"table": quoted_name(connection, self._events)}
+        last_id, *history = connection.execute(_SEQUENCE, table).first() or (None,)
+        is_due = self._restart_due is not None and time.monotonic() >= self._restart_due
+        if last_id is None or last_id + 1 < self._settled or history != self._history or is_due:
+            self.forget()
+            self._history = history
+        if last_id is None:
+            return None
+        if last_id - self._settled >= _SLACK and time.monotonic() >= self._settling_due:
+            self._settle(last_id + 1, set(connection.scalars(_WRITERS, table)))
+
+        started, room = time.monotonic(), MAX_LANES - len(self._below)
+        bounds = {"floor": self._floor, "rows": MAX_ROWS, "lanes": room + 1}
+        found: Sequence[Any] = connection.execute(self._lanes, bounds).all()
+        if self._restart_due is None:
+            shortest, longest = _RESTART_INTERVAL
+            interval = (time.monotonic() - started) / _RESTART_SHARE
+            self._restart_due = started + max(shortest, min(interval, longest))
+        if len(found) > room:
+            return None
+        is_whole = sum(count for *_, count in found) < MAX_ROWS
+        seen = self._settled if is_whole else max(highest for _, _, highest, _ in found) + 1
+        self._floor = min(self._settled, seen)
+        fronts = {lane: lowest for lane, lowest, _, _ in found if is_ours(lane)}
+        self._below = {lane: id for lane, id in fronts.items() if id < self._floor} | self._below
+        return sorted(self._below.keys() | fronts.keys()) if is_whole else None
+
+    def start_of(self, lane: int) -> int:
+        """No event of the lane has a lower id."""
+        return self._below.get(lane, self._floor)
+
+    def note(self, lanes: Sequence[int], page: Sequence[Row]) -> None:
+        """The page has the oldest event of each of these lanes, unless it is empty."""
+        for lane in lanes:
+            self._below.pop(lane, None)
+        self._below.update({row.lane: row.id for row in reversed(page) if row.id < self._floor})
+
+    def _settle(self, next_id: int, writers: set[str]) -> None:
+        self._settling_due = time.monotonic() + _SETTLING_INTERVAL
+        if not writers:
+            self._settled, self._unsettled = next_id, None
+        elif self._unsettled is None:
+            self._unsettled = next_id, writers | {_PREPARED}
+        elif not writers & self._unsettled[1]:
+            self._settled, self._unsettled = self._unsettled[0], (next_id, writers | {_PREPARED})
