@@ -89,7 +89,7 @@ setup(
     extras_require={
         "outbox": ["SQLAlchemy>=2.0.43"],
         "postgresql": ["SQLAlchemy>=2.0.43", "psycopg[binary]>=3.2.1"],
-        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL[rsa]>=1.1.1"],
+        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL[rsa]>=1.2"],
     },
     entry_points={
         "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],
