@@ -29,7 +29,13 @@ START_TIMEOUT = 100.0
 
 
 class PostgreSQL:
-    """`with PostgreSQL() as url:` gives the superuser's SQLAlchemy URL."""
+    """`with PostgreSQL() as url:` gives the superuser's SQLAlchemy URL.
+
+    With `standby_of`, it is a copy of the server at that URL, and streams from there.
+    """
+
+    def __init__(self, standby_of=None):
+        self._primary = standby_of and sa.make_url(standby_of)
 
     def __enter__(self):
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
@@ -38,13 +44,19 @@ class PostgreSQL:
         programs = found[-1].parent
         with contextlib.ExitStack() as cleanup:
             place = _Place(cleanup, "postgres")
-            place.run(
-                *(programs / "initdb", "--pgdata", place.data, "--username=postgres"),
-                *("--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"),
-            )
-            url = f"postgresql+psycopg://postgres@127.0.0.1:{place.port}/postgres"
+            common = ["--pgdata", place.data, "--username=postgres", "--no-sync"]
+            if self._primary is None:
+                place.run(
+                    *(programs / "initdb", *common, "--auth=trust", "--encoding=UTF8", "--locale=C")
+                )
+            else:
+                place.run(
+                    *(programs / "pg_basebackup", *common, "--write-recovery-conf"),
+                    *("--checkpoint=fast", "--host=127.0.0.1", f"--port={self._primary.port}"),
+                )
+            self.url = f"postgresql+psycopg://postgres@127.0.0.1:{place.port}/postgres"
             place.serve(
-                url,
+                self.url,
                 *(programs / "postgres", "-D", place.data, "-h", "127.0.0.1", "-p", place.port),
                 *("--unix_socket_directories=", "--timezone=Pacific/Auckland"),
                 "--dynamic_shared_memory_type=mmap",  # so that a kill leaves nothing in /dev/shm
@@ -52,10 +64,40 @@ class PostgreSQL:
             )
             cleanup.callback(_shut_down_postgres, place.data)
             self._cleanup = cleanup.pop_all()
-        return url
+        return self.url
 
     def __exit__(self, *exc_info):
+        self.crash()
+
+    def crash(self):
+        """Stop at once, with no checkpoint, and for good."""
         self._cleanup.close()
+
+    def promote(self):
+        engine = sa.create_engine(self.url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+        with engine.connect() as connection:
+            assert connection.scalar(sa.func.pg_promote())
+
+
+@contextlib.contextmanager
+def pgbouncer(database_url):
+    """Yield that database's URL through PgBouncer in transaction mode."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not program:
+        raise FileNotFoundError("no PgBouncer; install Debian's pgbouncer")
+    url = sa.make_url(database_url)
+    with contextlib.ExitStack() as cleanup:
+        place = _Place(cleanup, "postgres")
+        (place.directory / "users").write_text('"postgres" ""\n')
+        (place.directory / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={url.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {place.port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+            "server_round_robin = 1\n"  # so that a client seldom gets the same server twice
+        )
+        pooled = url.set(port=place.port).render_as_string()
+        place.serve(pooled, program, "pgbouncer.ini")
+        yield pooled
 
 
 class MariaDB:

@@ -68,6 +68,10 @@ class Proxy:
         """Add latency."""
         self._inject(lambda link: link.delay(seconds, direction))
 
+    def throttle(self, bytes_per_second, direction="both"):
+        """Limit each connection's speed."""
+        self._inject(lambda link: link.throttle(bytes_per_second, direction))
+
     def hold(self, direction="both"):
         """Stop passing bytes, and soon stop reading. `restore()` passes them all on."""
         self._inject(lambda link: link.hold(direction))
@@ -146,6 +150,10 @@ class Link:
         for stream in self._streams(direction):
             stream.latency = seconds
 
+    def throttle(self, bytes_per_second, direction="both"):
+        for stream in self._streams(direction):
+            stream.speed = bytes_per_second
+
     def hold(self, direction="both"):
         for stream in self._streams(direction):
             stream.flowing.clear()
@@ -167,7 +175,7 @@ class Link:
 
     def restore(self):
         for stream in self._streams("both"):
-            stream.latency, stream.marker = 0.0, None
+            stream.latency, stream.speed, stream.marker = 0.0, None, None
             stream.flowing.set()
 
     def run(self, port):
@@ -198,6 +206,7 @@ class _Stream:
         self.record = bytearray()
         self.ended = False
         self.latency = 0.0
+        self.speed = None
         self.marker = None
         self.swallowing = False
         self.flowing = Event()
@@ -221,6 +230,8 @@ class _Stream:
         for due, chunk in self._chunks:
             if (wait := due - time.monotonic()) > 0:
                 gevent.sleep(wait)
+            if self.speed:
+                gevent.sleep(len(chunk) / self.speed)
             self.flowing.wait()
             if self.swallowing:
                 continue

@@ -1,6 +1,6 @@
 """Made the .sql files beside it. Run it with amqpg 0.1.0 installed, on an empty database:
 
-    python make.py DATABASE_URL > DIALECT.sql
+python make.py DATABASE_URL > DIALECT.sql
 """
 
 import subprocess
@@ -13,7 +13,10 @@ from amqpg_outbox import Event, Inbox, Outbox, Refused, Relay, Sink, Undeliverab
 
 class Fussy(Sink):
     def publish(self, envelopes):
-        verdicts = {"order.stuck": Refused("queue is full"), "order.lost": Undeliverable("no queue")}
+        verdicts = {
+            "order.stuck": Refused("queue is full"),
+            "order.lost": Undeliverable("no queue"),
+        }
         return [verdicts.get(envelope.type) for envelope in envelopes]
 
 
@@ -39,6 +42,8 @@ else:
         "postgresql": ["pg_dump", "--inserts", "-O", "-U", url.username, "-p"],
         "mysql": ["mariadb-dump", "--compact", "--skip-extended-insert", "-u", url.username, "-P"],
     }[engine.name]
-    dump = subprocess.check_output([*command, str(url.port), "-h", url.host, url.database], text=True)
+    dump = subprocess.check_output(
+        [*command, str(url.port), "-h", url.host, url.database], text=True
+    )
 SETTINGS = ("--", "/*", "\\", "SET ", "SELECT pg_catalog.set_config", "BEGIN", "COMMIT")
 print("\n".join(line for line in dump.splitlines() if line and not line.startswith(SETTINGS)))
