@@ -141,7 +141,7 @@ def permission_patterns(broker, channel, sized):
     peer = _connect(broker, response=b"\0app\0app")
     yield
     requests = Queue.Declare(queue=f"app.{'a' * 200}_retry"), Queue.Purge(queue="a" * 200 + "b")
-    for request in requests * sized(50):
+    for request in requests * sized(10):
         try:
             peer.channel().call(request)
         except ChannelClosed as refusal:

@@ -4,8 +4,10 @@ import struct
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
+import trustme
 from gevent.server import StreamServer
 from pika.spec import Basic, Tx
 
@@ -238,3 +240,34 @@ def test_a_dead_consumer_takes_no_more_than_was_on_its_way(start, connect, event
     eventually(lambda: len(broker.stats()["connections"]) == 1)
     untouched = [message for message in broker.peek("jobs") if not message.redelivered]
     assert len(untouched) > waiting / 2 > 25
+
+
+@pytest.mark.parametrize("port", ["port", "tls_port", "status_port"])
+def test_idle_sockets_leave_descriptors_to_the_store(tmp_path, port):
+    script = """if True:
+        import logging, resource, sys
+        from amqpg.broker import Broker, BrokerTLS
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        options = {"tls": BrokerTLS("pem", port=0), "status_port": 0, "handshake_timeout": 600}
+        with Broker("data", port=0, **options) as broker:
+            print(broker.url, getattr(broker, sys.argv[1]), flush=True)
+            sys.stdin.read()
+    """
+    identity = trustme.CA().issue_cert("127.0.0.1")
+    identity.private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    command = [sys.executable, "-c", script, port]
+    with (
+        subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as server,
+        ExitStack() as open_,
+    ):
+        url, number = server.stdout.readline().split()
+        channel = open_.enter_context(Peer(url)).open().channel(confirm=True)
+        for _ in range(80):
+            open_.enter_context(socket.create_connection(("127.0.0.1", int(number))))
+        assert "cannot accept connections for now" in server.stdout.readline()
+        # Enough for a new segment, and to be read back from the disk.
+        assert all(channel.fill(channel.declare("jobs", durable=True), [bytes(10**6)] * 20))
+        assert len(channel.drain("jobs")) == 20

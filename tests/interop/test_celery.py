@@ -46,3 +46,32 @@ def test_a_worker_runs_tasks_and_answers_a_ping(url, tmp_path):
         ping = ["inspect", "ping", "--timeout", "30", "--destination", "celery@test"]
         assert "pong" in python(*celery, *ping)
     assert "Traceback" not in log.read_text()
+
+
+SLOW_TASKS = """
+import pathlib, time
+import celery
+
+app = celery.Celery("tasks", broker={url!r})
+app.conf.update(task_acks_late=True, worker_prefetch_multiplier=1)
+
+@app.task
+def slow():
+    pathlib.Path("started").touch()
+    time.sleep(600)
+
+if __name__ == "__main__":
+    for queue in "abcd" * 2:
+        app.send_task("tasks.slow", queue=queue)
+"""
+
+
+def test_a_worker_on_four_queues_holds_one_task(server, tmp_path, eventually):
+    (tmp_path / "tasks.py").write_text(SLOW_TASKS.format(url=server.url))
+    subprocess.check_call([sys.executable, "tasks.py"], cwd=tmp_path, timeout=100)
+    worker = "-m celery --app tasks worker --concurrency 1 --queues a,b,c,d"
+    with ProcessGroup([sys.executable, *worker.split()], log=tmp_path / "worker.log"):
+        eventually((tmp_path / "started").exists, 100)
+        queues = [queue for queue in server.stats()["queues"] if len(queue["name"]) == 1]
+    assert [queue["consumers"] for queue in queues] == [1] * 4
+    assert sum(queue["unacked"] for queue in queues) == 1

@@ -84,9 +84,11 @@ def header_frame(channel, size, **properties):
 class Peer:
     """One socket. `open()` does the whole handshake; `greet()` and `log_in()` do its parts."""
 
-    def __init__(self, url):
+    def __init__(self, url, tls=None):
         self.socket = socket.create_connection(("127.0.0.1", urlsplit(url).port), TIMEOUT)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_hostname="127.0.0.1")
         self.frame_max = 131072
         self.largest_frame = 0
         self._reader = self.socket.makefile("rb")

@@ -8,7 +8,6 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Protocol
 from zlib import crc32
@@ -171,7 +170,7 @@ class Topic:
         stack, steps = [(self._root, 1)], 0
         while stack:
             branch, reached = stack.pop()
-            if reached & end:
+            if reached & end and branch.bindings:
                 found[branch] = None
             for word in branch.children.keys() & words:
                 if word == "#":  # every position from the first that was reached
@@ -235,13 +234,11 @@ class Headers:
 def _comparable(value: Any) -> Any:
     """A key that is equal for the values that RabbitMQ takes for equal.
 
-    Text equals its bytes, and an integer the same float or timestamp. A boolean or a decimal
-    equals only its own kind.
+    Text equals its bytes, and an integer the same float. A boolean or a decimal equals only its
+    own kind.
     """
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
-    if isinstance(value, datetime):
-        return value.timestamp()
     if isinstance(value, list):
         return list, *map(_comparable, value)
     if isinstance(value, dict):

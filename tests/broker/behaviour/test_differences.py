@@ -29,3 +29,20 @@ def test_py_amqp_can_change_the_prefetch_of_a_running_consumer(dial, channel, qu
     expected = ["a"] if kind == "rabbitmq" else ["a", "b", "c"]
     assert texts(celery.take(len(expected))) == expected
     assert celery.depth(queue) == 5 - len(expected)
+
+
+@pytest.mark.parametrize("times_asked", [1, 3], ids=["as Celery", "as Nameko"])
+def test_py_amqp_shares_a_prefetch_that_it_asks_for_once(
+    dial, channel, new_queue, kind, times_asked
+):
+    queues = [new_queue() for _ in range(3)]
+    worker = dial().open(product="py-amqp").channel()
+    for _ in range(times_asked):
+        worker.qos(1)
+    for queue in queues:
+        channel.fill(queue, "ab")
+        worker.consume(queue)
+    # Celery knows RabbitMQ by its name, and sets the `global` flag there.
+    held = 1 if times_asked == 1 and kind != "rabbitmq" else 3
+    worker.take(held)
+    assert sum(map(worker.depth, queues)) == 6 - held

@@ -1,3 +1,4 @@
+import gevent
 from pika.spec import Queue
 
 from tests.broker.behaviour.outcomes import closes_channel
@@ -81,3 +82,13 @@ def test_a_channel_has_one_reply_consumer(channel):
     channel.consume(REPLY_TO, no_ack=True)
     with closes_channel(406, "reply consumer already set"):
         channel.consume(REPLY_TO, no_ack=True)
+
+
+def test_a_caller_that_reads_late_gets_every_reply(channel, stranger, queue):
+    channel.consume(REPLY_TO, no_ack=True)
+    address = ask(channel, stranger, queue)
+    replies = [b"%2d" % number * 500_000 for number in range(40)]
+    responding = gevent.spawn(stranger.fill, address, replies)
+    responding.join(1)
+    assert [reply.body for reply in channel.take(40)] == replies
+    assert all(responding.get())

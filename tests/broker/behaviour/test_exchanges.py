@@ -189,3 +189,9 @@ def test_nowait_methods_take_effect_without_a_reply(peer, channel, name):
         channel.send(method)
     assert isinstance(channel.call(Basic.Qos()), Basic.QosOk)
     assert not exchange_exists(peer, inner)
+
+
+def test_the_trace_exchange_takes_bindings_but_no_publish(channel, queue):
+    channel.bind(queue, "amq.rabbitmq.trace", "#")
+    with closes_channel(403, "cannot publish to internal exchange ..."):
+        channel.publish("amq.rabbitmq.trace", "")

@@ -106,8 +106,9 @@ def test_a_silent_client_is_cut_off_and_its_deliveries_return(dial, channel, que
     assert channel.receive().method.redelivered
 
 
-def test_a_secret_can_be_renewed(peer):
-    reply = peer.call(Connection.UpdateSecret("guest", "renewal"))
+@pytest.mark.parametrize("secret", ["guest", "not the password"])
+def test_a_secret_can_be_renewed(peer, secret):
+    reply = peer.call(Connection.UpdateSecret(secret, "renewal"))
     assert isinstance(reply, Connection.UpdateSecretOk)
 
 

@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import pytest
 from pika.spec import Basic, Exchange
 
@@ -233,3 +235,23 @@ def test_cc_and_bcc_must_be_arrays(channel, queue, header):
     with closes_channel(406, "invalid message: ...") as caught:
         channel.publish("", queue, headers={header: "text"})
     assert header in caught.value.text
+
+
+@pytest.mark.parametrize(
+    ("bound", "sent", "matches"),
+    [
+        (1, Decimal(1), False),
+        (Decimal(1), 1, False),
+        (Decimal("1.5"), Decimal("1.5"), True),
+        ([1, "a"], [1, "a"], True),
+        ([1], [True], False),
+        ({"a": [1]}, {"a": [1]}, True),
+        ({"a": 1}, {"a": Decimal(1)}, False),
+    ],
+    ids=repr,
+)
+def test_which_header_values_are_equal(channel, queue, new_exchange, bound, sent, matches):
+    exchange = new_exchange("headers")
+    channel.bind(queue, exchange, "", {"value": bound})
+    channel.publish(exchange, "", headers={"value": sent})
+    assert channel.depth(queue) == matches

@@ -9,7 +9,7 @@ import contextlib
 import pytest
 
 from tests.broker.behaviour.outcomes import closes_channel, closes_connection
-from tests.support.peer import HungUp, Peer
+from tests.support.peer import Closed, HungUp, Peer
 
 QUORUM = {"x-queue-type": "quorum"}
 MIB = 2**20
@@ -129,3 +129,36 @@ def test_a_published_x_death_is_counted_on_until_4_0(
     channel.reject(channel.get(queue).tag, requeue=False)
     [death] = arrivals(dead, 1)[0].headers["x-death"]
     assert death["count"] == (1 if rabbitmq_version >= (4, 0) else 2)
+
+
+def test_the_log_exchange(channel, refused_before):
+    with refused_before((4, 3), closes_channel(404)):
+        channel.declare_exchange("amq.rabbitmq.log", passive=True)
+
+
+def test_a_global_prefetch_on_a_quorum_queue(channel, new_queue, refused_before):
+    queue = new_queue(QUORUM)
+    channel.fill(queue, "ab")
+    channel.qos(1, shared=True)
+    with refused_before((4, 3), closes_connection(540)):
+        channel.consume(queue)
+        channel.ack(channel.receive().tag)
+        assert channel.receive().text == "b"
+
+
+@pytest.mark.parametrize(
+    ("type_", "since", "queues_for_a_key"),
+    [("x-local-random", (4, 0), 2), ("x-modulus-hash", (4, 3), 1)],
+)
+def test_an_exchange_that_picks_one_queue(
+    channel, new_queue, new_exchange, refused_before, type_, since, queues_for_a_key
+):
+    with refused_before(since, pytest.raises(Closed, match="exchange type")):
+        exchange, queues = new_exchange(type_), [new_queue(), new_queue()]
+        for queue in queues:
+            channel.bind(queue, exchange)
+        for keys, used in (["same"] * 40, queues_for_a_key), (map(str, range(40)), 2):
+            for key in keys:
+                channel.publish(exchange, key, delivery_mode=1)
+            depths = [channel.purge(queue) for queue in queues]
+            assert (sum(depths), len(list(filter(None, depths)))) == (40, used)
