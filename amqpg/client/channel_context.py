@@ -41,6 +41,8 @@ class OpenReceiver(Protocol):
     wire: WireChannel
     unsettled: dict[int, bool]
 
+    def close(self) -> None: ...
+
 
 @dataclass(eq=False, repr=False)
 class ChannelContext:

@@ -80,8 +80,8 @@ class ChannelState:
             message = "closing with handlers still running; the broker redelivers their messages"
             context.services.events.log(logging.INFO, message)
         wires = [receiver.wire for receiver in context.receivers]
-        for wire in wires:
-            wire.close()
+        for receiver in list(context.receivers):
+            receiver.close()
         for publisher in self._publishers():
             if publisher.wire is not None:
                 wires.append(publisher.wire)

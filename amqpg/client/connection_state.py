@@ -122,13 +122,14 @@ class ConnectionState:
             channel.start_flushing()
         wires = [wire for channel in channels for wire in channel.flush_and_close(deadline)]
         closing.advance(Phase.CLOSED)
-        if only is None:
-            self._reconnector.close(max(deadline, monotonic() + _LEAST_CLOSE_TIME))
-            process.connections.discard(self)
+        deadline = max(deadline, monotonic() + _LEAST_CLOSE_TIME)
         for wire in wires:
             if wire.connection.blocked is None:
                 wire.released.wait(seconds_until(deadline))
-        if only is not None:
+        if only is None:
+            self._reconnector.close(max(deadline, monotonic() + _LEAST_CLOSE_TIME))
+            process.connections.discard(self)
+        else:
             self.channels.discard(only)
         for channel in channels:
             channel.closing.done.set()

@@ -16,6 +16,7 @@ def close(request, proxied):
 def test_running_handlers_finish_and_the_rest_goes_back(
     close, proxied, queue, fill, ready, take, eventually
 ):
+    proxied.declare_queue(queue)  # which shows that it has no single active consumer
     fill(queue, range(4))
     started, go = Event(), Event()
 

@@ -116,6 +116,7 @@ def test_a_signal_handler_may_request_a_stop(start, channel, take, queue, eventu
             channel.publish("", QUEUE, "published while stopping")
 
         signal.signal(signal.SIGTERM, on_sigterm)
+        channel.declare_queue(QUEUE)  # which shows that it has no single active consumer
         channel.consume(QUEUE, handle, concurrency=1).wait()
         connection.close()
     """

@@ -12,7 +12,8 @@ from greenlet import GreenletExit
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import Delivery
 from amqpg.client.consuming.on_error import FIRST_TRY, ErrorPolicy, OnErrorChoice, Try
-from amqpg.client.consuming.subscription import DeliveryBuffer, SubscribedReceiver, Subscription
+from amqpg.client.consuming.subscribed_receiver import SubscribedReceiver
+from amqpg.client.consuming.subscription import DeliveryBuffer, Subscription
 from amqpg.client.recovery.topology import Queue
 from amqpg.client.settings import check_count
 from amqpg.client.telemetry import Operation, instruments
@@ -72,6 +73,8 @@ class Consumer(Service):
             exclusive=exclusive,
             arguments=arguments,
             consumer=self,
+            in_order=size == 1 or key is not None,
+            least_prefetch=size,
         )
         self._new_policy = partial(
             ErrorPolicy,

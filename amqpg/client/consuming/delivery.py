@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE = 0, 1, 2, 3
+ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE, _ACK_THROUGH = range(5)
 
 
 class Delivery(Delivered):
     """A message from a queue. It may be settled once, at any time, from any thread or greenlet.
 
     `ack`, `nack` and `reject` never wait. They return False, and send nothing, if the delivery was
-    settled before or its wire channel has closed, in which case the broker delivers it again.
+    settled before, or the broker has taken it back to deliver it again.
     """
 
     __slots__ = ("_receiver", "_channel")
@@ -94,7 +94,15 @@ class Delivery(Delivered):
 class Receiver(WireCallbacks):
     """A wire on which deliveries arrive, and the record of those not yet settled."""
 
-    __slots__ = ("context", "wire", "unsettled", "_io", "_unwritten", "_closes_when_settled")
+    __slots__ = (
+        "context",
+        "wire",
+        "unsettled",
+        "_io",
+        "_unwritten",
+        "_withheld",
+        "_closes_when_settled",
+    )
 
     def __init__(self, context: ChannelContext, wire: WireChannel) -> None:
         self.context = context
@@ -104,6 +112,8 @@ class Receiver(WireCallbacks):
         self._io = context.services.io
         # Deliveries whose ack or nack is not written yet, even if it has left `unsettled`.
         self._unwritten = 0
+        # Those among them that are to be requeued, but not yet.
+        self._withheld: list[int] = []
         self._closes_when_settled = False
 
     def listen(self) -> None:
@@ -128,31 +138,71 @@ class Receiver(WireCallbacks):
         elif self.wire.error is None:
             self._io.call_soon(self._write, tag, how)
 
+    def ack_through(self, last: int) -> bool:
+        """From any thread: ack each unsettled delivery up to that tag. False if there was none."""
+        tags = [
+            tag for tag in list(self.unsettled) if tag <= last and self.unsettled.pop(tag, False)
+        ]
+        if self._io.is_current():
+            self._write_acks(tags)
+        else:
+            self._io.call_soon(self._write_acks, tags)
+        return bool(tags)
+
+    def _write_acks(self, tags: list[int]) -> None:
+        # One frame acks every lower tag, so none of those may be on its way to a nack.
+        if tags and self._unwritten == len(tags) + len(self.unsettled):
+            self._unwritten -= len(tags) - 1
+            self._write(tags[-1], _ACK_THROUGH)
+        else:
+            for tag in tags:
+                self._write(tag, ACK)
+
     def _write(self, tag: int, how: int) -> None:
         wire = self.wire
         if wire.error is not None:
             return
-        if how == ACK:
-            frame = frame_ack(wire.number, tag)
-        elif how == REQUEUE:  # RabbitMQ 4.3 drops what is rejected too often, not what is nacked
-            frame = methods.BasicNack(tag, requeue=True).frame(wire.number)
+        if how == REQUEUE and self._withholds_requeues():
+            self._withheld.append(tag)
         else:
-            frame = methods.BasicReject(tag, how == REJECT_AND_REQUEUE).frame(wire.number)
-        wire.connection.transport.write(frame)
-        self._unwritten -= 1
-        if self._closes_when_settled and not self._unwritten:
-            wire.close()
+            frame = frame_ack(wire.number, tag) if how == ACK else _frame(wire.number, tag, how)
+            wire.connection.transport.write(frame)
+            self._unwritten -= 1
+        if self._closes_when_settled and not self.is_holding:
+            self.close()
+
+    def _withholds_requeues(self) -> bool:
+        return False
 
     @property
     def is_holding(self) -> bool:
-        return self._unwritten > 0
+        """Whether the program has yet to settle something."""
+        return self._unwritten > len(self._withheld)
 
     def close_when_settled(self) -> None:
-        """No more will arrive. Close the wire once all that did is settled."""
         self._closes_when_settled = True
-        if not self._unwritten:
-            self.wire.close()
+        if not self.is_holding:
+            self.close()
+
+    def close(self) -> None:
+        """Give back all that is unsettled, and close the wire.
+
+        The close alone would requeue it too, but count against a quorum queue's delivery limit.
+        """
+        wire = self.wire
+        if wire.error is None:
+            nack_all = methods.BasicNack(0, multiple=True, requeue=True)
+            wire.connection.transport.write(nack_all.frame(wire.number))
+            wire.close()
 
     def on_close(self, error: Error) -> None:
         self.unsettled.clear()
         self.context.receivers.discard(self)
+
+
+def _frame(channel: int, tag: int, how: int) -> bytes:
+    if how == _ACK_THROUGH:
+        return methods.BasicAck(tag, multiple=True).frame(channel)
+    if how == REQUEUE:  # RabbitMQ 4.3 drops what is rejected too often, not what is nacked
+        return methods.BasicNack(tag, requeue=True).frame(channel)
+    return methods.BasicReject(tag, how == REJECT_AND_REQUEUE).frame(channel)

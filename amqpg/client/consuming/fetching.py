@@ -133,7 +133,9 @@ def stream(
 ) -> Generator[Delivery, None, None]:
     """Subscribes at the first step."""
     buffer = _StreamBuffer()
-    subscription = Subscription(context, queue, buffer, no_ack=False, **options)
+    subscription = Subscription(
+        context, queue, buffer, no_ack=False, in_order=True, least_prefetch=1, **options
+    )
     buffer.changed = subscription.changed
     return _iterate(context.services, subscription, buffer, idle_timeout, timeout)
 
@@ -159,6 +161,8 @@ def _iterate(
                     span.received(delivery)
             if delivery is None:
                 was_left_early = False
+                if not subscription.is_stopping:  # it is idle, so there is nothing to overtake
+                    subscription.in_order = False
                 return
             yield delivery
     finally:

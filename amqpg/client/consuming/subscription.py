@@ -6,24 +6,33 @@ Each subscription has a wire of its own, so its prefetch and its troubles are it
 from __future__ import annotations
 
 import logging
+import math
+from contextlib import suppress
 from time import monotonic
 from typing import Any, Protocol
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.closing import Closing, Phase
-from amqpg.client.consuming.delivery import Delivery, Receiver
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, SubscribedReceiver
 from amqpg.client.recovery.replay import Replay
 from amqpg.client.recovery.topology import Entity, Queue, name_of
-from amqpg.client.waiting import Condition
+from amqpg.client.waiting import FOREVER, Condition
 from amqpg.client.wire.channel import WireChannel
 from amqpg.client.wire.connection import WireConnection
 from amqpg.codec import methods
-from amqpg.errors import ChannelError, Closed, ConnectionLost, Error, NotFound
+from amqpg.errors import (
+    AccessRefused,
+    ChannelError,
+    Closed,
+    ConnectionLost,
+    Error,
+    NotFound,
+    PreconditionFailed,
+)
 from amqpg.net.hub import Signal
 
-_TAG = "amqpg"
-#: The memory that a waiting no-ack delivery takes beyond its bytes.
-_WEIGHT = 512
+_PROBE_TAG = f"{CONSUMER_TAG}-probe"
 
 
 class DeliveryBuffer(Protocol):
@@ -48,11 +57,18 @@ class Subscription:
         exclusive: bool,
         arguments: dict[str, Any],
         consumer: object = None,
+        in_order: bool = False,
+        least_prefetch: int | None = None,
     ) -> None:
+        """With `in_order`, a stop lets no other consumer overtake what this one has started.
+
+        While deliveries time out in the buffer, the prefetch is halved, down to `least_prefetch`.
+        """
         #: The topology's record of the queue. Until `start`, it holds only the name.
         self.queue = Entity(name_of(queue), True)
         self.buffer = buffer
         self.no_ack = no_ack
+        self.in_order = in_order
         #: Any thread may advance it to STOPPING; `stop` does the rest.
         self.closing = Closing()
         self.is_active = False
@@ -65,6 +81,7 @@ class Subscription:
         self._services = context.services
         self._given = queue
         self._prefetch = prefetch
+        self._least_prefetch = least_prefetch or prefetch
         self._exclusive = exclusive
         self._arguments = arguments
         self._consumer = consumer
@@ -121,7 +138,7 @@ class Subscription:
             wire.send(methods.BasicQos(prefetch_count=self._prefetch))
         consume = methods.BasicConsume(
             queue=self.queue.name,
-            consumer_tag=_TAG,
+            consumer_tag=CONSUMER_TAG,
             no_ack=self.no_ack,
             exclusive=self._exclusive,
             arguments=self._arguments,
@@ -189,20 +206,50 @@ class Subscription:
 
     # Losing the wire
 
-    def lose(self, receiver: SubscribedReceiver, error: Error) -> None:
+    def lose(self, receiver: SubscribedReceiver, error: Error | None) -> None:
+        """Its wire closed with `error`; or with None, the broker cancelled the consumer."""
         if self._receiver is not receiver:
             return
         was_active, self.is_active, self._receiver = self.is_active, False, None
-        if receiver.wire.error is not None:
-            self._requeue_unstarted()
+        if was_active and error is not None:
+            self._drop_stale(error)
         if was_active and not self.is_stopping:
-            self.last_error = error
+            self.last_error = error = error or _cancelled(self.queue)
             if isinstance(error, ChannelError):
-                self._report(error)
                 self._resuming_on = receiver.wire.connection
-                # The broker deletes an auto-delete queue when its last consumer's wire closes.
-                redeclare = self.queue.is_auto_delete and receiver.wire.error is not None
-                self._services.io.spawn(self._keep_trying, receiver.wire.connection, redeclare)
+                self._services.io.spawn(self._recover, receiver, error)
+
+    def _recover(self, receiver: SubscribedReceiver, error: ChannelError) -> None:
+        wire = receiver.wire
+        # The broker deletes an auto-delete queue when its last consumer's wire closes.
+        redeclare = self.queue.is_auto_delete and wire.error is error
+        # A cancel gives no reason. If the queue is still there, a delivery has timed out. If it is
+        # gone, ours are the last copies of its messages, so the handlers go on with them.
+        could_time_out = wire.error is None and receiver.is_holding
+        if could_time_out and self._count_consumers(wire.connection) is not None:
+            error = _timed_out(self.queue)
+            receiver.close()
+            self._drop_stale(error)
+            receiver.await_release(self._services.settings.timeout)
+        self._report(error)
+        self._keep_trying(wire.connection, redeclare)
+
+    def _drop_stale(self, error: Error) -> None:
+        if self._requeue_unstarted() and isinstance(error, PreconditionFailed):
+            self._prefetch = max(self._least_prefetch, self._prefetch // 2)
+
+    def _count_consumers(self, connection: WireConnection) -> float | None:
+        """The queue's consumers: None if it is gone, and infinity if the broker does not say."""
+        check = methods.QueueDeclare(queue=self.queue.name, passive=True)
+        try:
+            with self._services.watchdog(connection):
+                return int(
+                    self._context.requests.request(connection, check, FOREVER).consumer_count
+                )
+        except AccessRefused:
+            return math.inf
+        except Error:
+            return None
 
     def _review(self) -> None:
         failure = self._services.failure
@@ -211,11 +258,12 @@ class Subscription:
             self.stop()
         self.changed.notify()
 
-    def _requeue_unstarted(self) -> None:
-        """No-ack deliveries stay: the broker has forgotten them, so we must not."""
-        if not self.no_ack:
-            for delivery in self.buffer.clear():
-                delivery.nack()
+    def _requeue_unstarted(self) -> bool:
+        """Whether there were any. No-ack deliveries stay: the broker has forgotten them."""
+        deliveries = [] if self.no_ack else self.buffer.clear()
+        for delivery in deliveries:
+            delivery.nack()
+        return bool(deliveries)
 
     # Stopping
 
@@ -228,32 +276,54 @@ class Subscription:
     def stop(self, requeue_all: bool = False) -> None:
         """Take no more. What user code holds can still be settled, unless `requeue_all`."""
         receiver = self._receiver
-        if requeue_all and receiver is not None:
-            receiver.wire.close()
         if self.closing.phase >= Phase.DRAINING:
+            if requeue_all and receiver is not None:
+                receiver.close()
             return
         self.closing.advance(Phase.DRAINING)
+        # Only our own declaration can show that the queue has no single active consumer.
+        is_single = bool(self.queue.argument("x-single-active-consumer"))
+        may_be_single = (is_single or self.queue.declaration is None) and not self._exclusive
+        keeps_order = self.is_active and self.in_order and may_be_single and not self.no_ack
         self.is_active = False
         services = self._services
         services.subscriptions.pop(self, None)
         services.observers.discard(self._review)
         if self._is_recorded:
             services.topology.remove_consumer(self.queue, subscribed=self._was_subscribed)
-        cancelled = receiver.wire.send(methods.BasicCancel(_TAG)) if receiver is not None else None
+        if receiver is not None and keeps_order:
+            receiver.hands_over = is_single
+        elif receiver is not None:
+            receiver.cancel()
         self._requeue_unstarted()
         self.changed.notify()
         pending = Signal()
-        self._context.pending_cancels.add(pending)
-        services.io.spawn(self._finish, receiver, cancelled, pending)
+        # Requests do not wait for a cancel that may itself wait for the handlers that make them.
+        if requeue_all or not (keeps_order or self.no_ack):
+            self._context.pending_cancels.add(pending)
+        services.io.spawn(self._finish, receiver, keeps_order, requeue_all, pending)
 
-    def _finish(self, receiver: SubscribedReceiver | None, cancelled: Any, pending: Signal) -> None:
+    def _finish(
+        self,
+        receiver: SubscribedReceiver | None,
+        keeps_order: bool,
+        requeue_all: bool,
+        pending: Signal,
+    ) -> None:
         timeout = self._services.settings.timeout
-        if self.no_ack:  # the answer may be stuck behind deliveries whose handlers make requests
-            pending.set()
         if receiver is not None:
-            # No-ack deliveries keep coming until the cancel is answered, and each must be handled.
-            cancelled.wait(None if self.no_ack else timeout)
-            receiver.close_when_settled()
+            if keeps_order and not requeue_all:
+                self.buffer.finish()  # still subscribed, so that no standby starts meanwhile
+            if keeps_order and not receiver.hands_over:
+                receiver.hands_over = self._may_have_standby(receiver.wire)
+            if not receiver.hands_over:
+                # No-ack deliveries keep coming until the answer, and each must be handled.
+                receiver.cancel().wait(None if self.no_ack else timeout)
+            if requeue_all:
+                receiver.close()
+            else:
+                receiver.close_when_settled()
+                receiver.requeue_withheld()
             receiver.await_release(timeout)
         pending.set()
         self._context.pending_cancels.discard(pending)
@@ -263,6 +333,19 @@ class Subscription:
         self._context.subscriptions.discard(self)
         self.closing.done.set()
 
+    def _may_have_standby(self, wire: WireChannel) -> bool:
+        count = None if wire.error else self._count_consumers(wire.connection)
+        if count != 1:
+            return bool(count)
+        # A quorum queue does not count standbys. So add a consumer, and see whether that counts.
+        # Each step waits for its answer: RabbitMQ fails on a cancel that overtakes its consume.
+        with self._services.watchdog(wire.connection), suppress(Error):
+            wire.send(methods.BasicQos(prefetch_count=1))
+            wire.request(methods.BasicConsume(queue=self.queue.name, consumer_tag=_PROBE_TAG))
+            count = self._count_consumers(wire.connection)
+            wire.request(methods.BasicCancel(_PROBE_TAG))
+        return count != 2
+
     def abandon(self) -> None:
         self.closing.advance(Phase.DISCARDED)
         self.is_active = False
@@ -271,53 +354,15 @@ class Subscription:
         self.changed.notify()
 
 
-class SubscribedReceiver(Receiver):
-    """A subscription's present wire. After a drop or a cancel by the broker, it gets another."""
-
-    __slots__ = ("_subscription", "_queue", "_no_ack", "_submit")
-
-    def __init__(
-        self, subscription: Subscription, context: ChannelContext, wire: WireChannel
-    ) -> None:
-        Receiver.__init__(self, context, wire)
-        self._subscription = subscription
-        self._queue = subscription.queue.name
-        self._no_ack = subscription.no_ack
-        self._submit = subscription.buffer.submit
-
-    def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
-        delivery = Delivery(self, self._queue, method, 5 + method[4], header, body)
-        if self._no_ack:
-            self.wire.connection.count_backlog(len(header) + len(body) + _WEIGHT)
-        else:
-            self.expect_settlement(delivery)
-            if self._subscription.closing.phase:  # not OPEN
-                delivery.nack()
-                return
-        self._submit(delivery)
-
-    def note_started(self, delivery: Delivery) -> None:
-        """A no-ack delivery has left the buffer. From any thread."""
-        size = len(delivery._header) + len(delivery.body) + _WEIGHT
-        if self._io.is_current():
-            self.wire.connection.count_backlog(-size)
-        else:
-            self._io.call_soon(self.wire.connection.count_backlog, -size)
-
-    def await_release(self, timeout: float) -> None:
-        """If the wire is closing, wait until the broker has taken back what it held."""
-        if self.wire.error is not None:
-            self.wire.released.wait(timeout)
-
-    def on_cancel(self) -> None:
-        self._subscription.lose(self, _cancelled(self._subscription.queue))
-        self.close_when_settled()
-
-    def on_close(self, error: Error) -> None:
-        Receiver.on_close(self, error)
-        self._subscription.lose(self, error)
-
-
 def _cancelled(queue: Entity) -> NotFound:
     reason = "it was deleted, or its node is down"
     return NotFound(404, f"the broker cancelled the consumer of queue {queue.name!r}: {reason}")
+
+
+def _timed_out(queue: Entity) -> PreconditionFailed:
+    return PreconditionFailed(
+        406,
+        f"the broker cancelled the consumer of queue {queue.name!r} and took its deliveries back, "
+        "as it does when one stays unsettled past the consumer timeout; settle sooner, lower the "
+        "prefetch, or raise x-consumer-timeout",
+    )
