@@ -127,7 +127,9 @@ def _take_mysql_tls(url: sa.URL) -> tuple[sa.URL, dict[str, Any]]:
         elif plain in ("sslmode", "ssl") and _MODE_SPELLINGS.get(word, word) in _MODES:
             modes.append(_MODE_SPELLINGS.get(word, word))
         else:
-            raise ValueError(f"its {name} is not understood; use ssl-mode={'|'.join(_MODES).upper()}")
+            raise ValueError(
+                f"its {name} is not understood; use ssl-mode={'|'.join(_MODES).upper()}"
+            )
     has_ca = "sslca" in files or "sslcapath" in files
     if "disabled" in modes and set(modes) != {"disabled"}:
         raise ValueError("it both asks for TLS and turns it off")

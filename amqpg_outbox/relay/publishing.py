@@ -100,7 +100,12 @@ class Publisher:
         while not (self._poller.is_finished or stopping.is_set()):
             if lanes := self._poller.read(self._settings.batch_size, self._depth):
                 found = True
-                self._publish_round(lanes, stopping)
+                try:
+                    self._publish_round(lanes, stopping)
+                except Exception:
+                    self._outcomes.write()
+                    self._leave()  # so that a relay that can deliver takes over during the pause
+                    raise
                 self._outcomes.write()
             self._balance()
         return found
@@ -117,7 +122,7 @@ class Publisher:
 
     def _open_sink(self, stopping: amqpg.Signal) -> bool:
         """False if a stop came first."""
-        self._leave()  # so that a relay that can deliver takes over
+        self._leave()
         self._destination.renew()
         if isinstance(self._sink, AmqpSink):
             for _ in self._sink.connecting():

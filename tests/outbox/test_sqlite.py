@@ -94,3 +94,21 @@ def test_an_engine_that_sends_its_own_begin_works(shop, bus, make_engine):
     subscriber.declare()
     own.add("a")
     assert (own.relay(bus.sink()).run_once(), subscriber.drain(), own.effects()) == (1, 1, ["a"])
+
+
+@pytest.mark.parametrize("journal_mode", ["DELETE", "WAL"])
+def test_a_deadlock_is_reported_and_not_waited_out(shop, sink, make_engine, journal_mode):
+    own = Shop(make_engine(connect_args={"isolation_level": None, "timeout": 1000}))
+    pragma = f"PRAGMA journal_mode = {journal_mode}"
+    sa.event.listen(own.engine, "connect", lambda raw, record: raw.execute(pragma))
+    sa.event.listen(own.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    own.relay(sink).run_once()
+    with own.engine.connect() as reader, gevent.Timeout(30):
+        own.outbox.pending(reader)
+        writer = gevent.spawn(own.add, "writer")
+        writer.join(0.05)
+        with pytest.raises(sa.exc.OperationalError, match="database is locked"):
+            own.outbox.add(reader, "a", "reader")
+        reader.rollback()
+        writer.get()
+    assert [event.payload for event in own.pending()] == ["writer"]

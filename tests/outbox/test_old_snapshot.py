@@ -1,0 +1,112 @@
+"""Polls do not pass over the deleted rows that an old snapshot keeps, and still miss nothing."""
+
+import pytest
+import sqlalchemy as sa
+
+from amqpg_outbox import Refused
+from amqpg_outbox.relay import tail
+from tests.outbox.conftest import on_postgresql
+from tests.outbox.test_long_lanes import fill
+
+pytestmark = on_postgresql
+
+
+@pytest.fixture(autouse=True)
+def no_restarts(monkeypatch):
+    """They would hide a floor that has risen too far."""
+    monkeypatch.setattr(tail, "_RESTART_INTERVAL", (1000, 1000))
+    monkeypatch.setattr(tail, "_SETTLING_INTERVAL", 0)
+
+
+@pytest.fixture
+def reads(shop):
+    """How many index entries each transaction that polled has read."""
+    counting = "SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_index "
+    counting += "WHERE indrelid = 'outbox_events'::regclass"
+    reads, before = [], {}
+
+    def count(connection):
+        return connection.connection.driver_connection.execute(counting).fetchone()[0]
+
+    @sa.event.listens_for(shop.engine, "after_cursor_execute")
+    def begin(connection, cursor, statement, *_):
+        if "enable_sort" in statement:
+            before[connection] = count(connection)
+
+    @sa.event.listens_for(shop.engine, "commit")
+    def end(connection):
+        if connection in before:
+            reads.append(count(connection) - before.pop(connection))
+
+    return reads
+
+
+def poll_a_few_times(reads, eventually):
+    target = len(reads) + 4
+    eventually(lambda: len(reads) >= target)
+
+
+@pytest.mark.parametrize("lanes", [1, 3000])
+def test_a_poll_does_not_read_what_was_deleted_since_the_snapshot(
+    shop, sink, reads, lanes, eventually
+):
+    sink.judge = lambda payload: Refused() if payload == ["held", 0] else None
+    shop.add_keyed(["held"], each=50)
+    with shop.engine.connect() as backup, shop.relay(sink, retry_delays=[1000]):
+        backup.execution_options(isolation_level="REPEATABLE READ").execute(sa.select(1))
+        fill(shop, dict.fromkeys(range(lanes), 3000 // lanes))
+        eventually(lambda: shop.status().pending == 50, interval=0.1)
+        poll_a_few_times(reads, eventually)
+        reads.clear()
+        fill(shop, {0: 1})
+        eventually(lambda: len(sink.confirmed) == 3001)
+        poll_a_few_times(reads, eventually)
+    assert 0 < max(reads) < 200
+
+
+def test_the_floor_waits_for_a_transaction_that_has_a_low_id(shop, sink, reads, eventually):
+    with shop.relay(sink), shop.engine.connect() as slow:
+        shop.outbox.add(slow, "a", "slow")
+        for _ in range(2):
+            shop.add(*range(100))
+            eventually(lambda: not shop.pending())
+            poll_a_few_times(reads, eventually)
+        slow.commit()
+        eventually(lambda: "slow" in sink.confirmed)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["TRUNCATE outbox_events RESTART IDENTITY", "SELECT setval('outbox_events_id_seq', 1)"],
+)
+def test_the_floor_falls_when_ids_start_again(shop, sink, reads, statement, eventually):
+    with shop.relay(sink):
+        shop.add(*range(100))
+        eventually(lambda: not shop.pending())
+        poll_a_few_times(reads, eventually)
+        with shop.engine.begin() as connection:
+            connection.exec_driver_sql(statement)
+        shop.add("again")
+        eventually(lambda: "again" in sink.confirmed)
+
+
+def test_rows_that_are_loaded_with_old_ids_are_found(shop, sink, reads, monkeypatch, eventually):
+    monkeypatch.setattr(tail, "_RESTART_INTERVAL", (1, 1))
+    with shop.relay(sink):
+        shop.add(*range(100))
+        eventually(lambda: not shop.pending())
+        poll_a_few_times(reads, eventually)
+        row = {"id": 1, "lane": 1, "event_id": "e", "event_type": "a", "created_ms": 0}
+        with shop.engine.begin() as connection:
+            connection.execute(shop.outbox.tables.events.insert(), row | {"payload": '"loaded"'})
+        eventually(lambda: "loaded" in sink.confirmed)
+
+
+@pytest.mark.parametrize("limit", ["MAX_LANES", "MAX_ROWS"])
+def test_a_tail_that_is_too_long_changes_nothing_but_the_speed(shop, sink, limit, monkeypatch):
+    monkeypatch.setattr(tail, limit, 20)
+    lengths = {lane: 1 + lane % 5 * 20 for lane in range(30)}
+    fill(shop, lengths)
+    shop.relay(sink).run_once()
+    arrived = sorted(sink.confirmed, key=lambda payload: payload[0])
+    assert arrived == [[lane, n] for lane, length in lengths.items() for n in range(length)]
