@@ -81,6 +81,6 @@ def test_pikas_defaults_are_transient_and_its_reject_requeues(url, channel):
 
 
 @pytest.mark.parametrize("rest", ["//", "/?connection_attempts=3", "/?ssl_options=None"])
-def test_their_urls_are_refused_and_not_misread(rest):
-    with pytest.raises(amqpg.URLError):
-        amqpg.Connection(f"amqp://127.0.0.1{rest}")
+def test_their_urls_work(url, rest):
+    with amqpg.Connection(url.rpartition("/")[0] + rest) as connection:
+        assert connection.channel().declare_queue().name
