@@ -47,12 +47,12 @@ class Resources:
     """Measures the process's memory and the data directory's disk, and sets their alarms."""
 
     def __init__(
-        self, alarms: Alarms, memory_limit: int | None, directory: Path | None, disk_limit: int
+        self, alarms: Alarms, memory_limit: int, directory: Path | None, disk_limit: int
     ) -> None:
         self._alarms = alarms
         self._process = psutil.Process()
         self._directory = directory
-        self.memory_limit = memory_limit or int(available_memory() * _MEMORY_SHARE)
+        self.memory_limit = memory_limit
         self.disk_free_limit = disk_limit
         self.memory = 0
         self.disk_free: int | None = None
@@ -69,6 +69,10 @@ class Resources:
         self._alarms.set("memory", "low on memory" if self.memory > self.memory_limit else None)
         short = self.disk_free is not None and self.disk_free < self.disk_free_limit
         self._alarms.set("disk", "low on disk" if short else None)
+
+
+def default_memory_limit() -> int:
+    return int(available_memory() * _MEMORY_SHARE)
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -255,6 +255,7 @@ class Broker:
             return [
                 QueuedMessage(m.exchange, m.routing_key, m.body, decode_header(m.header)[1], again)
                 for m, again in messages
+                if m is not None
             ]
 
         return self._on_hub(browse)

@@ -12,8 +12,9 @@ import gevent
 from gevent.pool import Group
 
 from amqpg.broker.access.control import AccessControl
-from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources
+from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources, default_memory_limit
 from amqpg.broker.listener import Listener, listen
+from amqpg.broker.model.budget import Budget
 from amqpg.broker.model.events import Emitter, Kind, StoreEvent
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services
@@ -42,16 +43,17 @@ class Node:
         # Freeing one large block teaches glibc to keep freed memory of that order. Otherwise each
         # large message is faulted in page by page, which costs more than all its copying.
         bytes(4 << 20)
-        # Starting at wall time makes downtime count toward TTLs. From then on it is monotonic.
-        self._epoch = time.time() - time.monotonic()
+        self._epoch = 0.0
         #: Every accepted socket, logged in or not, by its id.
         self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
         self._listeners: list[Listener] = []
         timers = Timers(self._clock, self._wake_at)
         self._model_timer = LoopTimer(timers.run_due)
-        self._resource_timer = LoopTimer(lambda: self.resources.check())
-        self.services = Services(Store(), timers, events, settings.max_queue_length)
+        self._resource_timer = LoopTimer(self._look_around)
+        self._memory_limit = settings.memory_limit or default_memory_limit()
+        budget = Budget(self._memory_limit)
+        self.services = Services(Store(), timers, events, settings.max_queue_length, budget)
         self.alarms = Alarms(events, self._on_alarm)
         self.context = Context(settings, access, self.services, self.alarms, self._is_full)
 
@@ -67,16 +69,20 @@ class Node:
                 directory,
                 io=self.io,
                 max_bytes=settings.max_store_bytes,
+                budget=self.services.budget,
                 on_flush=partial(self.services.events.emit, StoreEvent, Kind.STORE_FLUSHED),
                 on_progress=on_progress,
             )
+        # Starting from the time of day makes downtime count toward TTLs. From then on the clock is
+        # monotonic, and the store notes how far from it the time of day has been set.
+        self._epoch = time.time() - time.monotonic() + self.services.store.clock_lead / 1000
         found = self.services.store.topology()
         stored = [spec.vhost for specs in (found.exchanges, found.queues) for spec in specs]
         for name in dict.fromkeys([*vhosts, *stored, *(spec.vhost for spec in found.bindings)]):
             self.context.vhosts[name] = VirtualHost(name, self.services)
             self.context.vhosts[name].restore(found)
         self.resources = Resources(
-            self.alarms, settings.memory_limit, directory, settings.disk_free_limit
+            self.alarms, self._memory_limit, directory, settings.disk_free_limit
         )
         self.resources.check()
         self._resource_timer.start(CHECK_INTERVAL, repeat=True)
@@ -122,7 +128,7 @@ class Node:
         self.close_connections("broker forced connection closure with reason 'shutdown'")
         self._greenlets.join(self.context.settings.close_timeout)
         self._greenlets.kill()
-        self.services.store.close()
+        self.services.close()
 
     def abandon(self) -> None:
         """In a forked child: let go of every descriptor, sending and writing nothing."""
@@ -137,6 +143,10 @@ class Node:
             listener.close()
         self._resource_timer.cancel()
         self._model_timer.cancel()
+
+    def _look_around(self) -> None:
+        self.resources.check()
+        self.services.store.look_around("memory" in self.alarms.raised)
 
     def _on_alarm(self) -> None:
         for connection in self.connections.values():

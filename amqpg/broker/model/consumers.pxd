@@ -21,3 +21,6 @@ cdef class Consumers:
     cpdef line_up(self, Consumer consumer)
     @cython.locals(consumer=Consumer)
     cpdef Consumer take_turn(self)
+    cpdef bint any_has_room(self) except -1
+    @cython.locals(consumer=Consumer)
+    cdef _line_with_room(self)

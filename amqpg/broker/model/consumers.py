@@ -80,15 +80,25 @@ class Consumers:
     def _sort_lines(self) -> None:
         self._lines = [self._by_priority[p] for p in sorted(self._by_priority, reverse=True)]
 
+    def any_has_room(self) -> bool:
+        return self._line_with_room() is not None
+
     def take_turn(self) -> Consumer | None:
         """The next consumer with room, which goes to the back of its line."""
+        line = self._line_with_room()
+        if line is None:
+            return None
+        consumer = line[0]
+        if len(line) > 1:
+            line.rotate(-1)
+        return consumer
+
+    def _line_with_room(self) -> deque[Consumer] | None:
         for line in self._lines:
             while line:
                 consumer = line[0]
                 if consumer.has_room():
-                    if len(line) > 1:
-                        line.rotate(-1)
-                    return consumer
+                    return line
                 line.popleft()
                 consumer.in_line = False
         return None

@@ -1,138 +1,191 @@
-"""Dead-lettering: republishing what a queue discards, with its history in the headers."""
+"""Dead-lettering: republishing what queues discard, as fast as the hub and the disk allow.
+
+A discarded message stays in its queue's part of the log until the commit that republishes it, so a
+crash in between loses nothing. While it waits, no more of it need be in memory than its position.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
 
 from amqpg.broker.model.events import Kind
-from amqpg.broker.model.message import NO_TTL, Message
-from amqpg.broker.model.router import Router, routing_keys
+from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.queue import OFFERS_AT_ONCE, Queue
+from amqpg.broker.model.router import Router
+from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
-from amqpg.codec.properties import decode_header, encode_header
-from amqpg.codec.tables import (
-    Encoded,
-    Timestamp,
-    encode_short_string,
-    int64,
-    split_array,
-    split_table,
-)
+from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.x_death import is_cycle, make_dead_letter
 
-if TYPE_CHECKING:
-    from amqpg.broker.model.queue import Queue
+#: Behind this many of one queue's dead letters, those that the log holds are not kept in memory.
+_KEPT = 256
+#: How many queues may have dead letters in memory that were read back for the move.
+_READERS = 4
+#: Rewriting a header is worth about this many deliveries.
+_STEPS = 8
 
-_Death = tuple[Any, Any]  # queue and reason, as a client may have written them
+
+@dataclass(slots=True)
+class _Discarded:
+    queue: Queue
+    reason: str
+    entry: Entry
+
+
+@dataclass(slots=True)
+class _Shelved:
+    """Discarded messages at consecutive positions, which are on disk only."""
+
+    queue: Queue
+    reason: str
+    subqueue: Subqueue
+    start: int
+    stop: int
 
 
 class DeadLetters:
-    """One virtual host's dead letters.
-
-    A republished message can make its new queue discard another. That one waits here for its turn,
-    so chains of any length run in a loop, yet end within the same commit of the store.
-    """
+    """One virtual host's dead letters. Those of one queue keep their order; queues take turns."""
 
     def __init__(self, router: Router, services: Services) -> None:
         self._router = router
         self._services = services
-        self._waiting: deque[tuple[Queue, Message, str]] = deque()
+        self._waiting: dict[Queue, deque[_Discarded | _Shelved]] = {}
+        #: Each queue in `_waiting` is in one of these two, or is being read.
+        self._turns: deque[Queue] = deque()
+        self._to_read: deque[Queue] = deque()
+        #: Those being read, and those that have yet to move what was read.
+        self._readers: set[Queue] = set()
+        self._working = False
+        #: The dead letter that is being offered, for the queue whose turn it is.
+        self._letter: Message | None = None
 
-    def post(self, queue: Queue, message: Message, reason: str) -> None:
-        if queue.options.dead_letter_exchange is None:
-            self._report(Kind.MESSAGE_DROPPED, queue, message, reason)
+    def post(self, queue: Queue, entry: Entry, reason: str) -> None:
+        if self._letter is not None and entry.message is self._letter:
+            # It died on arrival. Following it depth first keeps a cycle that multiplies messages,
+            # as through a fanout, from holding a whole generation of them.
+            self._waiting[self._turns[0]].appendleft(_Discarded(queue, reason, entry))
             return
-        self._waiting.append((queue, message, reason))
-        if len(self._waiting) > 1:  # a call further up the stack is at work
-            return
+        waiting = self._waiting.get(queue)
+        if waiting is None:
+            waiting = self._waiting[queue] = deque()
+            self._turns.append(queue)
+        budget = self._services.budget
+        last = waiting[-1] if waiting else None
+        if not entry.stored or (
+            entry.message is not None and len(waiting) < _KEPT and budget.taken < budget.cache_limit
+        ):
+            waiting.append(_Discarded(queue, reason, entry))
+        elif (
+            isinstance(last, _Shelved)
+            and (last.subqueue, last.stop, last.reason) == (entry.subqueue, entry.position, reason)
+        ):  # fmt: skip
+            entry.subqueue.shelve(entry)
+            last.stop += 1
+        else:
+            waiting.append(_shelve(queue, reason, entry))
+        self._start()
+
+    def _start(self) -> None:
+        if self._turns and not self._working:
+            self._working = True
+            self._services.scheduler.start(self._work())
+
+    def _work(self) -> Task:
         try:
-            while self._waiting:
-                self._republish(*self._waiting[0])
-                self._waiting.popleft()
+            while self._turns:
+                queue = self._turns[0]
+                waiting = self._waiting[queue]
+                first = waiting[0]
+                if isinstance(first, _Shelved):
+                    self._to_read.append(self._turns.popleft())
+                    self._readers.discard(queue)
+                    self._read_on()
+                elif first.entry.message is None:  # it was paged out while it waited
+                    waiting[0] = _shelve(first.queue, first.reason, first.entry)
+                elif not self._may_move(first, first.entry.message):
+                    self._turns.rotate(-1)
+                    yield BLOCKED
+                else:
+                    waiting.popleft()
+                    try:
+                        yield from self._move(first, first.entry.message)
+                    finally:
+                        self._end_turn(queue)
+                if self._turns:
+                    yield None
         finally:
-            self._waiting.clear()
+            self._working = False
 
-    def _republish(self, queue: Queue, message: Message, reason: str) -> None:
-        letter, more_keys, deaths = _rewrite(queue, message, reason, self._services.timers.clock())
-        route = self._router.route(letter.address)
-        found = self._router.find(route, letter, more_keys) if route else []
-        targets = [target for target in found if not _is_cycle(deaths, target.spec.name)]
-        kind = Kind.MESSAGE_DEAD_LETTERED if targets else Kind.MESSAGE_DROPPED
-        self._report(kind, queue, message, reason)
-        for target in targets:
+    def _may_move(self, discarded: _Discarded, message: Message) -> bool:
+        if discarded.queue.options.dead_letter_exchange is None:
+            return True
+        on_disk = message.persistent or discarded.entry.stored
+        size = len(message.body) + len(message.header) if on_disk else 0
+        return self._services.store.has_room_for(size)
+
+    def _end_turn(self, queue: Queue) -> None:
+        self._letter = None
+        if self._waiting[queue]:
+            self._turns.rotate(-1)
+        else:
+            del self._waiting[self._turns.popleft()]
+            self._readers.discard(queue)
+            self._read_on()
+
+    def _move(self, discarded: _Discarded, message: Message) -> Task:
+        queue, services = discarded.queue, self._services
+        services.scheduler.spend(_STEPS)
+        letter, targets = message, []
+        if queue.options.dead_letter_exchange is not None:
+            letter, more_keys, deaths = make_dead_letter(
+                message, queue.spec.name, queue.options, discarded.reason, services.timers.clock()
+            )
+            route = self._router.route(letter.address)
+            found = self._router.find(route, letter, more_keys) if route else []
+            targets = [target for target in found if not is_cycle(deaths, target.spec.name)]
+        if services.events.active:
+            if discarded.reason == "expired":
+                self._report(Kind.MESSAGE_EXPIRED, queue, message, None)
+            kind = Kind.MESSAGE_DEAD_LETTERED if targets else Kind.MESSAGE_DROPPED
+            self._report(kind, queue, message, discarded.reason)
+        offering = self._offer(discarded, letter, targets)
+        return offering if len(targets) <= OFFERS_AT_ONCE else services.atomically(offering)
+
+    def _offer(self, discarded: _Discarded, letter: Message, targets: list[Queue]) -> Task:
+        discarded.entry.subqueue.forget(discarded.entry)
+        self._letter = letter if targets else None
+        for done, target in enumerate(targets):
+            if done and not done % OFFERS_AT_ONCE:
+                yield None
+            self._services.scheduler.spend(1)
             target.offer(letter)
+        discarded.queue.on_buried()
 
-    def _report(self, kind: Kind, queue: Queue, message: Message, reason: str) -> None:
+    def _read_on(self) -> None:
+        # A failed store writes nothing more, so what is on disk stays there until the restart.
+        while self._to_read and len(self._readers) < _READERS and not self._services.store.failure:
+            queue = self._to_read.popleft()
+            self._readers.add(queue)
+            shelved = self._waiting[queue][0]
+            assert isinstance(shelved, _Shelved)
+            done = partial(self._on_read, queue, shelved)
+            shelved.subqueue.recall(shelved.start, shelved.stop, done)
+
+    def _on_read(self, queue: Queue, shelved: _Shelved, entries: list[Entry]) -> None:
+        waiting = self._waiting[queue]
+        shelved.start += len(entries)
+        if shelved.start == shelved.stop:
+            waiting.popleft()
+        waiting.extendleft(_Discarded(shelved.queue, shelved.reason, e) for e in reversed(entries))
+        self._turns.append(queue)
+        self._start()
+
+    def _report(self, kind: Kind, queue: Queue, message: Message, reason: str | None) -> None:
         self._services.report(kind, queue.spec.vhost, message, queue=queue.spec.name, reason=reason)
 
 
-def _is_cycle(deaths: list[_Death], target: str) -> bool:
-    """Whether the message has died in `target` before, and no client has rejected it since."""
-    for queue, reason in deaths:
-        if reason == "rejected":
-            return False
-        if queue == target:
-            return True
-    return False
-
-
-def _rewrite(
-    queue: Queue, message: Message, reason: str, now: int
-) -> tuple[Message, list[str], list[_Death]]:
-    """Return the dead letter, its CC and BCC keys, and where it has died, newest first."""
-    # Exact values, since a client in a typed language would notice a narrower integer.
-    size, properties = decode_header(message.header, exact=True)
-    headers = properties.headers = properties.headers or {}
-    copies = routing_keys(headers.get("CC"))
-    death: dict[str, Any] = {
-        "count": int64(1),
-        "reason": reason,
-        "queue": queue.spec.name,
-        "time": Timestamp(now // 1000),
-        "exchange": message.exchange,
-        "routing-keys": [message.routing_key, *copies],
-    }
-    if properties.expiration is not None:
-        death["original-expiration"] = properties.expiration
-        properties.expiration = None
-    for field in ("reason", "queue", "exchange"):
-        if "x-death" not in headers:
-            headers[f"x-first-death-{field}"] = death[field]
-        headers[f"x-last-death-{field}"] = death[field]
-    headers["x-death"], deaths = _add_death(headers.get("x-death"), death)
-
-    key, blind_keys = queue.options.dead_letter_key, b""
-    if key is None:
-        key, blind_keys = message.routing_key, message.blind_keys
-        copies += routing_keys(Encoded(blind_keys) if blind_keys else None)
-    else:
-        headers.pop("CC", None)
-        copies = []
-    address = encode_short_string(queue.options.dead_letter_exchange, "exchange")
-    address += encode_short_string(key, "routing key")
-    header = encode_header(size, properties)
-    persistent = properties.delivery_mode == 2
-    letter = Message(address, header, message.body, persistent, message.priority, NO_TTL, now)
-    letter.blind_keys = blind_keys
-    return letter, copies, deaths
-
-
-def _add_death(history: Encoded | None, death: dict[str, Any]) -> tuple[list[Any], list[_Death]]:
-    """Put `death` first in x-death, or count it on the entry of the same queue and reason."""
-    newest = (death["queue"], death["reason"])
-    entries: list[Any] = [death]
-    deaths: list[_Death] = [newest]
-    for entry in split_array(history) if history and history.data[:1] == b"A" else []:
-        if entry.data[:1] != b"F":
-            continue
-        fields = split_table(entry.data, 1)[0]
-        queue, reason, count = (
-            fields[name].decode() if name in fields else None
-            for name in ("queue", "reason", "count")
-        )
-        if (queue, reason) == newest:
-            count = count if type(count) is int else 1
-            entries[0] = fields | {"count": int64(min(count + 1, 2**63 - 1))}
-        else:
-            entries.append(entry)
-            deaths.append((queue, reason))
-    return entries, deaths
+def _shelve(queue: Queue, reason: str, entry: Entry) -> _Shelved:
+    entry.subqueue.shelve(entry)
+    return _Shelved(queue, reason, entry.subqueue, entry.position, entry.position + 1)

@@ -13,7 +13,7 @@ cdef class Message:
 
 @cython.final
 cdef class Entry:
-    cdef public Message message
+    cdef public Message message, heading
     cdef public object subqueue, consumer
-    cdef public long long position, returns, delivered_at
-    cdef public bint redelivered
+    cdef public long long position, size, arrived, ttl, returns, delivered_at, cost
+    cdef public bint redelivered, recorded, listed, stored, taken

@@ -45,10 +45,13 @@ class Message:
         self.priority = priority
         #: The `expiration` property in milliseconds (it may exceed 32 bits), or NO_TTL.
         self.ttl = ttl
-        #: Milliseconds since the epoch. Deadlines count from here, so downtime counts too.
+        #: The broker's clock, in milliseconds. Deadlines count from here, so downtime counts too.
         self.arrived = arrived
         #: The BCC keys as an encoded field array. The header lacks them; dead-lettering needs them.
         self.blind_keys = b""
+
+    def without_body(self) -> Message:
+        return Message(self.address, self.header, b"", False, 0, NO_TTL, 0)
 
     @property
     def exchange(self) -> str:
@@ -60,26 +63,57 @@ class Message:
 
 
 class Entry:
-    """One queue's copy of a message, from its arrival until it is settled."""
+    """One queue's copy of a message, from its arrival until it is settled.
+
+    It can be counted, expired, dropped, acked and requeued without its message.
+    """
 
     __slots__ = (
+        "arrived",
         "consumer",
+        "cost",
         "delivered_at",
-        "subqueue",
+        "heading",
+        "listed",
         "message",
         "position",
+        "recorded",
         "redelivered",
         "returns",
+        "size",
+        "stored",
+        "subqueue",
+        "taken",
+        "ttl",
     )
 
-    def __init__(self, message: Message, subqueue: Subqueue, position: int) -> None:
+    def __init__(self, message: Message | None, subqueue: Subqueue, position: int) -> None:
+        #: None while it is on disk only.
         self.message = message
         self.subqueue = subqueue
         #: Rises within the subqueue; a requeue goes back to it.
         self.position = position
+        if message is None:
+            self.size = self.arrived = self.ttl = 0
+        else:
+            self.size = len(message.body)
+            self.arrived = message.arrived
+            self.ttl = message.ttl
         self.redelivered = False
         #: How often a consumer gave it back: a quorum queue's `x-delivery-count`.
         self.returns = 0
+
         #: Who holds it and since when, while it is unacknowledged.
         self.consumer: Consumer | None = None
         self.delivered_at = 0
+        #: The message without its body, kept from the delivery on if events are wanted.
+        self.heading: Message | None = None
+
+        # A store keeps these.
+        #: It comes back after a restart.
+        self.recorded = False
+        #: It may be written to the log; and it has been.
+        self.listed = self.stored = False
+        #: The bytes that it draws on the budget, and whether on the share for what is taken.
+        self.cost = 0
+        self.taken = False

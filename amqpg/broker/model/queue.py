@@ -1,19 +1,23 @@
 """A queue: ready messages in subqueues by priority, handed to consumers in turn.
 
 As in RabbitMQ, everything happens at the front: delivery, expiry and drop-head. `advance` does all
-three, and every change ends by calling it.
+three, and every change ends by calling it. Only a delivery needs the message itself. What expires
+or overflows leaves the queue at once, and if it has a dead-letter exchange to go to, waits for that
+elsewhere. So neither a limit nor a consumer waits for dead-lettering, though a publisher may.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
-from amqpg.broker.model.arguments import QueueOptions
+from amqpg.broker.model.arguments import UNLIMITED, QueueOptions
 from amqpg.broker.model.consumers import Consumer, Consumers
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import QueueSpec
 from amqpg.broker.model.subqueue import Subqueue
@@ -27,15 +31,21 @@ if TYPE_CHECKING:
 ACCEPTED = 0
 UNSYNCED = 1
 REFUSED = 2
+#: The publisher should wait while the queue `is_behind`.
+BEHIND = 4
 
-#: How many messages expire or overflow before the hub gets a turn.
-_DISCARDS_AT_ONCE = 500
+#: How many queues are offered a message in one step.
+OFFERS_AT_ONCE = 128
+#: With more dead letters waiting than this, a queue takes one publish for every two that leave.
+_DYING_LIMIT = 1000
+_TIDY_MILLISECONDS = 100
 
 
 class QueueHost(Protocol):
     """What a queue asks of its virtual host."""
 
-    def dead_letter(self, queue: Queue, message: Message, reason: str) -> None: ...
+    def dead_letter(self, queue: Queue, entry: Entry, reason: str) -> None:
+        """Forget the taken entry and republish it, now or later, and then call `on_buried`."""
 
     def remove_queue(self, queue: Queue) -> None: ...
 
@@ -50,71 +60,103 @@ class Queue:
         owner: object,
     ) -> None:
         self.spec = spec
-        self.options = options
         #: The connection to which it is exclusive, or None.
         self.owner = owner
         self.deleted = False
         self.consumers = Consumers(options.single_active_consumer)
         #: The bindings that lead to it.
         self.incoming: set[Binding] = set()
-
+        self.survives_restart = spec.survives_restart
         self._vhost = vhost
         self._services = services
-        # Copied out of `options`, because every message reads them.
-        self._ttl = options.message_ttl
-        self._max_length = min(options.max_length, services.max_queue_length)
-        self._max_bytes = options.max_bytes
-        self._max_priority = options.max_priority
-        self._drops_head = options.overflow == "drop-head"
-        self.survives_restart = spec.survives_restart
 
         self._backlog = services.store.open_queue(spec, self.advance)
         self._subqueues: list[Subqueue] = []
         self._sort_subqueues()
+        self.set_options(options)
         #: Ready messages, their body bytes, and delivered messages not yet settled.
         self.count: int = sum([subqueue.count for subqueue in self._subqueues])
         self.size: int = sum([subqueue.size for subqueue in self._subqueues])
         self.unacked = 0
+        #: Discarded messages that are yet to be dead-lettered.
+        self.dying = 0
         #: Totals since the broker started.
         self.published = 0
         self.delivered = 0
         self.acked = 0
+        self.buried = 0
+
+        #: How many `basic.get` requests are under way.
+        self.getters = 0
+        #: How many requeues are under way. Nothing leaves meanwhile, so that they keep their order.
+        self.paused = 0
+        #: When the front's message began to be read for someone who waits for it, or 0.
+        self._asked_at = 0
+        self._credit = 0
+        self._watchers: dict[Callable[[], object], None] = {}
 
         self._front_timer = Timer(services.timers, self.advance)
         self._idle_timer = Timer(services.timers, self._expire_if_idle)
+        self._tidy_timer = Timer(services.timers, self._remove_empty_subqueues)
         self._used_at = 0
-        self._waiting: list[Callable[[], None]] = []
         self.renew()
 
     def __str__(self) -> str:
         return describe("queue", self.spec.name, self.spec.vhost)
 
+    def set_options(self, options: QueueOptions) -> None:
+        """New limits hold from the next `advance` on, for the messages that wait too."""
+        self.options = options
+        # Copied out, because every message reads them.
+        self._ttl = options.message_ttl
+        self._max_length = min(options.max_length, self._services.max_queue_length)
+        self._max_bytes = options.max_bytes
+        self._max_priority = options.max_priority
+        self._drops_head = options.overflow == "drop-head"
+        capped = self._drops_head and min(self._max_length, self._max_bytes) < UNLIMITED
+        self._backlog.limited = capped or self._ttl >= 0
+
     # Messages in
 
     def offer(self, message: Message) -> int:
+        if self.deleted:  # since it was routed
+            return ACCEPTED
         size = len(message.body)
         if not self._drops_head and self.would_overflow(1, size):
-            if self.options.overflow == "reject-publish-dlx":
-                self._vhost.dead_letter(self, message, "maxlen")
-            self._report(Kind.MESSAGE_REFUSED, message, "maxlen")
-            return REFUSED
-        if self._max_priority or not self._subqueues:
-            subqueue = self._subqueue(min(message.priority, self._max_priority))
+            outcome = REFUSED
+            self._refuse(message)
         else:
-            subqueue = self._subqueues[0]
-        outcome = UNSYNCED if subqueue.append(message) else ACCEPTED
-        self.count += 1
-        self.size += size
-        self.published += 1
-        if self._services.events.active:
-            self._report(Kind.MESSAGE_ENQUEUED, message, None)
-        # A message that finds a consumer waiting goes out whatever its TTL and the limits are.
-        if self.count != 1 or subqueue.peek() is None or not self._deliver_from(subqueue):
+            if self._max_priority or not self._subqueues:
+                subqueue = self._subqueue(min(message.priority, self._max_priority))
+            else:
+                subqueue = self._subqueues[0]
+            outcome = UNSYNCED if subqueue.append(message) else ACCEPTED
+            self.count += 1
+            self.size += size
+            self.published += 1
+            if self._services.events.active:
+                self._report(Kind.MESSAGE_ENQUEUED, message, None)
+            # A message that finds a consumer waiting goes out whatever its TTL and the limits are.
+            if self.count == 1 and not self.paused and self._deliver_from(subqueue):
+                return outcome
             self.advance()
-        return outcome
+        if self.dying > _DYING_LIMIT:
+            self._credit = max(self._credit - 2, -_DYING_LIMIT)
+        return outcome | BEHIND if self.is_behind() else outcome
+
+    def _refuse(self, message: Message) -> None:
+        if self.options.overflow == "reject-publish-dlx":
+            self._discard(Entry(message, Subqueue(), 0), "maxlen")
+        self._report(Kind.MESSAGE_REFUSED, message, "maxlen")
 
     def would_overflow(self, count: int, size: int) -> bool:
         return self.count + count > self._max_length or self.size + size > self._max_bytes
+
+    def is_behind(self) -> bool:
+        """Whether it has not kept up with what it must drop or dead-letter."""
+        if self.dying > _DYING_LIMIT and self._credit < 0:
+            return True
+        return self._drops_head and self.would_overflow(0, 0)
 
     def _subqueue(self, priority: int) -> Subqueue:
         if priority not in self._backlog.subqueues:
@@ -126,28 +168,54 @@ class Queue:
         subqueues = self._backlog.subqueues
         self._subqueues = [subqueues[priority] for priority in sorted(subqueues, reverse=True)]
 
+    def _tidy_later(self, milliseconds: int) -> None:
+        if len(self._subqueues) > 1:
+            self._tidy_timer.set_by(self._services.timers.clock() + milliseconds)
+
+    def _remove_empty_subqueues(self) -> None:
+        for priority, subqueue in list(self._backlog.subqueues.items()):
+            if subqueue.count:
+                continue
+            if subqueue.taken or not self._backlog.remove_subqueue(priority):
+                self._tidy_later(_TIDY_MILLISECONDS * (20 if subqueue.taken else 1))
+        self._sort_subqueues()
+
     # Messages out
 
     def advance(self) -> None:
-        """Drop, expire and deliver from the front for as long as there is reason to."""
-        discards = 0
-        while self.count:
+        """Drop, expire and deliver from the front for as long as there is reason to.
+
+        A message that is being read for a consumer is judged as of when it was asked for.
+        Otherwise a short TTL or a fast publisher could remove every message before it is in memory.
+        """
+        delivered = False
+        while self.count and not self.paused:
             subqueue = self._front_subqueue()
-            entry = subqueue.peek()
-            if entry is None:  # the store is reading it, and calls again
-                return
-            reason = self._reason_to_discard(entry.message)
-            if reason is None:
-                if not self._deliver_from(subqueue):
-                    break
-            elif discards < _DISCARDS_AT_ONCE:
-                discards += 1
-                self._discard(self._take(subqueue), reason)
+            entry = subqueue.front()
+            reason = None if entry is None else self._reason_to_discard(entry)
+            in_memory = entry is not None and entry.message is not None
+            if entry is not None and reason is not None:
+                if reason == "expired" and not entry.stored and self._may_put_off_expiry():
+                    break  # here it can be paged out
+                self._discard(self._take(subqueue, False), reason)
+            elif in_memory and self._deliver_from(subqueue):
+                delivered = True
+            elif self._asked_at and (delivered or not self._is_wanted()):
+                self._asked_at, delivered = 0, False
+                continue
+            elif in_memory:
+                subqueue.awaited = self.getters > 0
+                break
             else:
-                self._front_timer.set_by(self._services.timers.clock() + 1)
-                return
-        while self._waiting:
-            self._waiting.pop()()
+                self._read_front(subqueue, entry is not None)
+                break
+            if self.count and self._services.scheduler.spend(1):
+                self._services.scheduler.defer(self.advance)
+                break
+        if delivered or not self.count:
+            self._asked_at = 0
+        if self._watchers:
+            self._tell_watchers()
 
     def _front_subqueue(self) -> Subqueue:
         for subqueue in self._subqueues:
@@ -155,9 +223,9 @@ class Queue:
                 return subqueue
         raise AssertionError("the queue counts messages that its subqueues lack")
 
-    def _reason_to_discard(self, front: Message) -> str | None:
+    def _reason_to_discard(self, front: Entry) -> str | None:
         """Why the front message must go now. If it must go later, this sets the timer."""
-        if self._drops_head and self.would_overflow(0, 0):
+        if self._drops_head and not self._asked_at and self.would_overflow(0, 0):
             return "maxlen"
         ttl = self._ttl
         if ttl < 0 or 0 <= front.ttl < ttl:
@@ -165,16 +233,34 @@ class Queue:
         if ttl >= 0:
             # `arrived` is rounded down, and no message may expire early.
             deadline = front.arrived + ttl + 1 if ttl else 0
-            if deadline <= self._services.timers.clock():
+            if deadline <= (self._asked_at or self._services.timers.clock()):
                 return "expired"
-            self._front_timer.set_by(deadline)
+            if not self._asked_at:
+                self._front_timer.set_by(deadline)
         return None
 
-    def _take(self, subqueue: Subqueue) -> Entry:
-        entry = subqueue.take()
-        assert entry is not None
+    def _is_wanted(self) -> bool:
+        return self.getters > 0 or self.consumers.any_has_room()
+
+    def _may_put_off_expiry(self) -> bool:
+        return self.dying > _DYING_LIMIT and not self._is_wanted()
+
+    def _read_front(self, subqueue: Subqueue, is_known: bool) -> None:
+        """Read the front if someone waits for it, or to learn its size and its deadline."""
+        excess = not self._asked_at and self._drops_head and self.would_overflow(0, 0)
+        if not excess and self._is_wanted():
+            self._asked_at = self._asked_at or self._services.timers.clock()
+        elif is_known or (not excess and self._may_put_off_expiry()):
+            subqueue.awaited = False
+            return
+        subqueue.load()
+
+    def _take(self, subqueue: Subqueue, to_deliver: bool) -> Entry:
+        entry = subqueue.take(to_deliver)
         self.count -= 1
-        self.size -= len(entry.message.body)
+        self.size -= entry.size
+        if self._max_priority and not subqueue.count and not self._tidy_timer.deadline:
+            self._tidy_later(_TIDY_MILLISECONDS)
         return entry
 
     def _deliver_from(self, subqueue: Subqueue) -> bool:
@@ -187,54 +273,63 @@ class Queue:
     def _hand_out(self, subqueue: Subqueue) -> Entry:
         self.unacked += 1
         self.delivered += 1
-        return self._take(subqueue)
+        return self._take(subqueue, True)
+
+    def watch(self, callback: Callable[[], object]) -> None:
+        """Call back once, when `is_busy` or `is_behind` may have changed."""
+        self._watchers[callback] = None
+
+    def _tell_watchers(self) -> None:
+        watchers, self._watchers = self._watchers, {}
+        for callback in watchers:
+            callback()
 
     def is_busy(self) -> bool:
-        """Whether the front is still being read or discarded, so that `get` must wait."""
-        self.advance()
-        if not self.count:
-            return False
-        entry = self._front_subqueue().peek()
-        return entry is None or self._reason_to_discard(entry.message) is not None
-
-    def when_not_busy(self, callback: Callable[[], None]) -> None:
-        self._waiting.append(callback)
+        """Whether `get` must wait. Count the request in `getters` and call `advance` first."""
+        if self.paused or not self.count:
+            return self.paused > 0
+        entry = self._front_subqueue().front()
+        return entry is None or entry.message is None or self._reason_to_discard(entry) is not None
 
     def get(self) -> Entry | None:
         """Hand out the front message of a queue that is not busy. Call `advance` afterwards."""
         self.renew()
+        self._asked_at = 0
         return self._hand_out(self._front_subqueue()) if self.count else None
 
     def browse(self) -> list[Entry]:
         self.advance()
         return [entry for subqueue in self._subqueues for entry in subqueue.browse()]
 
-    def purge(self) -> int:
-        count = self.count
-        for subqueue in self._subqueues:
-            subqueue.purge()
+    def purge(self) -> Task:
+        """Make it empty at once. The task does what takes time, and must be run."""
+        entries = [subqueue.purge() for subqueue in self._subqueues]
         self.count = self.size = 0
+        self._tidy_later(_TIDY_MILLISECONDS)
         self.advance()
-        return count
+        return _forget_all(chain(*entries))
 
     # Settling
 
     def ack(self, entry: Entry) -> None:
         self.unacked -= 1
         self.acked += 1
-        if not self.deleted:
-            subqueue = entry.subqueue  # a typed local, so that the compiled call is direct
-            subqueue.forget(entry)
+        subqueue = entry.subqueue
+        subqueue.forget(entry)
 
     def reject(self, entry: Entry) -> None:
         self.unacked -= 1
-        if not self.deleted:
+        if self.deleted:
+            entry.subqueue.forget(entry)
+        else:
             self._discard(entry, "rejected")
 
     def requeue(self, entry: Entry) -> None:
         """Put it back. Call `advance` after the last of a batch, so that they keep their order."""
         self.unacked -= 1
+        subqueue = entry.subqueue
         if self.deleted:
+            subqueue.forget(entry)
             return
         entry.redelivered = True
         if self.options.quorum:
@@ -242,15 +337,30 @@ class Queue:
             if entry.returns > self.options.delivery_limit:
                 self._discard(entry, "delivery_limit")
                 return
-        entry.subqueue.put_back(entry)
+        subqueue.put_back(entry)
         self.count += 1
-        self.size += len(entry.message.body)
+        self.size += entry.size
 
     def _discard(self, entry: Entry, reason: str) -> None:
-        entry.subqueue.forget(entry)
-        if reason == "expired":
-            self._report(Kind.MESSAGE_EXPIRED, entry.message, None)
-        self._vhost.dead_letter(self, entry.message, reason)
+        events = self._services.events
+        if self.options.dead_letter_exchange is not None or (
+            events.active and not events.wanted.isdisjoint(_DISCARD_EVENTS)
+        ):
+            self.dying += 1
+            self._vhost.dead_letter(self, entry, reason)
+        else:
+            subqueue = entry.subqueue
+            subqueue.forget(entry)
+
+    def on_buried(self) -> None:
+        """One of its discarded messages has been dead-lettered."""
+        self.dying -= 1
+        self.buried += 1
+        self._credit = min(self._credit + 1, _DYING_LIMIT)
+        if self.dying == _DYING_LIMIT // 2 and self.count:  # expiry may have been put off
+            self._services.scheduler.defer(self.advance)
+        if self._watchers:
+            self._tell_watchers()
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)
@@ -277,7 +387,7 @@ class Queue:
     def wake(self, consumer: Consumer) -> None:
         """The consumer may have room again."""
         self.consumers.line_up(consumer)
-        if self.count:
+        if self.count or self._watchers:
             self.advance()
 
     def renew(self) -> None:
@@ -289,22 +399,38 @@ class Queue:
     def _expire_if_idle(self) -> None:
         if self.consumers.all:
             return
-        deadline = self._used_at + self.options.expires
-        if deadline <= self._services.timers.clock():
-            self._vhost.remove_queue(self)
-        else:
+        now, deadline = self._services.timers.clock(), self._used_at + self.options.expires
+        if deadline > now:
             self._idle_timer.set_by(deadline)
+        elif self.dying or (self.count and self._is_expiring()):  # dead letters go first
+            self._idle_timer.set_by(now + _TIDY_MILLISECONDS)
+        else:
+            self._vhost.remove_queue(self)
+
+    def _is_expiring(self) -> bool:
+        front = self._front_subqueue().front()
+        return front is None or self._reason_to_discard(front) is not None
 
     def destroy(self) -> None:
-        """The virtual host has removed it."""
+        """The virtual host has removed it. What it has discarded is still dead-lettered."""
         self.deleted = True
+        purging = self.purge()
         self._backlog.delete()
         self._backlog.subqueues.clear()
         self._subqueues = []
-        self.count = self.size = 0
-        self._front_timer.cancel()
-        self._idle_timer.cancel()
+        for timer in (self._front_timer, self._idle_timer, self._tidy_timer):
+            timer.cancel()
         for consumer in list(self.consumers.all):
             self.consumers.remove(consumer)
             consumer.on_queue_deleted()
-        self.advance()
+        self._services.scheduler.start(purging)
+
+
+#: These name the message, so a paged one must be read for them, as for a dead letter.
+_DISCARD_EVENTS = (Kind.MESSAGE_EXPIRED, Kind.MESSAGE_DROPPED)
+
+
+def _forget_all(entries: Iterator[Entry]) -> Task:
+    for entry in entries:
+        entry.subqueue.forget(entry)
+        yield None

@@ -5,7 +5,8 @@ The rules:
 - Every call comes from the broker's hub, and none yields or waits for the disk, but `close` and
   `Subqueue.browse`.
 - All that is recorded between two yields of the hub goes into one commit, which survives a crash
-  whole or not at all. That alone makes a dead-letter move and a transaction atomic.
+  whole or not at all. So does all that is recorded between `hold` and `release`. That alone makes
+  a dead-letter move and a transaction atomic.
 - Callbacks run on the broker's hub, never inside the call that registered them, and never yield.
 """
 
@@ -42,6 +43,11 @@ class QueueSpec:
     def survives_restart(self) -> bool:
         return self.durable and not self.exclusive
 
+    @property
+    def keeps_transient(self) -> bool:
+        """A quorum queue keeps every message across a restart, whatever its delivery mode."""
+        return bool(self.arguments.get("x-queue-type") == "quorum")
+
 
 @dataclass(frozen=True, slots=True)
 class BindingSpec:
@@ -66,15 +72,20 @@ class Backlog:
     def __init__(self) -> None:
         #: By priority. A recovered backlog starts with the subqueues that hold messages.
         self.subqueues: dict[int, Subqueue] = {}
+        #: The queue has a TTL or a length limit, so it should be able to drop messages unread.
+        self.limited = False
 
     def add_subqueue(self, priority: int) -> Subqueue:
         subqueue = self.subqueues[priority] = Subqueue()
         return subqueue
 
+    def remove_subqueue(self, priority: int) -> bool:
+        """Drop one that has no entry, ready or taken. False means that it is too early."""
+        del self.subqueues[priority]
+        return True
+
     def delete(self) -> None:
-        """The queue is gone, taken entries included. No call on it or its subqueues follows."""
-        for subqueue in self.subqueues.values():
-            subqueue.purge()  # entries point back at it, so this frees them without a GC pass
+        """The queue is gone. It has been purged, and its taken entries are yet to be forgotten."""
 
 
 class Store:
@@ -87,6 +98,8 @@ class Store:
         self.failure: str | None = None
         #: The disk is behind. A publisher then waits for one `when_synced` before it is read again.
         self.congested = False
+        #: Milliseconds by which the clock of the stored messages is ahead of the time of day.
+        self.clock_lead = 0
 
     def topology(self) -> Topology:
         """What recovery found. The model then opens each of these queues, and re-adds nothing."""
@@ -107,6 +120,20 @@ class Store:
 
     def remove_binding(self, spec: BindingSpec) -> None:
         """Forget a binding. `spec` is the one that was added or recovered."""
+
+    def hold(self) -> bool:
+        """Begin no commit until `release`. False means not now: try again later."""
+        return True
+
+    def release(self) -> None:
+        """End a `hold`."""
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether the broker's own work may go on, if it adds about `size` bytes to the log."""
+        return True
+
+    def look_around(self, low_on_memory: bool) -> None:
+        """Called a few times a second, to notice a corrected clock and to give up caches."""
 
     def has_unsynced(self) -> bool:
         """Whether anything recorded so far is not known to be on the disk."""

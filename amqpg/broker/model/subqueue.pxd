@@ -6,11 +6,15 @@ from amqpg.broker.model.message cimport Entry, Message
 cdef class Subqueue:
     cdef public object fresh
     cdef public list returned
-    cdef public long long next_position, count, size
+    cdef public long long next_position, count, size, taken
+    cdef public bint awaited
 
     cpdef bint append(self, Message message) except -1
-    cpdef Entry peek(self)
+    cpdef Entry front(self)
     @cython.locals(entry=Entry)
-    cpdef Entry take(self)
+    cpdef Entry take(self, bint to_deliver)
     cpdef put_back(self, Entry entry)
     cpdef forget(self, Entry entry)
+    cpdef load(self)
+    cpdef evict(self, Entry entry)
+    cpdef shelve(self, Entry entry)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
 
 from amqpg.broker.model.message import Entry, Message
@@ -12,11 +13,10 @@ class Subqueue:
     """Entries in order of position, all in memory. The store's subclass records and pages them.
 
     Entries leave from the front only, so every entry that was put back lies before every fresh one.
-    One that pages may have `count > 0` while `peek` and `take` return None. It is then reading,
-    and calls its queue's `on_loaded` afterwards.
+    Each entry that is taken ends in `put_back`, `forget` or `shelve`, even if its queue is deleted.
     """
 
-    __slots__ = ("count", "fresh", "next_position", "returned", "size")
+    __slots__ = ("awaited", "count", "fresh", "next_position", "returned", "size", "taken")
 
     def __init__(self) -> None:
         self.fresh: deque[Entry] = deque()
@@ -25,6 +25,10 @@ class Subqueue:
         #: Ready messages and their body bytes, in memory or not.
         self.count = 0
         self.size = 0
+        #: How many are taken, and neither put back nor forgotten.
+        self.taken = 0
+        #: Someone is about to take the front, so its body must stay in memory once it is there.
+        self.awaited = False
 
     def append(self, message: Message) -> bool:
         """Add a message at the back. True means that its confirm must wait for the next sync."""
@@ -34,38 +38,65 @@ class Subqueue:
         self.size += len(message.body)
         return False
 
-    def peek(self) -> Entry | None:
+    def front(self) -> Entry | None:
+        """The first entry, which may lack its message. None if not even that much is in memory."""
         if self.returned:
             return self.returned[0][1]
-        return self.fresh[0] if self.count and self.fresh else None
+        return self.fresh[0] if self.fresh else None
 
-    def take(self) -> Entry | None:
-        """Remove the front entry. It ends in `put_back` or `forget`, or with its queue."""
-        if self.returned:
-            entry = heappop(self.returned)[1]
-        elif self.fresh:
-            entry = self.fresh.popleft()
-        else:
-            return None
+    def take(self, to_deliver: bool) -> Entry:
+        """Remove the entry that `front` gave."""
+        entry = heappop(self.returned)[1] if self.returned else self.fresh.popleft()
         self.count -= 1
-        self.size -= len(entry.message.body)
+        self.size -= entry.size
+        self.taken += 1
         return entry
 
     def put_back(self, entry: Entry) -> None:
         """Make a taken entry ready again, at its first position."""
         heappush(self.returned, (entry.position, entry))
         self.count += 1
-        self.size += len(entry.message.body)
+        self.size += entry.size
+        self.taken -= 1
 
     def forget(self, entry: Entry) -> None:
         """A taken entry is gone for good: acked, expired, dropped or dead-lettered."""
+        self.taken -= 1
 
-    def purge(self) -> None:
-        """Drop every ready entry for good. Taken entries stay alive."""
-        self.fresh.clear()
-        self.returned.clear()
+    def purge(self) -> Iterator[Entry]:
+        """Make it empty. Return entries that this has taken, for the caller to forget in slices."""
+        fresh, returned = self.fresh, self.returned
+        self.taken += len(fresh) + len(returned)
+        self.fresh, self.returned = deque(), []
         self.count = self.size = 0
+        return _drain(returned, fresh)
 
     def browse(self) -> list[Entry]:
         """Every ready entry, front first, for tests and tools. May read the disk, blocking."""
         return [entry for _, entry in sorted(self.returned)] + list(self.fresh)
+
+    # Paging. None of it is asked of a subqueue whose entries are never `stored`.
+
+    def load(self) -> None:
+        """Begin to read the front's message. The backlog's `on_loaded` is called afterwards."""
+        raise NotImplementedError
+
+    def evict(self, entry: Entry) -> None:
+        """Drop the message of a stored entry."""
+        raise NotImplementedError
+
+    def shelve(self, entry: Entry) -> None:
+        """Keep no more of a taken and stored entry than its position, until `recall`."""
+        raise NotImplementedError
+
+    def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
+        """Read the first one or more of these shelved positions, and call back with the entries."""
+        raise NotImplementedError
+
+
+def _drain(returned: list[tuple[int, Entry]], fresh: deque[Entry]) -> Iterator[Entry]:
+    """Freeing a long queue takes time too, so it happens entry by entry."""
+    while returned:
+        yield heappop(returned)[1]
+    while fresh:
+        yield fresh.popleft()

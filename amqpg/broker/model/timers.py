@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
+from time import monotonic
 
-#: How many timers run before the hub gets a turn.
-_BATCH = 256
+#: How long one kind of work may keep the hub before the sockets get a turn.
+SLICE_SECONDS = 0.004
 
 
 class Timer:
@@ -59,17 +60,17 @@ class Timers:
             self._stale = 0
 
     def run_due(self) -> None:
-        now = self.clock()
+        now, ends = self.clock(), monotonic() + SLICE_SECONDS
         try:
-            for _ in range(_BATCH):
-                if not self._heap or self._heap[0][0] > now:
-                    break
+            while self._heap and self._heap[0][0] <= now:
                 deadline, _, timer = heappop(self._heap)
                 if deadline == timer.deadline:
                     timer.deadline = 0
                     timer.callback()
                 elif self._stale:
                     self._stale -= 1
+                if monotonic() > ends:
+                    break
         finally:
             if self._heap:
                 self._wake_at(self._heap[0][0])

@@ -71,6 +71,7 @@ class Channel:
         self.client.end_batch()
         if isinstance(method, methods.ChannelClose):
             self.release()
+            self.client.wait_for_tasks()  # close-ok says that its deliveries are requeued
             self.client.send(self.number, methods.ChannelCloseOk())
             return False
         reply = answer(self, method)

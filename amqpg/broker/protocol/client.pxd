@@ -15,7 +15,7 @@ cdef class Client:
     cdef readonly set slow_callers
     cdef set _await_drain
     cdef bint _gone
-    cdef double _slice_ends
+    cdef long long _tasks
     cdef readonly list owed_confirms
     cdef readonly object stalled
     cdef object _permits, _changed, _deadline

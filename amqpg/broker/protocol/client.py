@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from time import monotonic
 from typing import Any, Protocol
 
 from gevent.event import Event
 
 from amqpg.broker.access.control import Access, Action, Resource
+from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.protocol.context import Context
 from amqpg.broker.protocol.liveness import Stopwatch, has_left, probe
@@ -30,7 +31,6 @@ REPLY_BUFFER = 16 * 1024 * 1024
 #: Seconds for which a direct reply-to caller that reads nothing may hold up its responders.
 CALLER_PATIENCE = 30.0
 
-_SLICE = 0.004
 _MAX_PERMITS = 1024
 #: How often a paused connection looks whether its client still lives.
 _POLL = 1.0
@@ -93,7 +93,7 @@ class Client:
         #: Clients that wait for this one's write buffer to drain.
         self._await_drain: set[Client] = set()
         self._gone = False
-        self._slice_ends = 0.0
+        self._tasks = 0
         self._permits: set[Access] = set()
         self._changed: Event | None = None
         self._deadline: LoopTimer | None = None
@@ -119,21 +119,39 @@ class Client:
 
     def _on_drain(self) -> None:
         self.replies = 0
-        # One at a time from the front, so that a busy queue cannot keep the others waiting.
-        while self.stalled and self.transport.pending < DELIVERY_BUFFER:
-            self.stalled.popitem(last=False)[0].wake()
+        if self.stalled:
+            self._wake_stalled()
         for client in self._await_drain:
             client.wake()
+
+    def _wake_stalled(self) -> None:
+        # One at a time from the front, so that a busy queue cannot keep the others waiting.
+        for _ in range(len(self.stalled)):
+            if not self.stalled or self.transport.pending >= DELIVERY_BUFFER:
+                break
+            self.stalled.popitem(last=False)[0].wake()
+            if self.stalled and self.services.scheduler.spend(1) and not self.blocked:
+                self.services.scheduler.defer(self._wake_stalled)
+                break
+
+    def start(self, task: Task) -> None:
+        """Have the scheduler do long work on this client's behalf. Call it from anywhere."""
+        self._tasks += 1
+        self.services.scheduler.start(task, self._on_task_ended)
+
+    def _on_task_ended(self) -> None:
+        self._tasks -= 1
+        self.wake()
 
     # Waiting, in the connection's own greenlet. It reads nothing meanwhile.
 
     def begin_slice(self) -> None:
         self.now = self.services.timers.clock()
-        self._slice_ends = monotonic() + _SLICE
+        self.services.scheduler.begin_slice()
 
     def give_way(self) -> None:
         """Let other clients be served, if this one has had the hub for long."""
-        if monotonic() > self._slice_ends:
+        if self.services.scheduler.is_overdue():
             self.end_batch()
             let_others_run()
             self.begin_slice()
@@ -151,7 +169,7 @@ class Client:
                 changed.wait(_POLL)
         finally:
             self._changed = None
-        self.now = self.services.timers.clock()
+        self.begin_slice()
 
     def wake(self) -> None:
         if self._changed is not None:
@@ -161,6 +179,28 @@ class Client:
         self.wait(lambda: self.closing or done())
         if self.closing:
             raise Interrupted
+
+    def complete(self, task: Task) -> None:
+        """Start a task and wait for its end. If the connection closes, the task still goes on."""
+        self.start(task)
+        if self._tasks:
+            self.wait_while_open(lambda: not self._tasks)
+
+    def wait_for_tasks(self) -> None:
+        """Wait even though the connection is closing."""
+        if self._tasks:
+            self.wait(lambda: not self._tasks or self.context.stopping)
+
+    def wait_for_queue(self, queue: Queue, done: Callable[[], bool]) -> None:
+        """Wait for something that depends on the queue's front, or until the store has failed."""
+
+        def is_over() -> bool:
+            if done() or self.services.store.failure is not None:
+                return True
+            queue.watch(self.wake)
+            return False
+
+        self.wait_while_open(is_over)
 
     def wait_for_sync(self) -> None:
         """Return once all that the store has recorded is on the disk."""
@@ -237,6 +277,7 @@ class Client:
             self.blocked = False
         if tell:
             self.send(0, methods.ConnectionUnblocked())
+        self._wake_stalled()
 
     def resume_if_gone(self) -> bool:
         """Read a client that has left to its end, in spite of alarms. It can send no more."""

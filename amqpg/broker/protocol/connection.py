@@ -217,6 +217,7 @@ class Connection:
         client.wait_for_store(client.wait)  # close-ok promises that its work is on the disk
         client.end_batch()
         self._release()
+        client.wait_for_tasks()
         client.abort_after(self._context.settings.close_timeout, "the client did not hang up")
         client.send(0, methods.ConnectionCloseOk())
         self._await_hang_up()

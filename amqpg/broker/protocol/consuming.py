@@ -90,30 +90,27 @@ def ignore(channel: Channel, request: Method) -> None:
 
 def get(channel: Channel, request: methods.BasicGet) -> Method | None:
     queue = _readable_queue(channel, request.queue)
-    while queue.is_busy():
+    queue.getters += 1
+    try:
         _wait_for_front(channel, queue)
-    entry = None if channel.client.transport.error else queue.get()  # it would go nowhere
-    if entry is None:
-        return methods.BasicGetEmpty()
-    channel.client.holds_something |= not request.no_ack
-    channel.deliveries.answer_get(queue, entry, request.no_ack)
-    queue.advance()
-    return None
+        entry = None if channel.client.transport.error else queue.get()  # it would go nowhere
+        if entry is None:
+            return methods.BasicGetEmpty()
+        channel.client.holds_something |= not request.no_ack
+        channel.deliveries.answer_get(queue, entry, request.no_ack)
+        return None
+    finally:
+        queue.getters -= 1
+        queue.advance()
 
 
 def _wait_for_front(channel: Channel, queue: Queue) -> None:
-    called: list[None] = []
-
-    def on_front() -> None:
-        called.append(None)
-        channel.client.wake()
-
-    queue.when_not_busy(on_front)
-    store = channel.client.services.store
-    channel.client.wait_while_open(lambda: called or store.failure)
-    channel.check_still_open()
-    if not called:
-        raise Refusal(Reply.INTERNAL_ERROR, f"cannot read {queue} from the disk: {store.failure}")
+    queue.advance()
+    while queue.is_busy():
+        if failure := channel.client.services.store.failure:
+            raise Refusal(Reply.INTERNAL_ERROR, f"cannot read {queue} from the disk: {failure}")
+        channel.client.wait_for_queue(queue, lambda: not queue.is_busy())
+        channel.check_still_open()
 
 
 def _readable_queue(channel: Channel, given: str) -> Queue:

@@ -128,7 +128,8 @@ def purge_queue(channel: Channel, request: methods.QueuePurge) -> Method:
     name = queue_name(channel, request.queue)
     channel.permit("read", "queue", name)
     queue = channel.client.vhost.queue(name, channel.client)
-    count = queue.purge()
+    count = queue.count
+    channel.client.complete(queue.purge())
     _sync(channel, request, queue.survives_restart)
     return methods.QueuePurgeOk(count)
 

@@ -6,7 +6,7 @@ from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.services cimport Services
 from amqpg.broker.protocol.client cimport Client
 
-cdef long long DELIVERY_BUFFER, OVERHEAD
+cdef long long DELIVERY_BUFFER, OVERHEAD, PREFETCH_UNDER_PRESSURE
 cdef object METHOD, HEADER, BODY, END, _pack_start, _pack_tag, _pack_next
 
 cdef class Deliveries
@@ -22,7 +22,7 @@ cdef class WireConsumer(Consumer):
 
     @cython.locals(deliveries=Deliveries, client=Client)
     cpdef bint has_room(self) except -1
-    @cython.locals(deliveries=Deliveries)
+    @cython.locals(deliveries=Deliveries, message=Message)
     cpdef deliver(self, Entry entry)
     cpdef wake(self)
 
@@ -33,10 +33,11 @@ cdef class Deliveries:
     cdef readonly object number
     cdef readonly dict consumers
     cdef public long long prefetch, shared_prefetch
+    cdef readonly bint released
     cdef public object transaction, direct_reply
     cdef long long held, _last_tag, _lowest_tag, _timeout
     cdef dict _unsettled
-    cdef object over_prefetch, _close, _timer
+    cdef object over_prefetch, _close, _timer, _retry
 
     @cython.locals(client=Client, address=bytes, body=bytes)
     cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
@@ -45,6 +46,8 @@ cdef class Deliveries:
     @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)
     cpdef ack(self, tag, bint multiple)
     @cython.locals(services=Services, entry=Entry, consumer=WireConsumer, queue=Queue)
-    cpdef apply(self, dict entries, kind, bint requeue)
+    cdef _apply(self, dict entries, kind, bint requeue, dict consumers)
+    @cython.locals(services=Services)
+    cdef bint may_hold_more(self) except -1
     @cython.locals(consumer=WireConsumer)
     cdef WireConsumer _free(self, Entry entry)

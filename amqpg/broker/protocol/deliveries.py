@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import struct
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from amqpg.broker.model.consumers import Consumer
 from amqpg.broker.model.events import ConsumerEvent, Kind
-from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.message import NO_TTL, Entry, Message
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.timers import Timer
 from amqpg.broker.protocol.client import DELIVERY_BUFFER, Client
 from amqpg.codec import methods
 from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
-from amqpg.codec.properties import decode_header, encode_header
+from amqpg.codec.properties import Properties, decode_header, encode_header
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import encode_short_string, int64
 
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
 _pack_start = struct.Struct(">BHI").pack
 _pack_tag = struct.Struct(">Q?").pack
 _pack_next = struct.Struct(">BBHI").pack  # the end of one frame and the start of the next
+
+#: Deliveries by tag, how they are settled, and whether they are requeued.
+Batch = tuple[dict[int, Entry], Kind | None, bool]
+_BATCH_SIZE = 256
+#: The limit of a consumer that asked for none, while unacked messages fill their share of memory.
+PREFETCH_UNDER_PRESSURE = 1000
+_RETRY_MILLISECONDS = 500
 
 
 class WireConsumer(Consumer):
@@ -56,15 +65,20 @@ class WireConsumer(Consumer):
         if 0 < deliveries.shared_prefetch <= deliveries.held and not self.no_ack:
             deliveries.over_prefetch[self] = None
             return False
-        if client.transport.pending >= DELIVERY_BUFFER:
+        # A blocked client's acks are not read, so whatever it is given now only piles up.
+        if client.transport.pending >= DELIVERY_BUFFER or (client.blocked and not self.no_ack):
             client.stalled[self] = None
             return False
+        if self.held >= PREFETCH_UNDER_PRESSURE and not self.prefetch:
+            return deliveries.may_hold_more()
         return True
 
     def deliver(self, entry: Entry) -> None:
         deliveries = self._deliveries
-        header = _counted_header(entry) if entry.returns else entry.message.header
-        deliveries.write(self.prefix, entry.message, header, entry.redelivered)
+        message = entry.message
+        assert message is not None
+        header = _counted_header(message, entry.returns) if entry.returns else message.header
+        deliveries.write(self.prefix, message, header, entry.redelivered)
         if not self.no_ack:
             self.held += 1
             deliveries.held += 1
@@ -76,11 +90,10 @@ class WireConsumer(Consumer):
     def on_queue_deleted(self) -> None:
         deliveries = self._deliveries
         deliveries.forget(self)
-        if (
-            "consumer_cancel_notify" in deliveries.client.capabilities
-            and not deliveries.client.closing
-        ):
-            deliveries.client.send(deliveries.number, methods.BasicCancel(self.tag, no_wait=True))
+        client = deliveries.client
+        is_open = not client.closing and not deliveries.released
+        if is_open and "consumer_cancel_notify" in client.capabilities:
+            client.send(deliveries.number, methods.BasicCancel(self.tag, no_wait=True))
 
 
 def deliver_prefix(consumer_tag: str) -> bytes:
@@ -88,9 +101,16 @@ def deliver_prefix(consumer_tag: str) -> bytes:
     return methods.BasicDeliver.ID + encode_short_string(consumer_tag, "consumer tag")
 
 
-def _counted_header(entry: Entry) -> bytes:
-    size, properties = decode_header(entry.message.header, exact=True)
-    properties.headers = (properties.headers or {}) | {"x-delivery-count": int64(entry.returns)}
+def in_batches(entries: dict[int, Entry], tags: Iterable[int]) -> Iterator[dict[int, Entry]]:
+    """Remove the entries with these tags, a step's worth at a time."""
+    tags = iter(tags)
+    while some := list(islice(tags, _BATCH_SIZE)):
+        yield {tag: entries.pop(tag) for tag in some if tag in entries}
+
+
+def _counted_header(message: Message, returns: int) -> bytes:
+    size, properties = decode_header(message.header, exact=True)
+    properties.headers = (properties.headers or {}) | {"x-delivery-count": int64(returns)}
     return encode_header(size, properties)
 
 
@@ -107,6 +127,7 @@ class Deliveries:
         self.over_prefetch: OrderedDict[WireConsumer, None] = OrderedDict()
         self.transaction: Transaction | None = None
         self.direct_reply: DirectReply | None = None
+        self.released = False
 
         self._last_tag = 0
         self._unsettled: dict[int, Entry] = {}
@@ -115,6 +136,7 @@ class Deliveries:
         self._close = close
         self._timeout = int((client.context.settings.consumer_timeout or 0) * 1000)
         self._timer = Timer(client.services.timers, self._check_timeout)
+        self._retry = Timer(client.services.timers, self.wake_all)
 
     # Consumers
 
@@ -136,23 +158,42 @@ class Deliveries:
 
     def wake_all(self) -> None:
         self.over_prefetch.clear()
-        for consumer in list(self.consumers.values()):
-            consumer.wake()
+        self.client.start(_waking(list(self.consumers.values())))
+
+    def may_hold_more(self) -> bool:
+        """Even a delivery whose body is on disk takes some memory until it is settled."""
+        services = self.client.services
+        if self.shared_prefetch or services.budget.taken <= services.budget.taken_limit:
+            return True
+        self._retry.set_by(services.timers.clock() + _RETRY_MILLISECONDS)
+        return False
 
     def release(self) -> None:
+        self.released = True
         self._timer.cancel()
+        self._retry.cancel()
         if self.direct_reply is not None:
             self.direct_reply.cancel()
-        if self.client.context.stopping:
-            return
+        if not self.client.context.stopping:
+            self.client.start(self._leaving())
+
+    def _leaving(self) -> Task:
         # All leave before anything moves, or one of them would be handed another's messages.
-        queues = [consumer.queue for consumer in self.consumers.values()]
-        for consumer in list(self.consumers.values()):
-            self.forget(consumer)
-            consumer.queue.remove_consumer(consumer)
-        self.requeue_all()
-        for queue in queues:
-            queue.advance()
+        consumers = list(self.consumers.values())
+        for consumer in consumers:
+            consumer.queue.paused += 1
+        yield None
+        for consumer in consumers:
+            if consumer.registered:
+                self.forget(consumer)
+                consumer.queue.remove_consumer(consumer)
+                self.client.services.scheduler.spend(4)
+                yield None
+        yield from self._requeueing_all()
+        for consumer in consumers:
+            consumer.queue.paused -= 1
+            consumer.wake()
+            yield None
 
     # Delivering
 
@@ -176,7 +217,8 @@ class Deliveries:
     def answer_get(self, queue: Queue, entry: Entry, no_ack: bool) -> None:
         self._last_tag += 1
         client, message = self.client, entry.message
-        header = _counted_header(entry) if queue.options.quorum else message.header
+        assert message is not None
+        header = _counted_header(message, entry.returns) if queue.options.quorum else message.header
         get_ok = methods.BasicGetOk(
             self._last_tag, entry.redelivered, message.exchange, message.routing_key, queue.count
         )
@@ -188,29 +230,33 @@ class Deliveries:
         """Note that the entry went out under the last tag."""
         services = self.client.services
         services.delivered += 1
-        if services.events.active:
+        if services.events.active and entry.message is not None:
+            entry.heading = entry.message.without_body()
             self._report(Kind.MESSAGE_DELIVERED, consumer.queue, entry, False)
         if consumer.no_ack:
             consumer.queue.ack(entry)
             return
         entry.consumer = consumer
         self._unsettled[self._last_tag] = entry
+        if entry.stored and services.budget.taken > services.budget.cache_limit:
+            entry.subqueue.evict(entry)
         if self._timeout:
             entry.delivered_at = services.timers.clock()
             self._timer.set_by(entry.delivered_at + self._timeout)
 
     def _check_timeout(self) -> None:
-        for entry in self._unsettled.values():  # the oldest only
-            if entry.delivered_at + self._timeout > self.client.services.timers.clock():
-                self._timer.set_by(entry.delivered_at + self._timeout)
-            else:
-                text = (
-                    f"delivery acknowledgement on channel {self.number} timed out. "
-                    f"Timeout value used: {self._timeout} ms. This timeout value can be "
-                    "configured, see consumers doc guide to learn more"
-                )
-                self._close(Refusal(Reply.PRECONDITION_FAILED, text))
+        if not self._unsettled:
             return
+        deadline = self._unsettled[min(self._unsettled)].delivered_at + self._timeout
+        if deadline > self.client.services.timers.clock():
+            self._timer.set_by(deadline)
+        else:
+            text = (
+                f"delivery acknowledgement on channel {self.number} timed out. "
+                f"Timeout value used: {self._timeout} ms. This timeout value can be "
+                "configured, see consumers doc guide to learn more"
+            )
+            self._close(Refusal(Reply.PRECONDITION_FAILED, text))
 
     # Settling
 
@@ -235,34 +281,68 @@ class Deliveries:
         unsettled = self._unsettled
         if tag not in unsettled and (tag or not multiple):
             raise _unknown(tag)
+        first, stop = tag, (tag or self._last_tag) + 1
         if multiple:
-            first, self._lowest_tag = self._lowest_tag, (tag or self._last_tag) + 1
-            entries = {
-                t: unsettled.pop(t) for t in range(first, self._lowest_tag) if t in unsettled
-            }
-        else:
-            entries = {tag: unsettled.pop(tag)}
+            first, self._lowest_tag = self._lowest_tag, stop
+        if kind is Kind.MESSAGE_ACKED and self.transaction is None and stop - first <= _BATCH_SIZE:
+            # What the task would do, in the one step that most take.
+            entries = {t: unsettled.pop(t) for t in range(first, stop) if t in unsettled}
+            consumers: dict[WireConsumer, None] = {}
+            self._apply(entries, kind, False, consumers)
+            self._share_room()
+            for consumer in consumers:
+                consumer.wake()
+            return
+        batches = in_batches(unsettled, range(first, stop))
         if self.transaction is None:
-            self.apply(entries, kind, requeue)
+            self.client.complete(self.settling(_alike(batches, kind, requeue)))
         else:
-            self.transaction.settle(entries, kind, requeue)
-
-    def unsettle(self, batches: list[dict[int, Entry]]) -> None:
-        """A transaction rolled back: its settlements are outstanding again."""
-        if batches:
             for entries in batches:
-                self._unsettled.update(entries)
-            self._unsettled = dict(sorted(self._unsettled.items()))
-            self._lowest_tag = next(iter(self._unsettled), self._last_tag + 1)
+                self.transaction.settle(entries, kind, requeue)
+                self.client.give_way()
+                if self.released:
+                    break
+
+    def unsettle(self, entries: dict[int, Entry]) -> None:
+        """A transaction rolled back: its settlements are outstanding again."""
+        if entries:
+            self._unsettled.update(entries)
+            self._lowest_tag = min(self._lowest_tag, min(entries))
 
     def requeue_all(self) -> None:
-        entries, self._unsettled = self._unsettled, {}
-        self.apply(entries, None, True)
+        self.client.complete(self._requeueing_all())
 
-    def apply(self, entries: dict[int, Entry], kind: Kind | None, requeue: bool) -> None:
+    def _requeueing_all(self) -> Task:
+        batches = in_batches(self._unsettled, list(self._unsettled))
+        return self.settling(_alike(batches, None, True))
+
+    def settling(self, batches: Iterable[Batch]) -> Task:
         """Ack, reject or requeue them all, and only then let deliveries go on."""
-        services = self.client.services
         consumers: dict[WireConsumer, None] = {}
+        paused: set[Queue] = set()
+        for entries, kind, requeue in batches:
+            settled: dict[WireConsumer, None] = {}
+            self._apply(entries, kind, requeue, settled)
+            consumers.update(settled)
+            for consumer in settled if requeue else ():
+                if consumer.queue not in paused:
+                    paused.add(consumer.queue)
+                    consumer.queue.paused += 1
+            self.client.services.scheduler.spend(len(entries))
+            yield None
+        for queue in paused:
+            queue.paused -= 1
+        self._share_room()
+        yield from _waking(consumers)
+
+    def _apply(
+        self,
+        entries: dict[int, Entry],
+        kind: Kind | None,
+        requeue: bool,
+        consumers: dict[WireConsumer, None],
+    ) -> None:
+        services = self.client.services
         for entry in entries.values():
             consumer = self._free(entry)
             consumers[consumer] = None
@@ -276,9 +356,6 @@ class Deliveries:
                 queue.ack(entry)
             else:
                 queue.reject(entry)
-        self._share_room()
-        for consumer in consumers:
-            consumer.wake()
 
     def _free(self, entry: Entry) -> WireConsumer:
         consumer = entry.consumer
@@ -299,7 +376,7 @@ class Deliveries:
         self.client.services.report(
             kind,
             queue.spec.vhost,
-            entry.message,
+            entry.message or entry.heading or _nameless(entry),
             queue=queue.spec.name,
             connection=self.client.id,
             channel=self.number,
@@ -310,6 +387,23 @@ class Deliveries:
         spec = consumer.queue.spec
         identity = self.client.id, self.number, spec.vhost, spec.name, consumer.tag
         self.client.services.events.emit(ConsumerEvent, kind, *identity)
+
+
+def _alike(
+    batches: Iterable[dict[int, Entry]], kind: Kind | None, requeue: bool
+) -> Iterator[Batch]:
+    return ((entries, kind, requeue) for entries in batches)
+
+
+def _waking(consumers: Iterable[WireConsumer]) -> Task:
+    for consumer in consumers:
+        consumer.wake()
+        yield None
+
+
+def _nameless(entry: Entry) -> Message:
+    """For the event of one that was delivered and paged out before anyone subscribed."""
+    return Message(b"\0\0", encode_header(entry.size, Properties()), b"", False, 0, NO_TTL, 0)
 
 
 def _unknown(tag: int) -> Refusal:

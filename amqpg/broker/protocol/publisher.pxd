@@ -11,7 +11,7 @@ from amqpg.codec.assembly cimport Assembly
 from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
 
-cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED
+cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED, BEHIND, OFFERS_AT_ONCE
 cdef list _NO_KEYS
 cdef bytes _REPLY_PREFIX
 
@@ -38,7 +38,11 @@ cdef class Publisher:
     @cython.locals(route=Route, summary=HeaderSummary, message=Message, queues=list, outcome=int)
     cdef _publish(self, bytes body)
     cdef Route _find_route(self)
-    @cython.locals(services=Services, queue=Queue, outcome=int)
+    @cython.locals(services=Services, outcome=int)
     cpdef int enqueue(self, Message message, list queues, bint mandatory) except -1
     @cython.locals(queue=Queue)
-    cpdef bint store_refuses(self, list queues) except -1
+    cpdef bint store_refuses(self, Message message, list queues) except -1
+
+
+@cython.locals(queue=Queue, outcome=int)
+cdef int _offer(Message message, list queues) except -1

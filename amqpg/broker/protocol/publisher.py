@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Message
-from amqpg.broker.model.queue import ACCEPTED, REFUSED, Queue
+from amqpg.broker.model.queue import ACCEPTED, BEHIND, OFFERS_AT_ONCE, REFUSED, Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.router import Route, routing_keys
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.confirms import Confirms
 from amqpg.broker.protocol.context import DeliverReply
@@ -123,18 +126,43 @@ class Publisher:
             more_keys = self._rewrite(message)
         queues = self._router.find(route, message, more_keys, self._give_way)
         if self.transaction is not None:
-            self.transaction.publish(message, queues, self._mandatory)
+            self.transaction.publish(message, route, more_keys, queues, self._mandatory)
             return
-        if message.persistent and self.store_refuses(queues):
+        if self.store_refuses(message, queues):
             why = self._client.services.store.refusal
             self._report(Kind.MESSAGE_REFUSED, message, False, why)
             if self.confirms is None:  # there is no nack to send, and silence would lose it
                 raise Refusal(Reply.PRECONDITION_FAILED, f"the message was not stored: {why}")
             outcome = REFUSED
-        else:
+        elif len(queues) <= OFFERS_AT_ONCE:
             outcome = self.enqueue(message, queues, self._mandatory)
+        else:
+            outcome = self._fan_out(message, queues)
         if self.confirms is not None:
             self.confirms.add(outcome)
+        if outcome & BEHIND:
+            self.wait_for(queues)
+        # One read can hold a thousand messages, which is too many to multiply unchecked.
+        if len(queues) > 1 and self._client.services.store.congested:
+            self._client.wait_for_store(self._client.wait_while_open)
+
+    def _fan_out(self, message: Message, queues: list[Queue]) -> int:
+        """In slices, but in one commit, so that the message is written once."""
+        outcomes = [ACCEPTED]
+
+        def offering() -> Task:
+            for outcome in self.enqueue_in_steps(message, queues, self._mandatory):
+                outcomes[0] |= outcome
+                yield None
+
+        self._client.complete(self._client.services.atomically(offering()))
+        return outcomes[0]
+
+    def wait_for(self, queues: list[Queue]) -> None:
+        """Wait until these have caught up with what they must drop or dead-letter."""
+        for queue in queues:
+            if queue.is_behind():
+                self._client.wait_for_queue(queue, partial(_has_caught_up, queue))
 
     def _find_route(self) -> Route:
         route = self._router.route(self._address)
@@ -186,15 +214,22 @@ class Publisher:
         if message.address.startswith(_REPLY_PREFIX, 2):  # a direct reply with CC or BCC
             deliver_reply = self._reply_target(message)
             outcome = ACCEPTED if deliver_reply is None else deliver_reply(message, self._client)
-        for queue in queues:
-            outcome |= queue.offer(message)
-        return outcome
+        return outcome | _offer(message, queues)
 
-    def store_refuses(self, queues: list[Queue]) -> bool:
-        """Whether a persistent message for these queues must be refused now."""
+    def enqueue_in_steps(
+        self, message: Message, queues: list[Queue], mandatory: bool
+    ) -> Iterator[int]:
+        """The same for any number of queues. Each step gives the outcome of some."""
+        for low in range(0, len(queues) or 1, OFFERS_AT_ONCE):
+            some = queues[low : low + OFFERS_AT_ONCE]
+            self._client.services.scheduler.spend(len(some))
+            yield _offer(message, some) if low else self.enqueue(message, some, mandatory)
+
+    def store_refuses(self, message: Message, queues: list[Queue]) -> bool:
+        """Whether the message would have to be stored, and cannot be now."""
         if self._client.services.store.refusal is not None:
             for queue in queues:
-                if queue.survives_restart:
+                if queue.survives_restart and (message.persistent or queue.options.quorum):
                     return True
         return False
 
@@ -228,3 +263,14 @@ class Publisher:
             unroutable=unroutable,
             reason=reason,
         )
+
+
+def _offer(message: Message, queues: list[Queue]) -> int:
+    outcome = ACCEPTED
+    for queue in queues:
+        outcome |= queue.offer(message)
+    return outcome
+
+
+def _has_caught_up(queue: Queue) -> bool:
+    return not queue.is_behind()

@@ -1,8 +1,10 @@
 """The log on disk. docs/storage.md gives the format and the ordering argument.
 
-- disk, paging, spill: what the model calls: the store, and subqueues that page
-- journal, commit: group commit on the hub
-- reclaimer, compaction: reclaiming space
+- disk, paging: what the model calls: the store, and subqueues that page
+- cache, outline: reading back within the budget, and dropping without reading
+- journal, recording, changes, commit: group commit on the hub
+- steps: how the hub does all that in slices
+- reclaimer, compaction, space: reclaiming room, and keeping some in reserve
 - catalog, log_state: what the log says: definitions, and each subqueue's live messages
 - index, ranges, segments: where those messages lie, and how full each file is
 - worker, writer, reader: the threads and their jobs

@@ -2,48 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-from amqpg.broker.model.message import Message
+from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.store import framing
 from amqpg.broker.store.messages import encode_message
+from amqpg.broker.store.steps import Steps
 
 _LARGE_BODY = 1 << 20
+_MESSAGES_AT_ONCE = 4096
 
 
 class Commit:
-    __slots__ = ("offset", "messages", "messages_size", "first_message", "records", "waiters")
+    __slots__ = (
+        "first_message",
+        "messages",
+        "messages_size",
+        "offset",
+        "placed",
+        "records",
+        "references",
+        "shares",
+        "waiters",
+    )
 
-    def __init__(
-        self, offset: int, records: list[bytes], waiters: list[Callable[[bool], None]]
-    ) -> None:
+    def __init__(self, offset: int) -> None:
         #: Where it goes in the head.
         self.offset = offset
         #: Each with its offset. A message is written once, however many queues take it.
         self.messages: dict[Message, int] = {}
         self.messages_size = 0
         self.first_message = offset + framing.COMMIT_HEADER_SIZE + framing.RECORD_HEADER_SIZE
-        self.records = records
-        self.waiters = waiters
+        self.references = 0
+        #: By offset, how many more queues than one hold a message.
+        self.shares: dict[int, int] = {}
+        self.records: list[bytes] = []
+        #: Who is told once it is on the disk: subqueues of their entries, and waiters.
+        self.placed: deque[tuple[Callable[[list[Entry]], None], list[Entry]]] = deque()
+        self.waiters: list[Callable[[bool], None]] = []
 
     def place(self, message: Message, length: int) -> int:
         """Return the offset that the message will have."""
         end = self.first_message + self.messages_size
         offset = self.messages.setdefault(message, end)
+        self.references += 1
         if offset == end:
             self.messages_size += length
+        else:
+            self.shares[offset] = self.shares.get(offset, 0) + 1
         return offset
 
     def size(self) -> int:
         return self.first_message - self.offset + self.messages_size + sum(map(len, self.records))
 
-    def payload(self) -> list[bytes]:
+    def payload(self) -> Iterator[list[bytes]]:
         """In few pieces, of which each large body is one, uncopied."""
-        pieces = []
         parts = [framing.messages_header(self.messages_size)]
-        for message in self.messages:
-            encode_message(message, parts)
-            if len(message.body) >= _LARGE_BODY:
-                pieces += [b"".join(parts[:-1]), message.body]
-                parts = []
-        return [*pieces, b"".join(parts + self.records)]
+        messages = iter(self.messages)
+        for _ in range(len(self.messages) // _MESSAGES_AT_ONCE):
+            yield _join(parts, list(islice(messages, _MESSAGES_AT_ONCE)), [])
+            parts = []
+        yield _join(parts, list(messages), self.records)
+
+    def let_go(self) -> Steps:
+        """It is on the disk, so its messages need no longer be in memory."""
+        while self.placed:
+            on_written, entries = self.placed.popleft()
+            for entry in entries:
+                self.messages.pop(entry.message, None)  # type: ignore[arg-type]
+            on_written(entries)
+            yield None
+
+
+def _join(parts: list[bytes], messages: list[Message], records: list[bytes]) -> list[bytes]:
+    pieces = []
+    for message in messages:
+        encode_message(message, parts)
+        if len(message.body) >= _LARGE_BODY:
+            pieces += [b"".join(parts[:-1]), message.body]
+            parts = []
+    return [*pieces, b"".join(parts + records)]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from amqpg.broker.store import framing, records
 from amqpg.broker.store.directory import Directory
+from amqpg.broker.store.index import Slots
 from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.messages import describe_message
 from amqpg.broker.store.reader import damaged_message, read_stored
 from amqpg.broker.store.segments import Segment
+from amqpg.broker.store.steps import Steps
 
 _GAP = 1 << 20
 _FIRST_MESSAGE = len(framing.FILE_HEADER) + framing.COMMIT_HEADER_SIZE + framing.RECORD_HEADER_SIZE
@@ -24,20 +26,23 @@ class Compaction:
     addresses. It takes the first one's number too, so names still sort in the order of the log.
     """
 
-    def __init__(self, group: list[Segment], log_states: Iterable[LogState]) -> None:
+    def __init__(self, group: list[Segment]) -> None:
         self.group = group
         self._start, self._stop = group[0].start, group[-1].start + group[-1].size
         self.output = Segment(
             framing.name_segment(framing.number_of(group[0].name)), self._start, 0
         )
-        self._wanted = [
-            (log_state, slots)
-            for log_state in log_states
-            if (slots := log_state.index.between(self._start, self._stop)).lengths
-        ]
+        self._wanted: list[tuple[LogState, Slots]] = []
         self._moved: dict[int, int] = {}
         #: How many persistent messages each queue has in the new file.
         self.copied: Counter[int] = Counter()
+
+    def plan(self, log_states: list[LogState]) -> Steps:
+        for log_state in log_states:
+            for slots in log_state.index.between(self._start, self._stop):
+                self._wanted.append((log_state, slots))
+                yield None
+            yield None
 
     def copy(self, source: Directory, target: Directory, *, skip_damaged: bool = False) -> None:
         places: dict[int, int] = {}
@@ -45,7 +50,7 @@ class Compaction:
             places.update(zip(slots.addresses, slots.lengths, strict=True))
 
         parts: list[bytes] = []
-        persistent: dict[int, tuple[int, int]] = {}  # by old address: new offset, body size
+        described: dict[int, tuple[bool, int]] = {}  # by old address: persistent, body size
         offset = _FIRST_MESSAGE
         for segment, within in self._by_segment(places):
             for address, stored in read_stored(source, segment, within, _GAP):
@@ -55,22 +60,26 @@ class Compaction:
                     raise damaged_message(source, segment, address)
                 parts.append(stored.tobytes())
                 self._moved[address] = self._start + offset
-                is_persistent, body_size = describe_message(stored)
-                if is_persistent:
-                    persistent[address] = offset, body_size
+                described[address] = describe_message(stored)
                 offset += len(stored)
 
         messages_header = framing.messages_header(offset - _FIRST_MESSAGE)
-        payload = b"".join([messages_header, *parts, *self._placements(persistent)])
+        payload = b"".join([messages_header, *parts, *self._placements(described)])
         name = self.output.name
         header = framing.commit_header(framing.mark_of(name), len(framing.FILE_HEADER), payload)
         target.create(name, framing.FILE_HEADER, header, payload)
         self.output.size = len(framing.FILE_HEADER) + len(header) + len(payload)
 
-    def relocate(self) -> None:
+    def relocate(self) -> Steps:
         """Point the subqueues at the new file. What they settled meanwhile is in it, and dead."""
-        for log_state, _ in self._wanted:
-            log_state.index.relocate(self._start, self._stop, self._moved)
+        for log_state in dict.fromkeys(log_state for log_state, _ in self._wanted):
+            yield from log_state.index.relocate(self._start, self._stop, self._moved)
+        for segment in self.group:
+            for address, sharers in zip(segment.shared, segment.sharers, strict=True):
+                if sharers:
+                    self.output.shared.append(self._moved[address])
+                    self.output.sharers.append(sharers)
+                yield None
 
     def _by_segment(
         self, places: dict[int, int]
@@ -80,18 +89,16 @@ class Compaction:
             low = bisect_left(ordered, (segment.start, 0))
             yield segment, ordered[low : bisect_left(ordered, (segment.start + segment.size, 0))]
 
-    def _placements(self, persistent: dict[int, tuple[int, int]]) -> Iterator[bytes]:
+    def _placements(self, described: dict[int, tuple[bool, int]]) -> Iterator[bytes]:
         for log_state, slots in self._wanted:
-            if not log_state.durable:
-                continue
-            kept = [at for at, address in enumerate(slots.addresses) if address in persistent]
-            self.copied[log_state.queue] += len(kept)
-            if kept:
-                yield records.encode_placement(
-                    log_state.queue,
-                    log_state.priority,
-                    [slots.positions[at] for at in kept],
-                    [persistent[slots.addresses[at]][0] for at in kept],
-                    [slots.lengths[at] for at in kept],
-                    [persistent[slots.addresses[at]][1] for at in kept],
+            kept = [
+                (position, self._moved[address] - self._start, length, described[address][1])
+                for position, address, length in zip(
+                    slots.positions, slots.addresses, slots.lengths, strict=True
                 )
+                if address in described and log_state.keeps(position, described[address][0])
+            ]
+            if kept:
+                self.copied[log_state.queue] += len(kept)
+                columns = zip(*kept, strict=True)
+                yield records.encode_placement(log_state.queue, log_state.priority, *columns)

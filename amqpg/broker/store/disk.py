@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from amqpg.broker.model.arguments import UNLIMITED
+from amqpg.broker.model.budget import Budget
 from amqpg.broker.model.storage import (
     Backlog,
     BindingSpec,
@@ -20,7 +23,7 @@ from amqpg.broker.store.errors import StoreError
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import TRANSIENT, LogState
 from amqpg.broker.store.paging import PagedSubqueue
-from amqpg.broker.store.recovery import recover
+from amqpg.broker.store.recovery import Recovery
 from amqpg.broker.store.scan import FoundSubqueue, OnProgress, Scan
 from amqpg.net.hub import IOHub, let_others_run
 
@@ -30,6 +33,7 @@ def open_store(
     *,
     io: IOHub,
     max_bytes: int | None,
+    budget: Budget,
     on_flush: Callable[[int, float], None],
     on_progress: OnProgress | None,
 ) -> Store:
@@ -47,7 +51,7 @@ def open_store(
         make_directory(directory)
         opened = Directory(directory)
         try:
-            return DiskStore(opened, Scan(opened, report), io, max_bytes, on_flush)
+            return DiskStore(opened, Scan(opened, report), io, max_bytes, budget, on_flush)
         except BaseException:
             opened.close()
             raise
@@ -62,11 +66,14 @@ class DiskStore(Store):
         scan: Scan,
         io: IOHub,
         max_bytes: int | None,
+        budget: Budget,
         on_flush: Callable[[int, float], None],
     ) -> None:
         super().__init__()
         self._directory = directory
-        self._catalog, segments = recover(directory, scan)
+        recovery = Recovery(directory, scan, max_bytes)
+        self._catalog = recovery.catalog
+        self._next_id = self._catalog.next_id
         self._subqueues: set[PagedSubqueue] = set()
         self._topology = scan.topology()
         #: Exchanges and bindings, by their encoded form.
@@ -78,7 +85,7 @@ class DiskStore(Store):
                 self._unopened[spec.vhost, spec.name] = identity, scan.subqueues.get(identity, {})
             else:
                 self._ids[records.encode_spec(spec)] = identity
-        self._journal = Journal(self, io, directory, self._catalog, segments, max_bytes, on_flush)
+        self._journal = Journal(self, io, directory, recovery, budget, on_flush)
 
     def topology(self) -> Topology:
         return self._topology
@@ -91,19 +98,39 @@ class DiskStore(Store):
             identity, found = self._unopened.pop((spec.vhost, spec.name))
         else:
             identity = self._define(spec)
-        return DiskBacklog(self, identity, found, on_loaded)
+        return DiskBacklog(self, identity, spec.keeps_transient, found, on_loaded)
 
-    def open_subqueue(self, found: FoundSubqueue, on_loaded: Callable[[], None]) -> PagedSubqueue:
-        subqueue = PagedSubqueue(self._journal, found.log_state, on_loaded, found.count, found.size)
+    def open_subqueue(
+        self, found: FoundSubqueue, backlog: Backlog, on_loaded: Callable[[], None]
+    ) -> PagedSubqueue:
+        subqueue = PagedSubqueue(self._journal, found.log_state, backlog, on_loaded)
+        subqueue.count = subqueue.paged = found.count
+        subqueue.size, subqueue.outline = found.size, found.outline
+        if not found.count:
+            subqueue.cursor = subqueue.next_position
         self._catalog.log_states.add(found.log_state)
         self._subqueues.add(subqueue)
         return subqueue
 
+    def new_log_state(self, identity: int, priority: int) -> LogState:
+        log_state = LogState(identity, priority)
+        log_state.placed_below = self._catalog.floor(identity, priority)
+        log_state.settle([0, log_state.placed_below])
+        return log_state
+
+    def close_subqueue(self, subqueue: PagedSubqueue) -> None:
+        """It is empty, and the last seal has recorded that."""
+        log_state = subqueue.log_state
+        self._catalog.log_states.remove(log_state)
+        self._catalog.set_floor(log_state.queue, log_state.priority, log_state.placed_below)
+        self._subqueues.remove(subqueue)
+        self._journal.cache.remove(subqueue)
+
     def delete_queue(self, identity: int, subqueues: list[PagedSubqueue]) -> None:
         for subqueue in subqueues:
-            subqueue.delete()
-            self._catalog.log_states.remove(subqueue.log_state)
-            self._subqueues.remove(subqueue)
+            subqueue.on_loaded = _ignore
+            subqueue.recorder.on_emptied = partial(self.close_subqueue, subqueue)
+            subqueue.recorder.touch()
         if identity != TRANSIENT:
             self._delete(identity)
 
@@ -120,13 +147,26 @@ class DiskStore(Store):
         self._delete(self._ids.pop(records.encode_spec(spec)))
 
     def _define(self, spec: records.Spec) -> int:
-        identity = self._catalog.next_id
-        self._journal.record(self._catalog.define(identity, spec))
+        identity, self._next_id = self._next_id, self._next_id + 1
+        self._journal.define(identity, records.encode_definition(identity, spec))
         return identity
 
     def _delete(self, identity: int) -> None:
-        del self._catalog.definitions[identity]
-        self._journal.record(records.encode_deletion(identity))
+        self._journal.define(identity, None)
+
+    def hold(self) -> bool:
+        return self._journal.hold()
+
+    def release(self) -> None:
+        self._journal.release()
+
+    def has_room_for(self, size: int) -> bool:
+        return self._journal.has_room_for(size)
+
+    def look_around(self, low_on_memory: bool) -> None:
+        self._journal.check_clock()
+        if low_on_memory:
+            self._journal.cache.trim(0)
 
     def has_unsynced(self) -> bool:
         return self._journal.has_unsynced()
@@ -149,7 +189,7 @@ class DiskStore(Store):
         if self._journal.closing:
             return
         for subqueue in self._subqueues:
-            subqueue.note_stop()
+            subqueue.recorder.note_stop(subqueue.cursor)
         self._journal.close()
         self._directory.close()
 
@@ -163,26 +203,39 @@ class DiskBacklog(Backlog):
         self,
         store: DiskStore,
         identity: int,
+        keeps_transient: bool,
         found: dict[int, FoundSubqueue],
         on_loaded: Callable[[], None],
     ) -> None:
         super().__init__()
         self._store = store
         self._identity = identity
+        self._keeps_transient = keeps_transient
         self._on_loaded = on_loaded
-        self._opened: list[PagedSubqueue] = []
+        self._opened: dict[int, PagedSubqueue] = {}
         for subqueue in found.values():
-            self._open(subqueue)
+            if subqueue.count:
+                self._open(subqueue)
 
     def add_subqueue(self, priority: int) -> Subqueue:
-        return self._open(FoundSubqueue(LogState(self._identity, priority)))
+        return self._open(FoundSubqueue(self._store.new_log_state(self._identity, priority)))
 
     def _open(self, found: FoundSubqueue) -> PagedSubqueue:
-        subqueue = self.subqueues[found.log_state.priority] = self._store.open_subqueue(
-            found, self._on_loaded
-        )
-        self._opened.append(subqueue)
+        if self._keeps_transient:
+            found.log_state.keeps_below = UNLIMITED
+        subqueue = self._store.open_subqueue(found, self, self._on_loaded)
+        self.subqueues[found.log_state.priority] = self._opened[found.log_state.priority] = subqueue
         return subqueue
 
+    def remove_subqueue(self, priority: int) -> bool:
+        if not self._opened[priority].recorder.is_idle():
+            return False
+        self._store.close_subqueue(self._opened.pop(priority))
+        return super().remove_subqueue(priority)
+
     def delete(self) -> None:
-        self._store.delete_queue(self._identity, self._opened)
+        self._store.delete_queue(self._identity, list(self._opened.values()))
+
+
+def _ignore() -> None:
+    """Stands in for the callback of a queue that was deleted."""

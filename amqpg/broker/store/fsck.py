@@ -73,7 +73,9 @@ def repair(path: Path, new_path: Path, on_progress: OnProgress | None = None) ->
             done, total = 0, sum(segment.size for segment in scan.segments)
             for segment in scan.segments:
                 if segment.live:
-                    compaction = Compaction([segment], catalog.log_states)
+                    compaction = Compaction([segment])
+                    for _ in compaction.plan(list(catalog.log_states)):
+                        pass
                     compaction.output.name = framing.name_segment(len(sealed) + 1)
                     compaction.copy(source, target, skip_damaged=True)
                     sealed.append(compaction.output)

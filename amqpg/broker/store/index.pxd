@@ -16,5 +16,5 @@ cdef class Slots:
 cdef class Index:
     cdef readonly list blocks
 
-    @cython.locals(blocks=list, block=Slots, at=Py_ssize_t, low=Py_ssize_t, high=Py_ssize_t)
-    cpdef list remove(self, list bounds)
+    @cython.locals(block=Slots, at=Py_ssize_t)
+    cpdef Slots look_up(self, list positions, long long size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 #: Small enough that removing one message from the middle of a block is cheap.
@@ -93,13 +93,6 @@ class Index:
     def __init__(self) -> None:
         self.blocks: list[Slots] = []  # none is empty
 
-    def __contains__(self, position: int) -> bool:
-        at = bisect_left(self.blocks, position, key=_last_position)
-        if at == len(self.blocks):
-            return False
-        positions = self.blocks[at].positions
-        return positions[bisect_left(positions, position)] == position
-
     def extend(
         self, positions: Sequence[int], addresses: Sequence[int], lengths: Sequence[int]
     ) -> None:
@@ -112,22 +105,36 @@ class Index:
             blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
             low = high
 
-    def remove(self, bounds: list[int]) -> list[Columns]:
-        """Take out whatever lies within these rising starts and stops, and return it by block."""
-        blocks, removed = self.blocks, []
-        first = at = bisect_left(blocks, bounds[0], key=_last_position) if bounds else 0
-        low = 0
+    def remove(self, bounds: list[int]) -> Iterator[Columns]:
+        """Take out whatever lies within these rising starts and stops, a block at a time."""
+        blocks, low = self.blocks, 0
         while low < len(bounds):
-            at = bisect_left(blocks, bounds[low], at, key=_last_position)
+            at = bisect_left(blocks, bounds[low], key=_last_position)
             if at == len(blocks):
                 break
             block = blocks[at]
             high = bisect_right(bounds, block.positions[-1], low)
-            removed.append(block.take(bounds[low : high + (high & 1)]))
+            removed = block.take(bounds[low : high + (high & 1)])
             low = high - (high & 1)  # a range that is still open may reach into the next block
-            at += 1
-        blocks[first:at] = [block for block in blocks[first:at] if block.lengths]
-        return removed
+            if not block.lengths:
+                del blocks[at]
+            yield removed
+
+    def look_up(self, positions: list[int], size: int) -> Slots:
+        """The first of these rising positions, up to `size` bytes, but at least one."""
+        addresses: list[int] = []
+        lengths: list[int] = []
+        for position in positions:
+            block = self.blocks[bisect_left(self.blocks, position, key=_last_position)]
+            at = bisect_left(block.positions, position)
+            size -= block.lengths[at]
+            if lengths and size < 0:
+                break
+            addresses.append(block.addresses[at])
+            lengths.append(block.lengths[at])
+        found = Slots()
+        found.extend(positions[: len(lengths)], addresses, lengths)
+        return found
 
     def starting_at(self, position: int, count: int, size: int) -> Slots:
         """Up to `count` messages within one block and `size` bytes, but at least one."""
@@ -138,18 +145,19 @@ class Index:
         found.copy_from(block, low, low + max(1, fitting))
         return found
 
-    def between(self, start: int, stop: int) -> Slots:
-        """The messages at these addresses, which are bounds of segments."""
-        found = Slots()
+    def between(self, start: int, stop: int) -> Iterator[Slots]:
+        """The messages at these addresses, which are bounds of segments, a block at a time."""
         for block, low, high in self._stretches(start, stop):
+            found = Slots()
             found.copy_from(block, low, high)
-        return found
+            yield found
 
-    def relocate(self, start: int, stop: int, moved: dict[int, int]) -> None:
+    def relocate(self, start: int, stop: int, moved: dict[int, int]) -> Iterator[None]:
         for block, low, high in self._stretches(start, stop):
             block.addresses[low:high] = array(
                 "Q", [moved[old] for old in block.addresses[low:high]]
             )
+            yield None
 
     def _stretches(self, start: int, stop: int) -> list[tuple[Slots, int, int]]:
         stretches = []
@@ -157,6 +165,7 @@ class Index:
         while at < len(self.blocks) and self.blocks[at].addresses[0] < stop:
             block = self.blocks[at]
             low, high = bisect_left(block.addresses, start), bisect_left(block.addresses, stop)
-            stretches.append((block, low, high))
+            if low < high:
+                stretches.append((block, low, high))
             at += 1
         return stretches

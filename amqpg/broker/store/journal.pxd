@@ -1,30 +1,32 @@
 cimport cython
 
+from amqpg.broker.model.budget cimport Budget
 from amqpg.broker.model.message cimport Message
 from amqpg.broker.store.commit cimport Commit
+from amqpg.broker.store.messages cimport stored_length
 
-cdef long long _REVIEW_BYTES
+cdef long long _REVIEW_BYTES, _PLACEMENT_BYTES, ENTRY_COST
 
 
 @cython.final
 cdef class Journal:
-    cdef public object segments, reader, workers, reclaimer
-    cdef public long long resident, commits
-    cdef public bint disk_is_low, changed, closing
-    cdef public list paging
-    cdef public set loading
-    cdef object _store, _io, _loop, _path, _max_bytes, _on_flush, _stall, _writer
+    cdef readonly object segments, space, workers, reclaimer, sequencer, cache
+    cdef readonly Budget budget
+    cdef readonly long long commits
+    cdef public bint changed, closing
+    cdef object _store, _io, _loop, _path, _catalog, _on_flush, _stall, _writer
     cdef object _linger, _recheck
-    cdef list _touched, _records, _waiters
+    cdef list _touched, _definitions, _waiters
     cdef Message _last_message
     cdef Commit _writing
-    cdef long long _segment_size, _appended, _room, _writing_size
-    cdef bint _due
+    cdef long long _clock_origin, _appended, _entries, _room, _writing_size, _writing_cost
+    cdef bint _due, _held, _hold_delays_seal
 
-    cpdef touch(self, object subqueue)
-    cpdef count(self, Message message, Py_ssize_t size, bint recorded)
+    cpdef touch(self, object recorder)
+    @cython.locals(size=cython.longlong)
+    cpdef count(self, Message message, bint recorded)
     cpdef _soon(self)
-    cdef Commit _gather(self)
     cdef _write(self, Commit commit)
+    cdef _end_commit(self, Commit commit)
     cdef _assess(self)
     cdef _update_congestion(self)

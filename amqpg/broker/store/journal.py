@@ -1,7 +1,7 @@
 """Group commit.
 
-- Changes gather in memory. A seal, which runs as a hub callback and so only between two turns of
-  the model, makes all of them one commit.
+- Changes gather in memory. A seal, which begins as a hub callback and so only between two turns of
+  the model, cuts them off from later ones. It then makes them one commit, in slices.
 - One commit is written at a time, and the next is sealed only once it is synced. So only the last
   commit of the log can be torn, and whatever arrives meanwhile shares one sync.
 - All state lives on the hub. The threads are handed jobs whose inputs no longer change.
@@ -10,39 +10,41 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from amqpg.broker.model.budget import ENTRY_COST, Budget
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.storage import Store
-from amqpg.broker.store.catalog import Catalog
+from amqpg.broker.store import records
+from amqpg.broker.store.cache import Cache
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreError
+from amqpg.broker.store.messages import stored_length
 from amqpg.broker.store.reader import Reader
 from amqpg.broker.store.reclaimer import Reclaimer
-from amqpg.broker.store.records import encode_stop
-from amqpg.broker.store.segments import Segments
+from amqpg.broker.store.recovery import Recovery
+from amqpg.broker.store.steps import Sequencer, Steps
 from amqpg.broker.store.worker import Workers
-from amqpg.broker.store.writer import Writer
 from amqpg.net.hub import IOHub, Signal
 from amqpg.net.timer import LoopTimer
 
 if TYPE_CHECKING:
-    from amqpg.broker.store.paging import PagedSubqueue
+    from amqpg.broker.store.recording import Recorder
 
 log = logging.getLogger("amqpg.broker.store")
 
-SEGMENT_SIZE = 16 << 20
-#: Publishers are held back while this much is waiting to be written.
-UNWRITTEN_LIMIT = 16 << 20
 #: Acks wait this long for a publish to share a sync with. Alone, they would delay its confirm.
 _LINGER_SECONDS = 0.05
 #: After this many bytes of transient messages, their subqueues must decide whether to page.
 _REVIEW_BYTES = 1 << 20
+_PLACEMENT_BYTES = 24
 MEASURE_SECONDS = 1.0
-_UNLIMITED = 1 << 62
+#: A smaller correction of the time of day is not worth a record.
+_CLOCK_MILLISECONDS = 500
 
 
 class Journal:
@@ -51,23 +53,15 @@ class Journal:
         store: Store,
         io: IOHub,
         directory: Directory,
-        catalog: Catalog,
-        segments: Segments,
-        max_bytes: int | None,
+        recovery: Recovery,
+        budget: Budget,
         on_flush: Callable[[int, float], None],
     ) -> None:
-        self.segments = segments
-        self.reader = Reader(directory)
-        #: The memory that the fronts of all subqueues take.
-        self.resident = 0
-        #: The file system is nearly full, and what is left is kept for acks.
-        self.disk_is_low = False
+        self.segments = recovery.segments
+        self.space = recovery.space
+        self.budget = budget
         #: A change since the last seal has to reach the disk.
         self.changed = False
-        #: The subqueues to tell when the commit that is being written is on the disk.
-        self.paging: list[PagedSubqueue] = []
-        #: The subqueues that are waiting for a read.
-        self.loading: set[PagedSubqueue] = set()
         self.closing = False
         self.commits = 0
 
@@ -75,61 +69,104 @@ class Journal:
         self._io = io
         self._loop: Any = io.hub.loop
         self._path = directory.path
-        self._max_bytes = _UNLIMITED if max_bytes is None else max_bytes
-        # Room comes back a segment at a time, so a small store has small segments.
-        self._segment_size = min(SEGMENT_SIZE, max(self._max_bytes // 8, 512))
+        self._catalog = recovery.catalog
         self._on_flush = on_flush
+        store.clock_lead = self._catalog.clock_lead
+        self._clock_origin = store.clock_lead - _monotonic_lead()
 
-        self._touched: list[PagedSubqueue] = []
-        self._records: list[bytes] = []
+        # What the next seal will take.
+        self._touched: list[Recorder] = []
+        self._definitions: list[tuple[int, bytes | None]] = []
         self._waiters: list[Callable[[bool], None]] = []
         self._last_message: Message | None = None
         self._appended = 0
+        self._entries = 0
         self._room = 0
         self._due = False
+        self._held = False
+        self._hold_delays_seal = False
+
+        #: The commit that is being sealed or written, its bytes, and the memory that it pins.
         self._writing: Commit | None = None
         self._writing_size = 0
+        self._writing_cost = 0
         self._stall: str | None = None
         self._linger = LoopTimer(self._soon, ref=False)
         self._recheck = LoopTimer(self._measure, ref=False)
 
-        self._writer = Writer(directory, segments.head.name)
+        self._writer = recovery.writer
+        self.sequencer = Sequencer(self._fail)
         self.workers = Workers(io, self._fail, self._stalled)
+        self.cache = Cache(budget, self.segments, Reader(directory), self.workers.reading)
         self.reclaimer = Reclaimer(
-            directory, catalog, segments, self._segment_size, self._writer, self.workers, self._soon
+            directory, recovery, self.workers, self.sequencer, self.cache, self._soon
         )
+        for job in recovery.unfinished:
+            self.workers.writing.submit(job)
+        if recovery.shortage is not None:
+            self._stalled(recovery.shortage)
         self._assess()
+        self._keep_reserve()
         self._soon()
 
     # Gathering
 
-    def record(self, record: bytes) -> None:
-        self._records.append(record)
+    def define(self, identity: int, record: bytes | None) -> None:
+        """Record a definition, or with None its deletion."""
+        self._definitions.append((identity, record))
         self.changed = True
         self._soon()
 
-    def touch(self, subqueue: PagedSubqueue) -> None:
-        """Have the next seal ask the subqueue for its changes."""
-        self._touched.append(subqueue)
-        if not self._linger.is_pending and not self.closing:
+    def touch(self, recorder: Recorder) -> None:
+        """Have the next seal ask for its changes."""
+        if not self._touched and not self._linger.is_pending and not self.closing:
             self._linger.start(_LINGER_SECONDS)
+        self._touched.append(recorder)
 
-    def count(self, message: Message, size: int, recorded: bool) -> None:
-        """A subqueue has taken a message."""
+    def count(self, message: Message, recorded: bool) -> None:
+        """A subqueue has taken a message that may be written."""
+        size = _PLACEMENT_BYTES
         if message is not self._last_message:  # fan-out writes it once
             self._last_message = message
-            self._appended += size
-            if recorded:
-                self._room -= size
-                if self._room < 0 and self._store.refusal is None:
-                    self._refuse(self._lack_of_room())
-            if self._appended > _REVIEW_BYTES:
-                self._soon()
-                self._update_congestion()
+            size += stored_length(message)
+        self._appended += size
+        self._entries += 1
         if recorded:
+            self._room -= size
+            if self._room < 0 and self._store.refusal is None:
+                self._refuse(self._lack_of_room())
             self.changed = True
-            if not self._due:
-                self._soon()
+            self._soon()
+        if self._appended + self._entries * ENTRY_COST > _REVIEW_BYTES:
+            self._soon()
+            self._update_congestion()
+
+    def check_clock(self) -> None:
+        """Stored times are on a clock that is never set. Record how far the time of day is off."""
+        lead = self._clock_origin + _monotonic_lead()
+        if abs(lead - self._store.clock_lead) > _CLOCK_MILLISECONDS:
+            self._store.clock_lead = lead
+            self.changed = True
+            self._soon()
+
+    def hold(self) -> bool:
+        if self._held or self._hold_delays_seal or self._store.congested:
+            return False
+        self._held = True
+        return True
+
+    def release(self) -> None:
+        self._held = False
+        if self._hold_delays_seal:
+            self._loop.run_callback(self._begin_seal)
+
+    def has_room_for(self, size: int) -> bool:
+        if self._store.congested or not size or self._store.failure:
+            return not self._store.congested
+        if self.space.refresh():
+            self._assess()
+        # What is not yet written counts twice, so that a nearly full disk is approached slowly.
+        return not self._stall and self.space.fits(size + 2 * (self._appended + self._writing_size))
 
     def has_unsynced(self) -> bool:
         return self.changed or self._writing is not None or self._store.failure is not None
@@ -149,43 +186,66 @@ class Journal:
         if not self._due:
             self._due = True
             if self._writing is None:
-                self._loop.run_callback(self._seal)
+                self._loop.run_callback(self._begin_seal)
 
-    def _seal(self) -> None:
-        if self.closing:
+    def _begin_seal(self) -> None:
+        if not self.closing:
+            self.sequencer.add(self._seal())
+
+    def _seal(self) -> Steps:
+        if self.closing or self._writing is not None or not self._due:
             return
-        waiters = self._waiters
-        try:
-            commit = self._gather()
-            if self._store.failure:
-                return
-            if commit.messages or commit.records:
-                self._write(commit)
-            self._assess()
-            self.reclaimer.consider(self._room < 0)
-        except BaseException as error:  # Ctrl-C, say. No commit may follow half of one.
-            if self._writing is None:
-                self._waiters = waiters
-            self._fail(error)
-            raise
-        if self._writing is None:
-            self._answer(commit.waiters, True)
+        self._hold_delays_seal = self._held
+        if self._held:
+            return
+        commit = Commit(self.segments.head.size)
+        yield from self._gather(commit)
+        if self._store.failure:
+            return
+        if commit.messages or commit.records:
+            self._write(commit)
+        else:
+            self._end_commit(commit)
+        self._assess()
+        if not self.closing:
+            yield from self.reclaimer.consider(self._room < 0)
 
-    def _gather(self) -> Commit:
-        commit = Commit(self.segments.head.size, self._records, self._waiters)
-        touched, self._touched, self._records, self._waiters = self._touched, [], [], []
+    def _gather(self, commit: Commit) -> Steps:
+        self.check_clock()
+        touched, definitions = self._touched, self._definitions
+        commit.waiters = self._waiters
+        for recorder in touched:
+            recorder.cut()
+        self._touched, self._definitions, self._waiters = [], [], []
+        size, cost = self._appended, self._entries * ENTRY_COST
+        self._appended = self._entries = 0
         self._due = self.changed = False
-        self._appended = 0
         self._last_message = None
-        for subqueue in touched:
-            if self._store.failure:
-                subqueue.drop_changes()
-            else:
-                subqueue.seal(commit)
-        return commit
+        if self._store.failure:
+            for recorder in touched:
+                recorder.drop_changes()
+                yield None
+            return
+        self._writing, self._writing_size, self._writing_cost = commit, size, cost
+
+        if self._catalog.clock_lead != self._store.clock_lead:
+            self._catalog.clock_lead = self._store.clock_lead
+            commit.records.append(records.encode_clock(self._store.clock_lead))
+        for identity, record in definitions:
+            commit.records.append(self._catalog.apply(identity, record))
+            yield None
+        for recorder in touched:
+            while recorder.place(commit):
+                yield None
+            yield None
+        self.segments.retain(commit.messages_size, commit.references, commit.shares)
+        for recorder in touched:
+            if (settling := recorder.settling(commit)) is not None:
+                yield from settling
+            recorder.end_seal()
+            yield None
 
     def _write(self, commit: Commit) -> None:
-        self._writing = commit
         self._writing_size = commit.size()
         self.segments.grow(self._writing_size)
         self.workers.writing.submit(partial(self._writer.append, commit), self._written)
@@ -194,15 +254,20 @@ class Journal:
         commit, size = self._writing, self._writing_size
         if commit is None:  # a read failed meanwhile, and the waiters have had their answer
             return
-        self._writing, self._writing_size, self._stall = None, 0, None
+        self._stall = None
         self.commits += 1
-        while self.paging:
-            self.paging.pop().release_tail()
+        if commit.placed:
+            self.sequencer.add(commit.let_go())
+        self._end_commit(commit)
+        self._keep_reserve()
+        self._on_flush(size, seconds)
+
+    def _end_commit(self, commit: Commit) -> None:
+        self._writing, self._writing_size, self._writing_cost = None, 0, 0
         if self._due:
-            self._loop.run_callback(self._seal)
+            self._loop.run_callback(self._begin_seal)
         self._assess()
         self._answer(commit.waiters, True)
-        self._on_flush(size, seconds)
 
     def _answer(self, waiters: list[Callable[[bool], None]], synced: bool) -> None:
         for waiter in waiters:
@@ -212,9 +277,10 @@ class Journal:
 
     def _assess(self) -> None:
         """Work out afresh whether publishes are refused or held back."""
-        spare = self._writer.free - self._writing_size - 2 * self._segment_size
-        self.disk_is_low = spare < self._appended
-        spare = min(spare, self._max_bytes - self.segments.size)
+        space = self.space
+        spare = space.free - self._writing_size - 2 * space.segment_size
+        space.is_low = spare < self._appended
+        spare = min(spare, space.max_bytes - self.segments.size)
         self._room = spare - (self._appended if self.changed else 0)
         if self._room < 0 or self._stall or self._store.refusal:
             lack = self._lack_of_room() if self._room < 0 else None
@@ -223,8 +289,12 @@ class Journal:
             self._recheck.start(MEASURE_SECONDS)
         self._update_congestion()
 
+    def _keep_reserve(self) -> None:
+        if self.space.lacks_reserve(self.segments.size) and not self.closing:
+            self.workers.writing.submit(partial(self.space.keep_reserve, self.segments.size))
+
     def _measure(self) -> None:
-        self.workers.writing.submit(self._writer.measure, self._measured)
+        self.workers.writing.submit(self.space.measure, self._measured)
 
     def _measured(self, _: None) -> None:
         if self._writing is None:
@@ -233,8 +303,8 @@ class Journal:
         self._soon()
 
     def _lack_of_room(self) -> str:
-        if self.segments.size + self._appended > self._max_bytes:
-            return f"the store has reached max_store_bytes ({self._max_bytes})"
+        if self.segments.size + self._appended > self.space.max_bytes:
+            return f"the store has reached max_store_bytes ({self.space.max_bytes})"
         return "the disk is nearly full"
 
     def _refuse(self, reason: str | None) -> None:
@@ -249,14 +319,15 @@ class Journal:
         self._store.refusal = reason
 
     def _update_congestion(self) -> None:
-        behind = self._appended + self._writing_size > UNWRITTEN_LIMIT
+        unwritten = self._appended + self._entries * ENTRY_COST
+        behind = unwritten + self._writing_size + self._writing_cost > self.budget.unwritten_limit
         self._store.congested = behind and not self._stall and not self._store.failure
 
     def _stalled(self, error: OSError) -> None:
         """The writer will try again, but nobody is kept waiting for that."""
         self._stall = f"the store cannot write: {error.strerror}"
         self._assess()
-        self._fail_waiters()
+        self._disappoint_waiters()
 
     def _fail(self, error: BaseException) -> None:
         if self._store.failure:
@@ -266,13 +337,11 @@ class Journal:
         report = partial(log.error, exc_info=None if known else error)
         self._io.spawn(report, "%s: %s; restart the broker", self._path, self._store.failure)
         self._assess()
-        self._fail_waiters()
-        self._writing, self._writing_size, self._due = None, 0, False
+        self._disappoint_waiters()
+        self._writing, self._writing_size, self._writing_cost, self._due = None, 0, 0, False
         self._soon()
-        for subqueue in list(self.loading):
-            subqueue.notify()
 
-    def _fail_waiters(self) -> None:
+    def _disappoint_waiters(self) -> None:
         waiters, self._waiters = self._waiters, []
         if self._writing is not None:
             waiters, self._writing.waiters = self._writing.waiters + waiters, []
@@ -283,17 +352,27 @@ class Journal:
     def close(self) -> None:
         """Commit what is left, with the record of a clean stop, and end the threads."""
         self.abandon()
+        self.sequencer.finish()
         if self._writing is not None and not self._stall:
             written = Signal()
             self._writing.waiters.append(lambda _: written.set())
             written.wait()
+            self.sequencer.finish()
         if self._writing is None and not self._store.failure:
-            commit = self._gather()
-            commit.records.append(encode_stop())
+            commit = Commit(self.segments.head.size)
+            for _ in self._gather(commit):
+                pass
+            commit.records.append(records.encode_stop())
             self._write(commit)
         self.workers.stop()
+        self.sequencer.abandon()
 
     def abandon(self) -> None:
         self.closing = True
         self._linger.cancel()
         self._recheck.cancel()
+        self.sequencer.abandon()
+
+
+def _monotonic_lead() -> int:
+    return int((time.monotonic() - time.time()) * 1000)

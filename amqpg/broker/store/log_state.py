@@ -7,8 +7,7 @@ from amqpg.broker.store import records
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Index
 from amqpg.broker.store.messages import stored_length
-from amqpg.broker.store.ranges import Ranges, merged
-from amqpg.broker.store.segments import Segments
+from amqpg.broker.store.ranges import Ranges
 
 #: The id of every queue that does not survive a restart. No record mentions those.
 TRANSIENT = 0
@@ -23,6 +22,7 @@ class LogState:
         "durable",
         "index",
         "placed_below",
+        "keeps_below",
         "gone",
         "delivered_below",
         "returns",
@@ -37,35 +37,40 @@ class LogState:
         self.index = Index()
         #: Only later positions can still be added to the index.
         self.placed_below = 0
+        #: At earlier positions even a transient message comes back after a restart.
+        self.keeps_below = 0
         self.gone = Ranges()
         #: Earlier positions may have been delivered before the broker last stopped.
         self.delivered_below = 0
         self.returns: dict[int, int] = {}
         self._summary: bytes | None = None
 
-    def place(self, entries: list[Entry], commit: Commit, segments: Segments) -> None:
-        """Add the entries' messages to the commit.
+    def keeps(self, position: int, persistent: bool) -> bool:
+        """Whether such a message must come back after a restart."""
+        return self.durable and (persistent or position < self.keeps_below)
+
+    def place(self, entries: list[Entry], commit: Commit, start: int) -> None:
+        """Add the entries' messages to a commit of the segment at address `start`.
 
         One that must not survive a restart gets no placement, so only the index knows of it.
         """
-        start = segments.head.start
         positions, addresses, lengths = [], [], []
         placed, offsets, placed_lengths, body_sizes = [], [], [], []
         for entry in entries:
             message = entry.message
+            assert message is not None
             length = stored_length(message)
             offset = commit.place(message, length)
             positions.append(entry.position)
             addresses.append(start + offset)
             lengths.append(length)
-            if self.durable and message.persistent:
+            if entry.recorded:
                 placed.append(entry.position)
                 offsets.append(offset)
                 placed_lengths.append(length)
-                body_sizes.append(len(message.body))
+                body_sizes.append(entry.size)
         self.index.extend(positions, addresses, lengths)
         self.placed_below = positions[-1] + 1
-        segments.retain(lengths)
         if placed:
             commit.records.append(
                 records.encode_placement(
@@ -73,14 +78,11 @@ class LogState:
                 )
             )
 
-    def settle(self, bounds: list[int], segments: Segments) -> None:
-        """The positions within these starts and stops are gone."""
-        bounds = merged(bounds)
-        self.gone.add(bounds)
-        if self.index.blocks:
-            for addresses, lengths in self.index.remove(bounds):
-                segments.release(addresses, lengths)
-        self._summary = None
+    def settle(self, bounds: list[int]) -> None:
+        """The positions within these starts and stops are gone. The index is left to the caller."""
+        if self.durable:
+            self.gone.add(bounds)
+            self._summary = None
 
     def progress(self, bounds: list[int], returns: dict[int, int]) -> bytes:
         """The record of what was settled and given back since the last one."""

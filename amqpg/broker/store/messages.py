@@ -67,6 +67,12 @@ def decode_message(stored: memoryview) -> Message:
     return message
 
 
+def read_times(data: bytes, offset: int) -> tuple[int, int]:
+    """The arrival and the TTL of the message at `offset`."""
+    arrived, ttl = _MESSAGE.unpack_from(data, offset + CHECKSUM.size)[:2]
+    return arrived, ttl
+
+
 def describe_message(stored: memoryview) -> tuple[bool, int]:
     """Whether it is persistent, and the size of its body."""
     fields = _MESSAGE.unpack_from(stored, CHECKSUM.size)

@@ -1,44 +1,53 @@
 cimport cython
 
-from amqpg.broker.model.subqueue cimport Subqueue
+from amqpg.broker.model.budget cimport Budget
 from amqpg.broker.model.message cimport Entry, Message
-from amqpg.broker.store.commit cimport Commit
-from amqpg.broker.store.journal cimport Journal
+from amqpg.broker.model.subqueue cimport Subqueue
 from amqpg.broker.store.log_state cimport LogState
-from amqpg.broker.store.spill cimport Spill
+from amqpg.broker.store.outline cimport Outline
+from amqpg.broker.store.recording cimport Recorder
 
-cdef Py_ssize_t _ENTRY_OVERHEAD, _STORED_OVERHEAD
+cdef long long _MESSAGE_COST, ENTRY_COST
 
-cdef Py_ssize_t _cost(Message message) except -1
+cdef long long _cost(Message message) except -1
 
 
 cdef class PagedSubqueue(Subqueue):
-    cdef public Journal journal
-    cdef public LogState log_state
-    cdef public long long paged
-    cdef object on_loaded, tail, load
-    cdef Spill spill
-    cdef long long load_from, window, resident, reported, cursor, sealed_cursor, requeued
-    cdef long long settled_from, settled_to
-    cdef bint touched, progressed
-    cdef list unplaced, settled
-    cdef dict returns
+    cdef readonly LogState log_state
+    cdef readonly Recorder recorder
+    cdef public long long paged, cursor
+    cdef public Outline outline
+    cdef public object on_loaded
+    cdef Budget budget
+    cdef object cache, backlog, tail, reading
+    cdef list refilled
+    cdef long long load_from, window, resident, refilled_cost, evicted, sealed_cursor
 
-    @cython.locals(cost=Py_ssize_t, recorded=bint)
+    @cython.locals(entry=Entry, cost=cython.longlong, budget=Budget)
     cpdef bint append(self, Message message) except -1
-    cpdef Entry peek(self)
-    @cython.locals(entry=Entry)
-    cpdef Entry take(self)
+    cpdef Entry front(self)
+    @cython.locals(entry=Entry, running_low=bint)
+    cpdef Entry take(self, bint to_deliver)
     cpdef put_back(self, Entry entry)
     cpdef forget(self, Entry entry)
-    cdef _settle(self, long long start, long long stop)
-    cdef _close_range(self)
-    cdef _progress(self)
-    cdef _touch(self)
-    cdef bint _awaits_spill(self, Spill spill) except -1
+    cpdef evict(self, Entry entry)
+    cpdef shelve(self, Entry entry)
+    @cython.locals(budget=Budget)
+    cpdef keep_tail(self)
+    cpdef bint needs_writing(self, Entry entry) except -1
+    @cython.locals(entry=Entry, budget=Budget, limited=bint)
+    cpdef on_written(self, list entries)
+    @cython.locals(position=cython.longlong)
+    cdef _extend(self, slots, list messages)
+    @cython.locals(entry=Entry, message=Message)
+    cdef _refill(self, list entries, dict messages)
     @cython.locals(entry=Entry)
-    cdef list _entries(self, object slots, list messages)
-    @cython.locals(log_state=LogState, journal=Journal, entries=list)
-    cpdef seal(self, Commit commit)
-    cpdef drop_changes(self)
-    cdef _report_memory(self)
+    cdef bint _sketch(self) except -1
+    cdef _page_in(self, Entry entry)
+    @cython.locals(entry=Entry, log_state=LogState)
+    cdef Entry _stored_entry(self, Message message, long long position)
+    @cython.locals(budget=Budget, fits=bint)
+    cdef bint _has_room(self, long long cost) except -1
+    cdef _charge(self, long long cost)
+    cdef _set_cost(self, Entry entry, long long cost)
+    cdef _set_refilled(self, list entries, long long cost)

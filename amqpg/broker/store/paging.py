@@ -1,389 +1,431 @@
-"""A subqueue that records its changes and keeps only its front in memory.
+"""A subqueue that keeps only its front in memory, and only as much of it as the budget allows.
 
 Its ready entries are, in order:
 
     returned | fresh | `paged` entries that are on disk only | tail
 
-New entries go to `fresh` while nothing lies behind it. At a seal, those that do not fit its
-allowance move to `tail` and are written, and once they are on the disk the tail is let go. So a
-transient message that is taken promptly is never written, and no message is out of reach while the
-disk is slow or full.
+A new entry goes to `fresh` if nothing lies behind that and there is room, and otherwise to `tail`.
+The tail is written with the next commit, and let go once it is on the disk. So a transient message
+that is taken promptly is never written, and no message is out of reach while the disk is slow or
+full.
 
-When more has been requeued than a front may hold, the returned entries that the log has move to
-`spill`. They are read back into `returned` as their turn comes.
+Once the log holds an entry's message, the entry may lose it at any time, even while it is taken.
+It is read again when it is wanted.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from heapq import heappush
-from operator import attrgetter
+from heapq import heappop, heappush
+from itertools import islice
 
+from amqpg.broker.model.budget import ENTRY_COST
 from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.storage import Backlog
 from amqpg.broker.model.subqueue import Subqueue
-from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import LogState
-from amqpg.broker.store.spill import Spill
+from amqpg.broker.store.outline import Outline
+from amqpg.broker.store.recording import Recorder
 
-#: About what the objects of one entry take, beyond the bytes of its message.
-_ENTRY_OVERHEAD = 400
-#: About what the log adds to them.
-_STORED_OVERHEAD = 80
-#: Each front may take SUBQUEUE_MEMORY until all together take TOTAL_MEMORY. An idle one stops at
-#: half of that, since it may keep what it has for ever.
+#: What one front may take while the budget has room.
 SUBQUEUE_MEMORY = 4 << 20
-TOTAL_MEMORY = 32 << 20
-#: A subqueue that is being consumed may always take this much.
+#: A front that is being consumed may always read this much.
 BUSY_MEMORY = 32 << 10
+
+_MESSAGE_COST = 200
+_MOST_ENTRIES = 256
+_RECALL_BYTES = 1 << 20
+_ANY_SIZE = 1 << 62
 
 
 def _cost(message: Message) -> int:
-    return len(message.body) + len(message.header) + _ENTRY_OVERHEAD
+    return len(message.body) + len(message.header) + _MESSAGE_COST + ENTRY_COST
 
 
 class PagedSubqueue(Subqueue):
     __slots__ = (
-        "journal",
+        "backlog",
+        "budget",
+        "cache",
+        "cursor",
+        "evicted",
+        "load_from",
         "log_state",
         "on_loaded",
-        "tail",
+        "outline",
         "paged",
-        "load_from",
-        "load",
-        "spill",
-        "requeued",
-        "window",
+        "reading",
+        "recorder",
+        "refilled",
+        "refilled_cost",
         "resident",
-        "reported",
-        "cursor",
         "sealed_cursor",
-        "touched",
-        "unplaced",
-        "settled",
-        "settled_from",
-        "settled_to",
-        "returns",
-        "progressed",
+        "tail",
+        "window",
     )
 
     def __init__(
-        self,
-        journal: Journal,
-        log_state: LogState,
-        on_loaded: Callable[[], None],
-        count: int,
-        size: int,
+        self, journal: Journal, log_state: LogState, backlog: Backlog, on_loaded: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.journal = journal
+        self.budget = journal.budget
+        self.cache = journal.cache
         self.log_state = log_state
+        self.recorder = Recorder(journal, log_state, self)
+        self.backlog = backlog
         self.on_loaded = on_loaded
         self.next_position = log_state.placed_below
-        self.count = count
-        self.size = size
-
-        self.tail: deque[Entry] = deque()
-        self.paged = count
-        #: The paged entries are the first that the index holds from this position on.
-        self.load_from = 0
-        #: What is being read, if anything.
-        self.load: Slots | None = None
-        #: None while it would be empty.
-        self.spill: Spill | None = None
-        #: About the memory that `returned` has gained since the last spill.
-        self.requeued = 0
-        #: How far to read ahead. It grows as the subqueue is consumed, so an idle one reads little.
-        self.window = BUSY_MEMORY
-        #: The memory that `fresh` takes, and how much of it the journal knows of.
-        self.resident = 0
-        self.reported = 0
         #: Every earlier position has been taken or is gone.
         self.cursor = 0
         self.sealed_cursor = 0
 
-        # Changes since the last seal.
-        self.touched = False
-        self.unplaced: list[Entry] = []
-        #: Starts and stops. The latest range is kept apart, since most acks only extend it.
-        self.settled: list[int] = []
-        self.settled_from = 0
-        self.settled_to = 0
-        self.returns: dict[int, int] = {}
-        #: Some of that concerns a message that would come back after a restart.
-        self.progressed = False
+        self.tail: deque[Entry] = deque()
+        self.paged = 0
+        #: The paged entries are the first that the index holds from this position on.
+        self.load_from = 0
+        self.outline: Outline | None = None
+        #: How many other entries, ready or not, are on disk only.
+        self.evicted = 0
+
+        #: What is being read for the front, if anything.
+        self.reading: Slots | None = None
+        #: How far to read ahead. It grows as the subqueue is consumed, so an idle one reads little.
+        self.window = BUSY_MEMORY
+        #: The returned entries that were last read back.
+        self.refilled: list[Entry] = []
+        self.refilled_cost = 0
+        #: What `fresh` and `refilled` draw on the budget's `ready`.
+        self.resident = 0
 
     # The model's side
 
     def append(self, message: Message) -> bool:
         entry = Entry(message, self, self.next_position)
-        cost = _cost(message)
+        entry.cost = cost = _cost(message)
+        entry.recorded = self.log_state.keeps(self.next_position, message.persistent)
         self.next_position += 1
         self.count += 1
-        self.size += len(message.body)
-        if self.paged or self.tail:
+        self.size += entry.size
+        budget = self.budget
+        # An idle queue may keep what it is given for ever, so this stops at half of the cache.
+        if (
+            self.paged
+            or self.tail
+            or self.resident + cost > SUBQUEUE_MEMORY
+            or 2 * (budget.ready + cost) > budget.cache_limit
+            or budget.taken > budget.spill_limit
+        ):
             self.tail.append(entry)
         else:
             self.fresh.append(entry)
             self.resident += cost
-        recorded = message.persistent and self.log_state.durable
-        if recorded:
-            self.unplaced.append(entry)
-        if not self.touched:
-            self._touch()
-        self.journal.count(message, cost - _ENTRY_OVERHEAD + _STORED_OVERHEAD, recorded)
-        return recorded
+            budget.ready += cost
+            if not entry.recorded:
+                return False
+        self.recorder.add(entry, message)
+        return entry.recorded
 
-    def peek(self) -> Entry | None:
-        if self.spill is not None and self._awaits_spill(self.spill):
-            return None
+    def front(self) -> Entry | None:
         if self.returned:
             return self.returned[0][1]
-        if self.fresh:
-            return self.fresh[0]
-        if self.paged:
-            self._read(0)
-            return None
-        return self.tail[0] if self.tail else None
+        if not self.fresh:
+            if not self.paged:
+                return self.tail[0] if self.tail else None
+            if not self._sketch():
+                return None
+        return self.fresh[0]
 
-    def take(self) -> Entry | None:
-        if self.spill is not None and self._awaits_spill(self.spill):
-            return None
+    def take(self, to_deliver: bool) -> Entry:
+        self.count -= 1
+        self.taken += 1
         if self.returned:
-            self.requeued = max(0, self.requeued - _cost(self.returned[0][1].message))
-            return Subqueue.take(self)
+            entry = heappop(self.returned)[1]
+            self.size -= entry.size
+            if not self.returned:
+                self._set_refilled([], 0)
+            return entry
         if self.fresh:
             entry = self.fresh.popleft()
-            self.resident -= _cost(entry.message)
-        elif self.paged:
-            self._read(0)
-            return None
-        elif self.tail:
-            entry = self.tail.popleft()
+            self.resident -= entry.cost
+            self.budget.ready -= entry.cost
         else:
-            return None
-        self.count -= 1
-        self.size -= len(entry.message.body)
+            entry = self.tail.popleft()
+        self.size -= entry.size
+        entry.taken = True
+        self.budget.taken += entry.cost
         if entry.position != self.cursor:  # those between did not survive the last restart
-            self._settle(self.cursor, entry.position)
+            self.recorder.settle(self.cursor, entry.position)
         self.cursor = entry.position + 1
-        if self.paged and self.load is None and 2 * self.resident < self.window:
-            self.window = min(2 * self.window, self._allowance(True))
-            self._read(self.window - self.resident)
+        running_low = self.paged > 0 and self.reading is None and 2 * self.resident < self.window
+        if running_low and to_deliver and self.cache.is_open():
+            self._read_paged(self._widen() - self.resident)
         return entry
 
     def put_back(self, entry: Entry) -> None:
         Subqueue.put_back(self, entry)
-        self.requeued += _cost(entry.message)
-        if self.requeued > SUBQUEUE_MEMORY:
-            self._touch()
-        if entry.returns and entry.message.persistent and self.log_state.durable:
-            self.returns[entry.position] = entry.returns
-            self._progress()
+        if entry.returns and entry.recorded:
+            self.recorder.note_returns(entry)
+        if entry.stored and self.budget.taken > self.budget.cache_limit:
+            self.evict(entry)
 
     def forget(self, entry: Entry) -> None:
-        self._settle(entry.position, entry.position + 1)
-        if not self.progressed and entry.message.persistent and self.log_state.durable:
-            self._progress()
+        self.taken -= 1
+        entry.taken = False
+        self.budget.taken -= entry.cost
+        if entry.message is None:
+            self.evicted -= 1
+        self.recorder.forget(entry)
 
-    def purge(self) -> None:
-        spilled = self.spill.positions() if self.spill else []
-        for position in sorted(spilled + [position for position, _ in self.returned]):
-            self._settle(position, position + 1)
-        self._settle(self.cursor, self.next_position)
+    def purge(self) -> Iterator[Entry]:
+        self.recorder.purge(self.cursor, self.next_position)
         self.cursor = self.next_position
-        if self.count and self.log_state.durable:
-            self._progress()
-        Subqueue.purge(self)
+        self.evicted -= sum([entry.message is None for entry in self.fresh])
+        self.fresh.clear()
         self.tail.clear()
-        self.paged = self.resident = self.requeued = 0
-        self.load = self.spill = None
+        self._set_refilled([], 0)
+        self._charge(-self.resident)
+        self.paged = 0
+        self.reading = self.outline = None
+        self.cache.remove(self)
+        return Subqueue.purge(self)
 
     def browse(self) -> list[Entry]:
-        entries = Subqueue.browse(self)
-        for position in self.spill.positions() if self.spill else []:
-            entries += self._read_now(position, 1)
-        entries.sort(key=attrgetter("position"))
+        self.recorder.journal.sequencer.finish()  # a compaction may be changing addresses
+        index, entries = self.log_state.index, Subqueue.browse(self)
+        for at, entry in enumerate(entries):
+            if entry.message is None:
+                slots = index.look_up([entry.position], 0)
+                entries[at] = Entry(self.cache.read_now(slots)[0], self, entry.position)
+                entries[at].redelivered = entry.redelivered
         position, end = self.load_from, len(entries) + self.paged
         while len(entries) < end:
-            entries += self._read_now(position, end - len(entries))
-            position = entries[-1].position + 1
+            slots = index.starting_at(position, end - len(entries), SUBQUEUE_MEMORY)
+            for position, message in zip(slots.positions, self.cache.read_now(slots), strict=True):
+                entries.append(self._stored_entry(message, position))
+            position += 1
         return entries + list(self.tail)
 
     def on_disk_only(self) -> int:
-        return self.paged + len(self.spill or ())
+        return self.paged + self.evicted
 
-    def _settle(self, start: int, stop: int) -> None:
-        if start != self.settled_to:
-            self._close_range()
-            self.settled_from = start
-        self.settled_to = stop
-        if not self.touched:
-            self._touch()
+    # Paging out
 
-    def _close_range(self) -> None:
-        if self.settled_from < self.settled_to:
-            self.settled.append(self.settled_from)
-            self.settled.append(self.settled_to)
-            self.settled_from = self.settled_to
+    def evict(self, entry: Entry) -> None:
+        if entry.message is not None:
+            entry.message = None
+            self.evicted += 1
+            self._set_cost(entry, ENTRY_COST)
 
-    def _progress(self) -> None:
-        self.progressed = self.journal.changed = True
-        self._touch()
+    def shelve(self, entry: Entry) -> None:
+        self.evict(entry)
+        self._set_cost(entry, 0)
+        entry.taken = False
 
-    def _touch(self) -> None:
-        if not self.touched:
-            self.touched = True
-            self.journal.touch(self)
+    def shrink(self) -> bool:
+        """The first entry stays, if without its message, so that its deadline is still known."""
+        fresh, wanted = self.fresh, Subqueue.front(self) if self.awaited else None
+        while len(fresh) > 1 and fresh[-1].stored:
+            entry = fresh.pop()
+            self.evict(entry)
+            self._set_cost(entry, 0)
+            self.evicted -= 1
+            self.paged += 1
+            self.load_from = entry.position
+            self.reading = None
+        for entry in [*fresh, *[entry for entry in self.refilled if entry.taken]]:
+            if entry.stored and entry is not wanted:
+                self.evict(entry)
+        self._set_refilled([], 0)
+        self.window = BUSY_MEMORY
+        return wanted is not None
+
+    def keep_tail(self) -> None:
+        """Before a seal: a consumer that lags a little may have more of the cache than is idle."""
+        tail, budget = self.tail, self.budget
+        busy, self.sealed_cursor = self.cursor != self.sealed_cursor, self.cursor
+        if busy and not self.paged and budget.taken <= budget.spill_limit:
+            while tail and self._has_room(tail[0].cost):
+                self._charge(tail[0].cost)
+                self.fresh.append(tail.popleft())
+
+    def needs_writing(self, entry: Entry) -> bool:
+        """Whether memory calls for a copy in the log of an entry that a restart would drop."""
+        if entry.taken:
+            return self.budget.taken > self.budget.spill_limit
+        return bool(self.tail) and entry.position >= self.tail[0].position
+
+    def on_written(self, entries: list[Entry]) -> None:
+        tail, budget, limited = self.tail, self.budget, self.backlog.limited
+        if self.outline is not None and not self.outline.drop_below(self.cursor):
+            self.outline = None
+        for entry in entries:
+            entry.stored = True
+            if entry.position < self.cursor:
+                if entry.taken and budget.taken > budget.cache_limit:
+                    self.evict(entry)
+            elif limited or entry.ttl >= 0 or self.outline is not None:
+                if self.outline is None:
+                    self.outline = Outline()
+                self.outline.add(entry.position, entry.size, entry.arrived, entry.ttl)
+        while tail and tail[0].stored:
+            entry = tail.popleft()
+            if self.paged:
+                self.paged += 1
+            elif self.fresh:
+                self.paged, self.load_from = 1, entry.position
+            else:
+                self.fresh.append(entry)
+                self._charge(entry.cost)
+                self.evict(entry)
+        if self.fresh:
+            self.cache.note_filled(self)
 
     # Paging in
 
-    def _read(self, size: int) -> None:
-        if self.load is None:
-            count = min(self.paged, size // _ENTRY_OVERHEAD + 1)
-            self._submit(self.log_state.index.starting_at(self.load_from, count, size))
+    def load(self) -> None:
+        self.awaited = True
+        if self.reading is not None or not self.cache.admits(self):
+            return
+        size = self._widen()
+        if self.returned:
+            first = [heappop(self.returned) for _ in range(min(len(self.returned), _MOST_ENTRIES))]
+            for item in first:
+                heappush(self.returned, item)
+            self._read_again([item[1] for item in first], size)
+        elif self.fresh:
+            self._read_again(islice(self.fresh, _MOST_ENTRIES), size)
+        else:
+            self._read_paged(size)
 
-    def _awaits_spill(self, spill: Spill) -> bool:
-        if not spill.precedes(self.returned):
-            return False
-        if self.load is None:
-            size = self._allowance(True) // 4
-            self._submit(spill.front(size // _ENTRY_OVERHEAD + 1, size))
-        return True
+    def _read_again(self, entries: Iterable[Entry], size: int) -> None:
+        wanted = [entry for entry in entries if entry.message is None]
+        self.reading = self.log_state.index.look_up([entry.position for entry in wanted], size)
+        self.cache.read(self.reading, partial(self._on_read, self.reading, wanted))
 
-    def _submit(self, slots: Slots) -> None:
-        self.load = slots
-        journal = self.journal
-        journal.loading.add(self)
-        job = partial(journal.reader.load, slots, journal.segments.split(slots.addresses))
-        journal.workers.reading.submit(job, partial(self._loaded, slots))
+    def _read_paged(self, size: int) -> None:
+        count = min(self.paged, max(0, size) // (ENTRY_COST + _MESSAGE_COST) + 1)
+        self.reading = self.log_state.index.starting_at(self.load_from, count, size)
+        self.cache.read(self.reading, partial(self._on_read, self.reading, None))
 
-    def _read_now(self, position: int, count: int) -> list[Entry]:
-        slots = self.log_state.index.starting_at(position, count, SUBQUEUE_MEMORY)
-        parts = self.journal.segments.split(slots.addresses)
-        return self._entries(slots, self.journal.reader.load(slots, parts))
-
-    def _loaded(self, slots: Slots, messages: list[Message]) -> None:
-        if slots is self.load:  # and no purge or spill has overtaken it
-            self.load = None
-            entries = self._entries(slots, messages)
-            if self.spill is not None and slots.positions[0] < self.cursor:
-                for entry in entries:
-                    heappush(self.returned, (entry.position, entry))
-                self.spill.drop_front(len(entries))
-                self.spill = self.spill or None
+    def _on_read(self, slots: Slots, wanted: list[Entry] | None, messages: list[Message]) -> None:
+        if slots is self.reading:  # and no purge or shrinking has overtaken it
+            self.reading = None
+            if wanted is not None:
+                self._refill(wanted, dict(zip(slots.positions, messages, strict=True)))
             else:
-                self.fresh.extend(entries)
-                for message in messages:
-                    self.resident += _cost(message)
-                self.paged -= len(messages)
-                self.load_from = slots.positions[-1] + 1
-                self._report_memory()
-        if self.load is None:
-            self.journal.loading.discard(self)
+                self._extend(slots, messages)
+            self.cache.note_filled(self)
         self.notify()
 
-    def _entries(self, slots: Slots, messages: list[Message]) -> list[Entry]:
-        entries = []
+    def _extend(self, slots: Slots, messages: list[Message]) -> None:
+        if slots.positions[0] < self.load_from:  # some were sketched meanwhile
+            self._refill(list(self.fresh), dict(zip(slots.positions, messages, strict=True)))
         for position, message in zip(slots.positions, messages, strict=True):
-            entry = Entry(message, self, position)
-            if position < self.log_state.delivered_below or position < self.cursor:
-                entry.redelivered = True
-                entry.returns = self.log_state.returns.get(position, 0)
-            entries.append(entry)
-        return entries
+            if position >= self.load_from:
+                self._page_in(self._stored_entry(message, position))
+        if self.outline is not None and not self.outline.drop_below(self.cursor):
+            self.outline = None
+
+    def _refill(self, entries: list[Entry], messages: dict[int, Message]) -> None:
+        refilled, cost = [], 0
+        for entry in entries:
+            message = messages.get(entry.position)
+            is_alive = entry.taken or entry.position >= self.cursor
+            if message is not None and entry.message is None and is_alive:
+                entry.message = message
+                entry.recorded = self.log_state.keeps(entry.position, message.persistent)
+                self.evicted -= 1
+                self._set_cost(entry, _cost(message))
+                if entry.taken:
+                    refilled.append(entry)
+                    cost += entry.cost
+        if refilled and self.returned:
+            self._set_refilled(refilled, cost)
+
+    def _sketch(self) -> bool:
+        """Make entries, without messages, for the first paged ones. False if that takes a read."""
+        if self.outline is None:
+            return False
+        count = min(self.paged, self.window // ENTRY_COST + 1, _MOST_ENTRIES)
+        positions = self.log_state.index.starting_at(self.load_from, count, _ANY_SIZE).positions
+        rows = self.outline.starting_at(positions[0], count)
+        for position, row in zip(positions, rows, strict=False):
+            if row[0] != position:
+                break
+            entry = self._stored_entry(None, position)
+            _, entry.size, entry.arrived, entry.ttl = row
+            self.evicted += 1
+            self._page_in(entry)
+        if self.fresh:
+            self.cache.trim(self.budget.cache_limit)
+            self.cache.note_filled(self)
+        return bool(self.fresh)
+
+    def _page_in(self, entry: Entry) -> None:
+        self.fresh.append(entry)
+        self._charge(entry.cost)
+        self.paged -= 1
+        self.load_from = entry.position + 1
+
+    def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
+        def read() -> None:
+            count = min(stop - start, _MOST_ENTRIES)
+            self.cache.read(self.log_state.index.starting_at(start, count, _RECALL_BYTES), on_read)
+
+        def on_read(messages: list[Message]) -> None:
+            entries = [self._stored_entry(each, start + at) for at, each in enumerate(messages)]
+            for entry in entries:
+                entry.taken = True
+                self.budget.taken += entry.cost
+            self.evicted -= len(entries)
+            if not self.recorder.journal.closing:
+                done(entries)
+
+        self.cache.when_steady(read)
+
+    def _stored_entry(self, message: Message | None, position: int) -> Entry:
+        entry, log_state = Entry(message, self, position), self.log_state
+        entry.listed = entry.stored = True
+        entry.cost = ENTRY_COST if message is None else _cost(message)
+        # If it turns out to be transient, recording that it is gone does no harm.
+        entry.recorded = log_state.keeps(position, message is None or message.persistent)
+        if position < log_state.delivered_below:
+            entry.redelivered = True
+            entry.returns = log_state.returns.get(position, 0)
+        return entry
 
     def notify(self) -> None:
-        if not self.journal.closing:
+        if not self.recorder.journal.closing:
             self.on_loaded()
 
-    # The journal's side
+    # The budget
 
-    def seal(self, commit: Commit) -> None:
-        """Put the changes since the last seal into the commit, and page out what does not fit."""
-        log_state, journal = self.log_state, self.journal
-        if self.resident:
-            self._shed(self._allowance(self.cursor != self.sealed_cursor))
-        self.sealed_cursor = self.cursor
-        self._report_memory()
-        # The second bound keeps entries that cannot be spilled from being looked at too often.
-        if self.requeued > max(SUBQUEUE_MEMORY, len(self.returned) * _ENTRY_OVERHEAD // 2):
-            self._spill_returned()
+    def _has_room(self, cost: int) -> bool:
+        budget = self.budget
+        fits = self.resident + cost <= SUBQUEUE_MEMORY
+        return fits and 4 * (budget.ready + cost) <= 3 * budget.cache_limit
 
-        entries = self.unplaced
-        # On a disk that is nearly full, the tail goes out only to make way for a persistent entry.
-        if self.tail and (entries or not journal.disk_is_low):
-            first = self.tail[0].position
-            entries = [entry for entry in entries if entry.position < first] + list(self.tail)
-            journal.paging.append(self)
-        if entries:
-            log_state.place(entries, commit, journal.segments)
+    def _widen(self) -> int:
+        room = 3 * self.budget.cache_limit // 4 - self.budget.ready + self.resident
+        self.window = max(BUSY_MEMORY, min(2 * self.window, SUBQUEUE_MEMORY, room))
+        return self.window
 
-        # While the log has none of its messages, the latest range can go on growing. That
-        # makes a seal nearly free for each of many queues whose consumers keep up.
-        if log_state.index.blocks or self.progressed:
-            self._close_range()
-        if self.settled:
-            log_state.settle(self.settled, journal.segments)
-        if self.progressed:
-            commit.records.append(log_state.progress(self.settled, self.returns))
-        self.drop_changes()
+    def _charge(self, cost: int) -> None:
+        self.resident += cost
+        self.budget.ready += cost
 
-    def drop_changes(self) -> None:
-        self.unplaced.clear()
-        self.settled.clear()
-        self.returns.clear()
-        self.touched = self.progressed = False
+    def _set_cost(self, entry: Entry, cost: int) -> None:
+        """The entry is taken, or else in `fresh`."""
+        if entry.taken:
+            self.budget.taken += cost - entry.cost
+        else:
+            self._charge(cost - entry.cost)
+        entry.cost = cost
 
-    def release_tail(self) -> None:
-        """The last commit is on the disk, and with it the tail as it was then."""
-        tail = self.tail
-        if tail and not self.paged:
-            self.load_from = tail[0].position
-        while tail and tail[0].position < self.log_state.placed_below:
-            tail.popleft()
-            self.paged += 1
-
-    def note_stop(self) -> None:
-        """Record how far deliveries went, which only a clean stop can vouch for."""
-        if self.log_state.durable and self.cursor > self.log_state.delivered_below:
-            self.log_state.delivered_below = self.cursor
-            self._progress()
-
-    def delete(self) -> None:
-        self.purge()
-        self.log_state.settle([0, self.next_position], self.journal.segments)
-        self.unplaced = []
-        self.progressed = False
-        self.on_loaded = _ignore
-
-    def _allowance(self, busy: bool) -> int:
-        others = self.journal.resident - self.reported
-        if busy:
-            return SUBQUEUE_MEMORY if others < TOTAL_MEMORY else BUSY_MEMORY
-        return SUBQUEUE_MEMORY if 2 * others < TOTAL_MEMORY else 0
-
-    def _shed(self, allowance: int) -> None:
-        fresh, placed_below = self.fresh, self.log_state.placed_below
-        while self.resident > allowance and fresh[-1].position >= placed_below:
-            self.resident -= _cost(fresh[-1].message)
-            self.tail.appendleft(fresh.pop())
-
-    def _spill_returned(self) -> None:
-        """Call it before a seal places anything, when all that the index holds is on the disk."""
-        spill = self.spill or Spill(self.log_state)
-        self.returned = spill.absorb(self.returned)
-        self.spill = spill or None
-        self.requeued = 0
-        self.load = None  # what is being read may no longer be the front
-
-    def _report_memory(self) -> None:
-        self.journal.resident += self.resident - self.reported
-        self.reported = self.resident
-
-
-def _ignore() -> None:
-    """Stands in for the callback of a queue that was deleted."""
+    def _set_refilled(self, entries: list[Entry], cost: int) -> None:
+        self._charge(cost - self.refilled_cost)
+        self.refilled, self.refilled_cost = entries, cost

@@ -6,44 +6,47 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from amqpg.broker.store.catalog import Catalog
+from amqpg.broker.store.cache import Cache
 from amqpg.broker.store.compaction import Compaction
 from amqpg.broker.store.directory import Directory
-from amqpg.broker.store.segments import Segment, Segments
+from amqpg.broker.store.recovery import Recovery
+from amqpg.broker.store.segments import Segment
+from amqpg.broker.store.steps import Sequencer, Steps
 from amqpg.broker.store.worker import Workers, is_shortage
-from amqpg.broker.store.writer import Writer
 
 _SPARE_FILES = 16
 _SECONDS_AFTER_SHORTAGE = 1.0
+#: On a disk that is nearly full, a checkpoint is worth making for this much.
+_SMALL_GAIN = 64 << 10
 
 
 class Reclaimer:
     def __init__(
         self,
         directory: Directory,
-        catalog: Catalog,
-        segments: Segments,
-        segment_size: int,
-        writer: Writer,
+        recovery: Recovery,
         workers: Workers,
+        sequencer: Sequencer,
+        cache: Cache,
         on_change: Callable[[], None],
     ) -> None:
         self._directory = directory
-        self._catalog = catalog
-        self._segments = segments
-        self._segment_size = segment_size
-        self._writer = writer
+        self._catalog = recovery.catalog
+        self._segments = recovery.segments
+        self._space = recovery.space
+        self._segment_size = recovery.space.segment_size
+        self._writer = recovery.writer
         self._workers = workers
+        self._sequencer = sequencer
+        self._cache = cache
         self._on_change = on_change
-        #: Grows with the manifest, so that a large topology does not dominate what is written.
-        self._checkpoint_every = segment_size
         self._checkpointing = False
         self._compacting = False
         self._compact_after = 0.0
         self.checkpoints = 0
         self.compactions = 0
 
-    def consider(self, pressed: bool) -> None:
+    def consider(self, pressed: bool) -> Steps:
         """Start what is due. Call it right after a seal, when the catalog is what the log says.
 
         `pressed` means that publishes are being refused for lack of room.
@@ -52,14 +55,20 @@ class Reclaimer:
             return
         segments, head = self._segments, self._segments.head
         droppable = segments.dead + (0 if head.live else head.size)
+        # It grows with the manifest, so that a large topology does not dominate what is written.
+        every = max(self._segment_size, 2 * self._space.manifest_size)
+        worthwhile = self._segment_size // 4
+        if self._space.is_low:
+            worthwhile = min(worthwhile, _SMALL_GAIN + self._space.manifest_size)
         if (
-            max(head.size, droppable) >= self._checkpoint_every
+            max(head.size, droppable) >= every
             or segments.replaced
-            or (pressed and droppable >= self._segment_size // 4)
+            or (pressed and droppable >= worthwhile)
         ):
+            yield from self._catalog.prepare_manifest()
             self._checkpoint()
         elif not self._compacting and (pressed or self._is_wasteful()):
-            self._compact()
+            yield from self._compact()
 
     def _is_wasteful(self) -> bool:
         """Only the whole log counts: a segment that is merely half drained will soon be dead."""
@@ -74,7 +83,7 @@ class Reclaimer:
         dropped = self._segments.roll()
         head = self._segments.head.name
         payload = self._catalog.manifest(self._segments.ordered[:-1], head)
-        self._checkpoint_every = max(self._segment_size, 4 * len(payload))
+        self._space.manifest_size = 2 * len(payload)
         self._checkpointing = True
         self._workers.writing.submit(
             partial(self._writer.checkpoint, head, payload), partial(self._checkpointed, dropped)
@@ -90,15 +99,16 @@ class Reclaimer:
             self._workers.reading.submit(partial(self._workers.compacting.submit, removal))
         self._on_change()
 
-    def _compact(self) -> None:
+    def _compact(self) -> Steps:
         if time.monotonic() < self._compact_after:
             return
         group = self._segments.sparsest(self._segment_size // 2)
-        if not group:
+        if not group or not self._space.fits(sum(segment.live for segment in group)):
             return
         for segment in group:
             segment.pinned = True
-        compaction = Compaction(group, self._catalog.log_states)
+        compaction = Compaction(group)
+        yield from compaction.plan(list(self._catalog.log_states))
         self._compacting = True
         self._workers.compacting.submit(
             partial(self._copy, compaction), partial(self._compacted, compaction)
@@ -115,12 +125,17 @@ class Reclaimer:
         return True
 
     def _compacted(self, compaction: Compaction, copied: bool) -> None:
-        self._compacting = False
+        self._sequencer.add(self._swap_in(compaction, copied))
+
+    def _swap_in(self, compaction: Compaction, copied: bool) -> Steps:
         if copied:
-            compaction.relocate()
+            self._cache.pause()
+            yield from compaction.relocate()
             self._segments.replace(compaction.group, compaction.output)
             self.compactions += 1
+            self._cache.resume()
         else:
             self._segments.unpin(compaction.group)
             self._compact_after = time.monotonic() + _SECONDS_AFTER_SHORTAGE
+        self._compacting = False
         self._on_change()

@@ -18,6 +18,7 @@ BINDING = 6
 DELETION = 7  # of an exchange, a queue or a binding
 STOP = 8  # the broker stopped cleanly
 FILES = 9  # in the manifest only
+CLOCK = 10  # stored times are this far ahead of the time of day
 
 Spec = ExchangeSpec | QueueSpec | BindingSpec
 
@@ -135,6 +136,14 @@ def encode_deletion(identity: int) -> bytes:
 
 def decode_id(body: bytes) -> int:
     return int(_ID.unpack_from(body)[0])
+
+
+def encode_clock(lead: int) -> bytes:
+    return record(CLOCK, lead.to_bytes(8, "little", signed=True))
+
+
+def decode_clock(body: bytes) -> int:
+    return int.from_bytes(body, "little", signed=True)
 
 
 def encode_stop() -> bytes:

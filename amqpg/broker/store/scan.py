@@ -5,7 +5,8 @@ The scan goes on past damage and lists it. What to do about it is for the caller
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
@@ -14,9 +15,13 @@ from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreDamaged, StoreTooNew
 from amqpg.broker.store.framing import FILE_HEADER, Span
 from amqpg.broker.store.log_state import LogState
-from amqpg.broker.store.segments import Segment, weigh
+from amqpg.broker.store.messages import read_times
+from amqpg.broker.store.outline import Outline
+from amqpg.broker.store.segments import Segment
 
 OnProgress = Callable[[int, int], None]
+
+_LIMITS = {"x-message-ttl", "x-max-length", "x-max-length-bytes"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,7 @@ class FoundSubqueue:
     log_state: LogState
     count: int = 0
     size: int = 0
+    outline: Outline | None = None
 
 
 class Scan:
@@ -48,6 +54,9 @@ class Scan:
         self.next_id = 1
         #: By queue and priority. After damage, the queue's definition may be missing.
         self.subqueues: dict[int, dict[int, FoundSubqueue]] = {}
+        #: For subqueues of which nothing else is known, the position below which all is gone.
+        self.floors: dict[int, dict[int, int]] = {}
+        self.clock_lead = 0
         self.segments: list[Segment] = []
         #: Segments that a crash left behind and the manifest does not name.
         self.leftovers: list[str] = []
@@ -61,6 +70,8 @@ class Scan:
         self._sizes = directory.sizes()
         self._deleted: set[int] = set()
         self._deleted_below = 0
+        #: Of the segment being read: each live placement's subqueue, offsets and lengths.
+        self._placed: list[tuple[LogState, Sequence[int], Sequence[int]]] = []
         self._read_all(on_progress or (lambda done, total: None))
         self._drop_dead_bindings()
 
@@ -111,6 +122,7 @@ class Scan:
             on_progress(done, total)
             if name in self._sizes:
                 self._index(name, done, size)
+                self._weigh(self.segments[-1])
                 done += self._sizes[name]
             else:
                 self.damage.append(Damage(name, 0, "the file is missing"))
@@ -182,9 +194,7 @@ class Scan:
 
     def _apply(self, kind: int, body: bytes) -> None:
         if kind == records.PROGRESS:
-            progress = records.decode_progress(body)
-            if subqueue := self._subqueue(progress.queue, progress.priority):
-                subqueue.log_state.replay(progress)
+            self._note_progress(records.decode_progress(body))
         elif kind in (records.EXCHANGE, records.QUEUE, records.BINDING):
             identity, spec = records.decode_definition(kind, body)
             self.specs[identity] = spec
@@ -193,17 +203,41 @@ class Scan:
             identity = records.decode_id(body)
             self.specs.pop(identity, None)
             self.subqueues.pop(identity, None)
+            self.floors.pop(identity, None)
             self._deleted.add(identity)
+        elif kind == records.CLOCK:
+            self.clock_lead = records.decode_clock(body)
         elif kind == records.STOP:
             self.stopped_cleanly = True
 
-    def _subqueue(self, queue: int, priority: int) -> FoundSubqueue | None:
-        if queue not in self.specs and (queue < self._deleted_below or queue in self._deleted):
-            return None
+    def _note_progress(self, progress: records.Progress) -> None:
+        queue, priority, delivered_below, bounds, returns = progress
+        if self._was_deleted(queue):
+            return
+        # Most priorities that were ever used are empty, and should cost next to nothing.
+        floor = self._floor(queue, priority)
+        if len(bounds) == 2 and bounds[0] <= floor and delivered_below <= bounds[1] and not returns:
+            self.floors.setdefault(queue, {})[priority] = max(floor, bounds[1])
+            self.next_id = max(self.next_id, queue + 1)
+        else:
+            self._subqueue(queue, priority).log_state.replay(progress)
+
+    def _was_deleted(self, queue: int) -> bool:
+        return queue not in self.specs and (queue < self._deleted_below or queue in self._deleted)
+
+    def _floor(self, queue: int, priority: int) -> int:
+        """-1 if more than a floor is known."""
+        if priority in self.subqueues.get(queue, ()):
+            return -1
+        return self.floors.get(queue, {}).get(priority, 0)
+
+    def _subqueue(self, queue: int, priority: int) -> FoundSubqueue:
         self.next_id = max(self.next_id, queue + 1)
         subqueues = self.subqueues.setdefault(queue, {})
         if priority not in subqueues:
-            subqueues[priority] = FoundSubqueue(LogState(queue, priority))
+            log_state = LogState(queue, priority)
+            log_state.settle([0, self.floors.get(queue, {}).pop(priority, 0)])
+            subqueues[priority] = FoundSubqueue(log_state)
         return subqueues[priority]
 
     def _index(self, name: str, start: int, sealed_size: int | None) -> None:
@@ -231,7 +265,7 @@ class Scan:
                 self.damage.append(Damage(name, span.start, "a commit fails its checksum"))
             for kind, body in framing.split_records(data, span):
                 if kind == records.PLACEMENT:
-                    self._place(records.decode_placement(body), segment)
+                    self._place(records.decode_placement(body), segment, data)
 
     def _note_cut(self, segment: Segment, offset: int) -> None:
         if offset < segment.size:
@@ -239,12 +273,12 @@ class Scan:
             self.stopped_cleanly = False
         segment.size = offset
 
-    def _place(self, placement: records.Placement, segment: Segment) -> None:
-        subqueue = self._subqueue(placement.queue, placement.priority)
-        if subqueue is None:
+    def _place(self, placement: records.Placement, segment: Segment, data: bytes) -> None:
+        queue, priority, positions, offsets, lengths, body_sizes = placement
+        if self._was_deleted(queue) or positions[-1] < self._floor(queue, priority):
             return
+        subqueue = self._subqueue(queue, priority)
         log_state = subqueue.log_state
-        _, _, positions, offsets, lengths, body_sizes = placement
         # Only without a manifest can a position come twice: in a file and in its compacted copy.
         first, stop, seen = positions[0], positions[-1] + 1, log_state.placed_below
         log_state.placed_below = max(seen, stop)
@@ -255,7 +289,31 @@ class Scan:
             positions, offsets, lengths, body_sizes = (
                 [column[at] for at in live] for column in (positions, offsets, lengths, body_sizes)
             )
+        if not positions:
+            return
         log_state.index.extend(positions, [segment.start + offset for offset in offsets], lengths)
-        segment.live += weigh(lengths)
+        self._placed.append((log_state, offsets, lengths))
+
+        # With its first message outlined, an idle queue need not be read at all.
+        spec = self.specs.get(queue)
+        limited = spec is not None and not _LIMITS.isdisjoint(spec.arguments)
+        outlined = len(positions) if limited or read_times(data, offsets[0])[1] >= 0 else 0
+        for at in range(outlined or not subqueue.count):
+            subqueue.outline = subqueue.outline or Outline()
+            subqueue.outline.add(positions[at], body_sizes[at], *read_times(data, offsets[at]))
         subqueue.count += len(positions)
         subqueue.size += sum(body_sizes)
+
+    def _weigh(self, segment: Segment) -> None:
+        placed, self._placed = self._placed, []
+        references = sum(len(offsets) for _, offsets, _ in placed)
+        if len({log_state for log_state, _, _ in placed}) < 2:
+            segment.retain(sum(sum(lengths) for _, _, lengths in placed), references, {})
+            return
+        holders = Counter[int]()
+        distinct: dict[int, int] = {}
+        for _, offsets, lengths in placed:
+            holders.update(offsets)
+            distinct.update(zip(offsets, lengths, strict=True))
+        shares = {offset: count - 1 for offset, count in holders.items() if count > 1}
+        segment.retain(sum(distinct.values()), references, shares)

@@ -5,6 +5,7 @@ An address is a segment's start plus an offset in its file. Addresses exist in m
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
@@ -18,21 +19,42 @@ _EMPTY_SIZE = 64
 _start_of = attrgetter("start")
 
 
-def weigh(lengths: Sequence[int]) -> int:
-    return sum(lengths) + _PLACEMENT_SIZE * len(lengths)
-
-
 class Segment:
-    __slots__ = ("name", "start", "size", "live", "pinned")
+    __slots__ = ("name", "start", "size", "live", "pinned", "shared", "sharers")
 
     def __init__(self, name: str, start: int, size: int) -> None:
         self.name = name
         self.start = start
         self.size = size
-        #: The weight of its live messages, each counted once for every queue that holds it.
+        #: The weight of its live messages: each one's length, and a placement for each holder.
         self.live = 0
         #: A compaction is reading it.
         self.pinned = False
+        #: The rising addresses of messages in several queues, and how many more than one hold each.
+        self.shared = array("Q")
+        self.sharers = array("I")
+
+    def retain(self, size: int, references: int, shares: dict[int, int]) -> int:
+        """Count new messages, whose `shares` are by offset. Return their weight."""
+        for offset in sorted(shares):
+            self.shared.append(self.start + offset)
+            self.sharers.append(shares[offset])
+        weight = size + _PLACEMENT_SIZE * references
+        self.live += weight
+        return weight
+
+    def release(self, addresses: Sequence[int], lengths: Sequence[int]) -> int:
+        """One queue has let go of these. Return the weight that this takes off."""
+        weight = sum(lengths) + _PLACEMENT_SIZE * len(lengths)
+        shared, sharers = self.shared, self.sharers
+        if shared:
+            for address, length in zip(addresses, lengths, strict=True):
+                at = bisect_left(shared, address)
+                if at < len(shared) and shared[at] == address and sharers[at]:
+                    sharers[at] -= 1
+                    weight -= length
+        self.live -= weight
+        return weight
 
 
 class Segments:
@@ -67,17 +89,13 @@ class Segments:
         self.head.size += size
         self.size += size
 
-    def retain(self, lengths: Sequence[int]) -> None:
+    def retain(self, size: int, references: int, shares: dict[int, int]) -> None:
         """Count messages that are being appended to the head."""
-        weight = weigh(lengths)
-        self.head.live += weight
-        self.live += weight
+        self.live += self.head.retain(size, references, shares)
 
     def release(self, addresses: Sequence[int], lengths: Sequence[int]) -> None:
         for segment, low, high in self.split(addresses):
-            weight = weigh(lengths[low:high])
-            segment.live -= weight
-            self.live -= weight
+            self.live -= segment.release(addresses[low:high], lengths[low:high])
             if not segment.live and segment is not self.head and not segment.pinned:
                 self.dead += segment.size
 

@@ -1,6 +1,7 @@
 import pytest
 
-from amqpg.broker.store import directory, journal, paging
+from amqpg.broker.model import budget
+from amqpg.broker.store import directory, paging, space
 from tests.broker.store.volatile import VolatileDisk
 
 
@@ -12,9 +13,10 @@ def path(tmp_path):
 @pytest.fixture
 def small(monkeypatch):
     """Sizes at which a few kilobytes are enough to page, checkpoint and compact."""
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", 2048)
+    monkeypatch.setattr(space, "SEGMENT_SIZE", 2048)
     monkeypatch.setattr(paging, "SUBQUEUE_MEMORY", 2048)
     monkeypatch.setattr(paging, "BUSY_MEMORY", 1024)
+    monkeypatch.setattr(budget, "MOST_CACHE", 8192)
 
 
 @pytest.fixture

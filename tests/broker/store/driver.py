@@ -1,5 +1,6 @@
 """Drives a store as the broker's model does."""
 
+from amqpg.broker.model.budget import Budget
 from amqpg.broker.model.message import NO_TTL, Message
 from amqpg.broker.model.storage import QueueSpec
 from amqpg.broker.store import open_store
@@ -10,6 +11,21 @@ PATIENCE = 60
 
 def message(body, persistent=True, priority=0):
     return Message(b"\x00\x01q", b"header", body, persistent, priority, NO_TTL, 1_000)
+
+
+def peek(subqueue):
+    """The front if it can be delivered now. Otherwise this begins to read it."""
+    entry = subqueue.front()
+    if entry is not None and entry.message is not None:
+        return entry
+    if subqueue.count:
+        subqueue.load()
+    return None
+
+
+def purge(subqueue):
+    for entry in subqueue.purge():
+        subqueue.forget(entry)
 
 
 def logs(path):
@@ -42,10 +58,12 @@ def write_files(path, contents):
 class Driver:
     def __init__(self, path, max_bytes=None):
         self.flushes = []
+        self.budget = Budget()
         self.store = open_store(
             path,
             io=IOHub(),
             max_bytes=max_bytes,
+            budget=self.budget,
             on_flush=lambda size, seconds: self.flushes.append(size),
             on_progress=None,
         )
@@ -71,7 +89,10 @@ class Driver:
         return backlog.subqueues.get(priority) or backlog.add_subqueue(priority)
 
     def delete(self, name):
-        self.queues.pop(name).delete()
+        backlog = self.queues.pop(name)
+        for subqueue in backlog.subqueues.values():
+            purge(subqueue)
+        backlog.delete()
 
     def sync(self):
         """Wait for a seal and its commit, and return what a publisher would be told."""
@@ -88,11 +109,12 @@ class Driver:
 
     def take(self, subqueue):
         assert subqueue.count
-        while (entry := subqueue.take()) is None:
+        while peek(subqueue) is None:
             self._loaded = Signal()
             assert self.store.failure is None
             assert self._loaded.wait(PATIENCE)
-        return entry
+        subqueue.awaited = False
+        return subqueue.take(True)
 
     def drain(self, name="q"):
         subqueue, bodies = self.subqueue(name), []

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec
 from amqpg.broker.store import StoreDamaged, StoreError, check, repair, stored_topology
 from amqpg.cli import main
-from tests.broker.store.driver import Driver, files, logs, message, write_files
+from tests.broker.store.driver import Driver, files, logs, message, peek, write_files
 from tests.broker.store.workload import Workload, recovered_state
 
 pytestmark = pytest.mark.usefixtures("disk")
@@ -192,9 +192,9 @@ def test_repair_never_writes_among_other_files(path, whole):
 def test_damage_met_while_running_fails_the_store_and_is_not_delivered(path, whole, eventually):
     with Driver(path) as driver:
         file = spoil(path, b"old-1")
-        assert driver.subqueue().peek() is None
+        assert peek(driver.subqueue()) is None
         assert f"{file} is damaged at offset" in eventually(lambda: driver.store.failure)
-        assert driver.subqueue().peek() is None
+        assert peek(driver.subqueue()) is None
         assert not driver.publish(b"more")
 
 

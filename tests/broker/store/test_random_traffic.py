@@ -72,4 +72,4 @@ def test_the_index_gives_up_exactly_what_is_removed(positions, batches):
         ranges = merged([bound for start, length in batch for bound in (start, start + length)])
         removed = [pair for columns in slots.remove(ranges) for pair in zip(*columns, strict=True)]
         assert removed == [(100 + at, 200 + at) for at in gone]
-        assert [at for at in range(41) if at in slots] == alive
+        assert [at for block in slots.blocks for at in block.positions] == alive

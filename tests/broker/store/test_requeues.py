@@ -7,7 +7,7 @@ import pytest
 
 from amqpg.broker import Broker
 from amqpg.broker.model.message import Entry
-from tests.broker.store.driver import Driver
+from tests.broker.store.driver import Driver, peek, purge
 from tests.support.peer import Peer
 
 pytestmark = pytest.mark.usefixtures("small", "disk")
@@ -16,14 +16,15 @@ BODIES = [b"%d" % number for number in range(300)]
 
 
 def in_memory(subqueue):
-    return sum(type(found) is Entry and found.subqueue is subqueue for found in gc.get_objects())
+    entries = (found for found in gc.get_objects() if type(found) is Entry)
+    return sum(entry.subqueue is subqueue and entry.message is not None for entry in entries)
 
 
 def give_back(driver, count):
     subqueue = driver.subqueue()
     for entry in [driver.take(subqueue) for _ in range(count)]:
         entry.redelivered = True
-        entry.returns += entry.message.persistent
+        entry.returns += entry.recorded
         subqueue.put_back(entry)
     driver.sync()
 
@@ -37,8 +38,10 @@ def test_requeued_messages_are_paged_out_and_come_back_first(path, persistent):
         subqueue = driver.subqueue()
         assert in_memory(subqueue) < 20
         assert driver.bodies() == BODIES
-        entries = [driver.take(subqueue) for _ in BODIES]
-        assert [entry.message.body for entry in entries] == BODIES
+        entries = []
+        for body in BODIES:
+            entries.append(driver.take(subqueue))
+            assert entries[-1].message.body == body
         assert [entry.redelivered for entry in entries] == [True] * 200 + [False] * 100
         returns = [2] * 100 + [1] * 100 + [0] * 100 if persistent else [0] * 300
         assert [entry.returns for entry in entries] == returns
@@ -51,8 +54,8 @@ def test_a_purge_takes_the_requeued_and_leaves_the_unacknowledged(path):
         subqueue = driver.subqueue()
         driver.take(subqueue)
         give_back(driver, 200)
-        assert subqueue.peek() is None  # so the purge overtakes a read
-        subqueue.purge()
+        assert peek(subqueue) is None  # so the purge overtakes a read
+        purge(subqueue)
         driver.publish(b"later")
         assert driver.drain() == [b"later"]
     with Driver(path) as driver:
@@ -70,17 +73,18 @@ def test_requeues_in_any_order_keep_the_order_of_the_queue(path, seed):
                 driver.publish(*bodies, persistent=persistent)
                 ready += bodies
             for _ in range(chance.randint(0, min(len(ready), 60))):
-                held.append(driver.take(subqueue))
-                assert held[-1].message.body == ready.pop(0)
-            subqueue.peek()  # the next requeues may overtake a read
+                entry = driver.take(subqueue)
+                assert entry.message.body == ready[0]
+                held.append((entry, ready.pop(0)))
+            peek(subqueue)  # the next requeues may overtake a read
             chance.shuffle(held)
             for _ in range(chance.randint(0, len(held))):
-                entry = held.pop()
+                entry, body = held.pop()
                 if chance.random() < 0.1:
                     subqueue.forget(entry)
                 else:
                     subqueue.put_back(entry)
-                    ready.append(entry.message.body)
+                    ready.append(body)
             ready.sort()
         assert driver.drain() == ready
 
@@ -94,7 +98,8 @@ def test_a_consumer_that_dies_with_the_whole_backlog_leaves_it_on_the_disk(path,
             greedy.open().channel().consume("q")
             eventually(lambda: channel.depth("q") == 0)
             greedy.drop()
-        eventually(lambda: broker.stats()["store"]["paged_messages"] > 250)
+        eventually(lambda: channel.depth("q") == len(BODIES))
+        assert broker.stats()["store"]["paged_messages"] > 250
         found = channel.drain("q")
         assert [got.body for got in found] == BODIES
         assert all(got.method.redelivered for got in found)

@@ -7,10 +7,11 @@ import tracemalloc
 import gevent
 import pytest
 
+from amqpg.broker.model import budget
 from amqpg.broker.model.message import Entry
-from amqpg.broker.store import directory, journal, paging
+from amqpg.broker.store import directory, journal, paging, space
 from amqpg.net.hub import Signal
-from tests.broker.store.driver import Driver, disk_use, logs, message
+from tests.broker.store.driver import Driver, disk_use, logs, message, peek, purge
 
 pytestmark = pytest.mark.usefixtures("disk")
 
@@ -19,9 +20,9 @@ SEGMENT = 64 << 10
 
 @pytest.fixture
 def modest(monkeypatch):
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", SEGMENT)
+    monkeypatch.setattr(space, "SEGMENT_SIZE", SEGMENT)
     monkeypatch.setattr(paging, "SUBQUEUE_MEMORY", 64 << 10)
-    monkeypatch.setattr(paging, "TOTAL_MEMORY", 256 << 10)
+    monkeypatch.setattr(budget, "MOST_CACHE", 256 << 10)
 
 
 def entries_in_memory(subqueues):
@@ -66,7 +67,7 @@ def test_many_idle_queues_share_one_allowance(modest, path):
     with Driver(path) as driver:
         subqueues = {driver.subqueue(str(number)) for number in range(100)}
         for subqueue in subqueues:
-            subqueue.peek()
+            peek(subqueue)
         driver.take(driver.subqueue("0"))
         assert entries_in_memory(subqueues) < 300
 
@@ -82,7 +83,7 @@ def test_a_consumer_that_keeps_up_is_served_from_memory(modest, path):
             assert persistent or not driver.flushes
             sent = message(bytes(100_000), persistent)
             subqueue.append(sent)
-            entry = subqueue.take()
+            entry = subqueue.take(True)
             assert entry.message is sent
             driver.sync()
             subqueue.forget(entry)
@@ -95,9 +96,9 @@ def test_idle_queues_leave_memory_for_a_consumer_that_lags_a_little(modest, path
         subqueue = driver.subqueue()
         for body in numbered(0, 100):
             subqueue.append(message(body, persistent=False))
-        subqueue.take()
+        subqueue.take(True)
         driver.sync()
-        assert all(subqueue.take() for _ in range(99))
+        assert all(peek(subqueue) and subqueue.take(True) for _ in range(99))
 
 
 def test_a_large_message_in_many_queues_is_written_once_and_read_once(modest, path):
@@ -160,7 +161,7 @@ def test_traffic_goes_on_while_a_compaction_is_stuck(modest, disk, path):
 
 @pytest.mark.parametrize(
     "empty",
-    [Driver.drain, lambda driver: driver.subqueue().purge(), lambda driver: driver.delete("q")],
+    [Driver.drain, lambda driver: purge(driver.subqueue()), lambda driver: driver.delete("q")],
     ids=["drain", "purge", "delete"],
 )
 def test_space_comes_back_without_copying(modest, path, empty, eventually):

@@ -7,7 +7,8 @@ import pytest
 from pika.spec import Basic, Connection, Exchange, Queue, Tx
 
 from amqpg.broker import Broker
-from amqpg.broker.store import journal, records
+from amqpg.broker.model import budget
+from amqpg.broker.store import records
 from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, message
 from tests.support.peer import ChannelClosed, Closed, Peer, method_frame
@@ -134,7 +135,7 @@ def test_a_close_waits_for_the_sync_and_takes_no_deliveries_meanwhile(disk, chan
 
 
 def test_a_slow_disk_holds_publishers_back(disk, path, monkeypatch):
-    monkeypatch.setattr(journal, "UNWRITTEN_LIMIT", 3 << 20)
+    monkeypatch.setattr(budget, "MOST_UNWRITTEN", 3 << 20)
     disk.watch(path)
     with Driver(path) as driver:
         with HeldSync(disk) as held:

@@ -4,7 +4,7 @@ import itertools
 import random
 
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec
-from tests.broker.store.driver import message
+from tests.broker.store.driver import message, peek, purge
 
 QUEUES = ["a", "b", "transient"]
 
@@ -88,12 +88,11 @@ class Workload:
         name, subqueue, alive = self._any_subqueue()
         ready = [body for body in alive if (name, body) not in self.taken]
         assert (subqueue.count, subqueue.size) == (len(ready), sum(map(len, ready)))
-        front = subqueue.peek()
-        entry = subqueue.take()
-        assert entry is front
+        entry = peek(subqueue)
         if entry is not None:
+            assert subqueue.take(True) is entry
             assert entry.message.body == ready[0]
-            self.taken[name, ready[0]] = entry, alive
+            self.taken[name, ready[0]] = entry, alive, ready[0]
             self.delivered.add((name, ready[0]))
 
     def _pick(self):
@@ -102,13 +101,13 @@ class Workload:
 
     def ack(self):
         if self.taken:
-            entry, alive = self._pick()
+            entry, alive, body = self._pick()
             entry.subqueue.forget(entry)
-            del alive[entry.message.body]
+            del alive[body]
 
     def requeue(self):
         if self.taken:
-            entry, _ = self._pick()
+            entry, *_ = self._pick()
             entry.subqueue.put_back(entry)
 
     def move(self):
@@ -117,7 +116,7 @@ class Workload:
 
     def purge(self):
         name, subqueue, alive = self._any_subqueue()
-        subqueue.purge()
+        purge(subqueue)
         for body in [body for body in alive if (name, body) not in self.taken]:
             del alive[body]
 

@@ -1,0 +1,46 @@
+"""The broker's one memory budget: shares of `memory_limit`, and what is drawn on them.
+
+A body that the log holds is only a cache, and gives way first. Then bodies are written so that
+they can give way too. Only what cannot be paged at all slows or refuses a client. A broker without
+a data directory has nowhere to page to, so only its transactions draw on the budget.
+"""
+
+from __future__ import annotations
+
+#: About what an entry takes without its message, with the places that refer to it.
+ENTRY_COST = 350
+
+#: More cache than this makes nothing faster.
+MOST_CACHE = 32 << 20
+MOST_UNWRITTEN = 16 << 20
+
+
+class Budget:
+    __slots__ = (
+        "cache_limit",
+        "ready",
+        "spill_limit",
+        "taken",
+        "taken_limit",
+        "uncommitted",
+        "uncommitted_limit",
+        "unwritten_limit",
+    )
+
+    def __init__(self, memory_limit: int = 1 << 60) -> None:
+        #: Bytes of the entries at the fronts of queues.
+        self.ready = 0
+        #: Bytes of the entries that have left a front: unacked, requeued, or to be dead-lettered.
+        self.taken = 0
+        #: Bytes of the publishes that transactions hold.
+        self.uncommitted = 0
+
+        #: When `ready` or `taken` is above this, it drops bodies that the log holds.
+        self.cache_limit = min(memory_limit // 8, MOST_CACHE)
+        #: When `taken` is above this, even transient messages that are unacked are written.
+        self.spill_limit = memory_limit // 8
+        #: When it is above this, a consumer without a prefetch limit is given one.
+        self.taken_limit = memory_limit // 3
+        #: Publishers and dead letters wait while this much waits to be written.
+        self.unwritten_limit = min(memory_limit // 16, MOST_UNWRITTEN)
+        self.uncommitted_limit = memory_limit // 4

@@ -1,0 +1,10 @@
+cimport cython
+
+
+@cython.final
+cdef class Outline:
+    cdef bytes _first
+    cdef object _chunks
+    cdef bytearray _last
+
+    cpdef add(self, position, size, arrived, ttl)

@@ -1,0 +1,33 @@
+cimport cython
+
+from amqpg.broker.model.message cimport Entry, Message
+from amqpg.broker.store.changes cimport Changes
+from amqpg.broker.store.commit cimport Commit
+from amqpg.broker.store.journal cimport Journal
+from amqpg.broker.store.log_state cimport LogState
+
+
+@cython.final
+cdef class Recorder:
+    cdef readonly Journal journal
+    cdef public object on_emptied
+    cdef LogState log_state
+    cdef object pager
+    cdef list unplaced
+    cdef Changes changes, sealing
+    cdef long long settled_from, settled_to
+
+    @cython.locals(changes=Changes)
+    cpdef add(self, Entry entry, Message message)
+    cpdef forget(self, Entry entry)
+    cpdef settle(self, long long start, long long stop)
+    cdef _extend(self, long long start, long long stop)
+    @cython.locals(settled=list)
+    cdef _close_range(self)
+    @cython.locals(changes=Changes)
+    cdef Changes _progress(self)
+    cpdef Changes touch(self)
+    @cython.locals(changes=Changes)
+    cpdef cut(self)
+    @cython.locals(changes=Changes, some=list, entries=list, entry=Entry)
+    cpdef bint place(self, Commit commit) except -1

@@ -1,0 +1,165 @@
+"""One subqueue's side of group commit: it notes changes, and hands them to a seal in steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.store.changes import STEP, Changes
+from amqpg.broker.store.commit import Commit
+from amqpg.broker.store.log_state import LogState
+from amqpg.broker.store.steps import Steps
+
+if TYPE_CHECKING:
+    from amqpg.broker.store.journal import Journal
+
+
+class Pager(Protocol):
+    taken: int
+
+    def keep_tail(self) -> None: ...
+
+    def needs_writing(self, entry: Entry) -> bool: ...
+
+    def on_written(self, entries: list[Entry]) -> None: ...
+
+
+class Recorder:
+    __slots__ = (
+        "changes",
+        "journal",
+        "log_state",
+        "on_emptied",
+        "pager",
+        "sealing",
+        "settled_from",
+        "settled_to",
+        "unplaced",
+    )
+
+    def __init__(self, journal: Journal, log_state: LogState, pager: Pager) -> None:
+        self.journal = journal
+        self.log_state = log_state
+        self.pager = pager
+        #: The entries that may have to be written, by position.
+        self.unplaced: list[Entry] = []
+        #: What the next seal will take, and what the one under way has taken.
+        self.changes: Changes | None = None
+        self.sealing: Changes | None = None
+        #: The latest range of settled positions is kept apart, since most acks only extend it.
+        self.settled_from = 0
+        self.settled_to = 0
+        #: Set once the queue is deleted, and called when the last of its entries is gone.
+        self.on_emptied: Callable[[], None] | None = None
+
+    # Noting
+
+    def add(self, entry: Entry, message: Message) -> None:
+        entry.listed = True
+        self.unplaced.append(entry)
+        changes = self.touch()
+        if entry.recorded:
+            changes.recorded = True
+        self.journal.count(message, entry.recorded)
+
+    def forget(self, entry: Entry) -> None:
+        # One that the log never heard of needs no seal. It only keeps the ranges from splintering.
+        if entry.listed or self.log_state.durable:
+            self._extend(entry.position, entry.position + 1)
+        if entry.recorded:
+            self._progress()
+        elif entry.listed or self.on_emptied is not None:
+            self.touch()
+
+    def settle(self, start: int, stop: int) -> None:
+        """These positions hold nothing that would come back after a restart."""
+        self._extend(start, stop)
+        self.touch()
+
+    def purge(self, start: int, stop: int) -> None:
+        self.settle(start, stop)
+        if start < stop and self.log_state.durable:
+            self._progress()
+
+    def note_returns(self, entry: Entry) -> None:
+        self._progress().returns[entry.position] = entry.returns
+
+    def note_stop(self, cursor: int) -> None:
+        """Record how far deliveries went, which only a clean stop can vouch for."""
+        if self.log_state.durable and cursor > self.log_state.delivered_below:
+            self.log_state.delivered_below = cursor
+            self._progress()
+
+    def _extend(self, start: int, stop: int) -> None:
+        if start != self.settled_to:
+            self._close_range()
+            self.settled_from = start
+        self.settled_to = stop
+
+    def _close_range(self) -> None:
+        if self.settled_from < self.settled_to:
+            settled = self.touch().settled
+            settled.append(self.settled_from)
+            settled.append(self.settled_to)
+            self.settled_from = self.settled_to
+
+    def _progress(self) -> Changes:
+        changes = self.touch()
+        changes.progressed = self.journal.changed = True
+        return changes
+
+    def touch(self) -> Changes:
+        if self.changes is None:
+            self.changes = Changes()
+            self.journal.touch(self)
+        return self.changes
+
+    def is_idle(self) -> bool:
+        return self.changes is None and self.sealing is None
+
+    # Sealing. The model runs between these steps, and what it changes belongs to the next commit.
+
+    def cut(self) -> None:
+        self._close_range()
+        changes = self.touch()
+        changes.appended = len(self.unplaced)
+        self.sealing, self.changes = changes, None
+
+    def place(self, commit: Commit) -> bool:
+        """Put some of the new entries into the commit. Return whether more are left."""
+        changes, pager = self.sealing, self.pager
+        assert changes is not None
+        if not changes.appended:
+            return False
+        pager.keep_tail()
+        some = self.unplaced[: min(changes.appended, STEP)]
+        entries = [entry for entry in some if entry.recorded or pager.needs_writing(entry)]
+        # On a disk that is nearly full, they go out only to make way for a persistent entry.
+        if entries and self.journal.space.is_low and not changes.recorded:
+            del self.unplaced[: some.index(entries[0])]
+            return False
+        del self.unplaced[: len(some)]
+        changes.appended -= len(some)
+        if entries:
+            self.log_state.place(entries, commit, self.journal.segments.head.start)
+            commit.placed.append((pager.on_written, entries))
+        return changes.appended > 0
+
+    def settling(self, commit: Commit) -> Steps | None:
+        changes = self.sealing
+        if changes is None or not (changes.settled or changes.progressed):
+            return None
+        return changes.apply(self.log_state, commit, self.journal.segments)
+
+    def end_seal(self) -> None:
+        self.sealing = None
+        if self.on_emptied is not None and self.changes is None and not self.pager.taken:
+            on_emptied, self.on_emptied = self.on_emptied, None
+            self.unplaced = []
+            on_emptied()
+
+    def drop_changes(self) -> None:
+        """The store has failed, and will write none of them."""
+        self.unplaced = []
+        self.end_seal()
