@@ -27,7 +27,7 @@ from amqpg.net.hub import IOHub, after_fork_in_child, call_elsewhere, io_hub, sp
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from amqpg.broker.http import StatusServer
+    from amqpg.broker.http.site import StatusServer
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ class Broker:
             declare(wanted, node.context.vhosts)
 
     def _open_status(self, node: Node, port: int) -> None:
-        from amqpg.broker.http import StatusServer  # HTTP and Prometheus cost megabytes
+        from amqpg.broker.http.site import StatusServer  # HTTP and Prometheus cost megabytes
 
         host, names = self._status_host, self._status_names
         self._status = StatusServer(node, self._notifier, host, port, names, self._tls)

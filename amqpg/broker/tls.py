@@ -39,6 +39,29 @@ class BrokerTLS:
         if self.login_by_certificate and self.client_ca is None:
             raise BrokerError("login_by_certificate needs client_ca, to check certificates with")
 
+    def expiry(self) -> float:
+        """When the certificate ends, in seconds since the epoch. 0 if it is not valid now."""
+        import ssl
+
+        # The standard library reads a certificate only as a peer's, so this shakes its own hand.
+        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting.check_hostname = False
+        trusting.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        serving = self.context()
+        serving.verify_mode = ssl.CERT_NONE
+        trusting.load_verify_locations(self.certificate)
+        to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = trusting.wrap_bio(to_client, to_server)
+        server = serving.wrap_bio(to_server, to_client, server_side=True)
+        for end in (client, server) * 3:
+            try:
+                end.do_handshake()
+            except ssl.SSLWantReadError:
+                continue
+            except ssl.SSLError:
+                return 0
+        return ssl.cert_time_to_seconds(str((client.getpeercert() or {})["notAfter"]))
+
     def context(self, kind: type[ssl.SSLContext] | None = None) -> ssl.SSLContext:
         import ssl  # a megabyte that a broker without TLS does not need
 

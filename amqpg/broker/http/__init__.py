@@ -1,13 +1,10 @@
-"""The read-only status port. Only a broker that opens one imports this.
+"""The broker's two HTTP ports. Each is imported only by a broker that opens it.
 
-- server: the socket, with its limits
-- site: what each path answers
+- server: a port's socket, with its limits
 - streaming: long answers, a slice at a time
-- visitors: who is asking, and what they may see
+- visitors: who is asking, and what they may see on the status port
+- site: what each path of the read-only status port answers
 - history, metrics: the figures over time, and for Prometheus
 - page: the page, put together from page.html, page.css and page.js
+- api: the management port
 """
-
-from amqpg.broker.http.server import StatusServer
-
-__all__ = ["StatusServer"]

@@ -9,23 +9,19 @@ from typing import Any
 from amqpg.broker import definitions
 from amqpg.broker.http import metrics, page
 from amqpg.broker.http.history import History
-from amqpg.broker.http.streaming import Turns, json_chunks
-from amqpg.broker.http.visitors import HTTPError, Request, RequestGuard
+from amqpg.broker.http.server import HEADERS, HTTPServer
+from amqpg.broker.http.streaming import json_chunks
+from amqpg.broker.http.visitors import CHALLENGE, HTTPError, Request, RequestGuard
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
 from amqpg.broker.stats import Stats
+from amqpg.broker.tls import BrokerTLS
 from amqpg.errors import BrokerError
 
 _TEXT = "text/plain; charset=utf-8"
-_HEADERS = [
-    ("Cache-Control", "no-store"),
-    ("Connection", "close"),  # a visit's deadline covers one request
-    ("Content-Security-Policy", page.POLICY),
-    ("Cross-Origin-Resource-Policy", "same-origin"),
-    ("X-Content-Type-Options", "nosniff"),
-]
+_HEADERS = [*HEADERS, ("Content-Security-Policy", page.POLICY)]
 _HEADER_OF = {
-    HTTPStatus.UNAUTHORIZED: ("WWW-Authenticate", 'Basic realm="amqpg", charset="UTF-8"'),
+    HTTPStatus.UNAUTHORIZED: CHALLENGE,
     HTTPStatus.METHOD_NOT_ALLOWED: ("Allow", "GET, HEAD"),
 }
 
@@ -33,16 +29,21 @@ _HEADER_OF = {
 _Content = tuple[str, Iterable[bytes]]
 
 
-class Site:
-    """A WSGI application."""
-
+class StatusServer(HTTPServer):
     def __init__(
-        self, node: Node, notifier: Notifier, guard: RequestGuard, history: History
+        self,
+        node: Node,
+        notifier: Notifier,
+        host: str,
+        port: int,
+        names: Iterable[str],
+        tls: BrokerTLS | None,
     ) -> None:
+        super().__init__(host, port, tls)
         self._node = node
         self._notifier = notifier
-        self._guard = guard
-        self._give_way = Turns().give_way
+        self._guard = RequestGuard(node.context, host, names, self.is_exposed)
+        self._history = history = History(node)
         self._paths: dict[str, Callable[[set[str]], _Content]] = {
             "/": lambda _: ("text/html; charset=utf-8", [page.HTML]),
             "/stats.json": self._stats_json,
@@ -51,7 +52,11 @@ class Site:
             "/definitions.json": self._definitions,
         }
 
-    def __call__(self, request: Request, start_response: Callable[..., Any]) -> Iterable[bytes]:
+    def close(self) -> None:
+        super().close()
+        self._history.close()
+
+    def respond(self, request: Request, start_response: Callable[..., Any]) -> Iterable[bytes]:
         try:
             status, (kind, body) = HTTPStatus.OK, self._answer(request)
         except HTTPError as refusal:
@@ -75,11 +80,11 @@ class Site:
             return _TEXT, [b"ok\n"]
         if request["PATH_INFO"] not in self._paths:
             raise HTTPError(HTTPStatus.NOT_FOUND, f"try /healthz, {', '.join(self._paths)}")
-        self._give_way()
+        self.give_way()
         return self._paths[request["PATH_INFO"]](self._guard.visible_vhosts(request))
 
     def _stats(self, vhosts: set[str]) -> Stats:
-        return Stats(self._node, self._notifier, vhosts, self._give_way)
+        return Stats(self._node, self._notifier, vhosts, self.give_way)
 
     def _stats_json(self, vhosts: set[str]) -> _Content:
         stats = self._stats(vhosts)
@@ -92,7 +97,7 @@ class Site:
         visible = [host for name, host in self._node.context.vhosts.items() if name in vhosts]
         try:
             # No user is given, so no password's hash leaves by this port.
-            return _json(definitions.export_lazily(visible, (), self._give_way))
+            return _json(definitions.export_lazily(visible, (), self.give_way))
         except BrokerError as error:
             raise HTTPError(HTTPStatus.CONFLICT, str(error)) from None
 

@@ -30,23 +30,24 @@ class Turns:
                 self._slice_ends = monotonic() + _SLICE
 
 
-def json_chunks(data: Mapping[str, Any]) -> Iterator[bytes]:
-    """`data` as a JSON object. A value that is an iterator is written as an array."""
-    return chunks(_json_pieces(data))
+def json_chunks(data: Mapping[str, Any] | Iterator[Any]) -> Iterator[bytes]:
+    """`data` in JSON. An iterator, there or among its values, is written as an array."""
+    return chunks(_array(data) if isinstance(data, Iterator) else _object(data))
 
 
-def _json_pieces(data: Mapping[str, Any]) -> Iterator[str]:
+def _object(data: Mapping[str, Any]) -> Iterator[str]:
     yield "{"
     for at, (key, value) in enumerate(data.items()):
         yield f"{',' if at else ''}{_encode(key)}:"
-        if isinstance(value, Iterator):
-            yield "["
-            for number, row in enumerate(value):
-                yield f"{',' if number else ''}{_encode(row)}"
-            yield "]"
-        else:
-            yield _encode(value)
+        yield from _array(value) if isinstance(value, Iterator) else [_encode(value)]
     yield "}"
+
+
+def _array(rows: Iterator[Any]) -> Iterator[str]:
+    yield "["
+    for at, row in enumerate(rows):
+        yield f"{',' if at else ''}{_encode(row)}"
+    yield "]"
 
 
 def chunks(pieces: Iterable[str]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Who is asking the status port, and which virtual hosts they may see."""
+"""Who is asking an HTTP port, and which virtual hosts the status port shows them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from amqpg.broker.protocol.context import Context
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^\s:\[\]]+))(?::[0-9]*)?")
 _PROXY_HEADERS = ("HTTP_FORWARDED", "HTTP_X_FORWARDED_FOR", "HTTP_X_REAL_IP")
+
+CHALLENGE = ("WWW-Authenticate", 'Basic realm="amqpg", charset="UTF-8"')
 
 Request = Mapping[str, Any]
 
@@ -42,21 +44,25 @@ class RequestGuard:
 
     def visible_vhosts(self, request: Request) -> set[str]:
         access, vhosts = self._context.access, list(self._context.vhosts)
-        local = _is_local(request)
-        if local and not self._exposed:
+        if _is_local(request) and not self._exposed:
             return set(vhosts)
-        login = _login(request)
-        # Behind a proxy on this machine, a remote guest would pass for a local one.
-        if login is None or (login.username == "guest" and not local) or not access.admits(login):
-            if login is not None:
-                text = "refused the status login of %.100r from %s"
-                self._context.log.warning(text, login.username, login.host)
+        login = basic_login(request)
+        if login is None or not admit(self._context, login, request, "status"):
             raise HTTPError(HTTPStatus.UNAUTHORIZED, "log in as one of the broker's users")
         user = login.username
         visible = {v for v in vhosts if access.allows(Access(user, v, "connect", "vhost", v))}
         if not visible:
             raise HTTPError(HTTPStatus.FORBIDDEN, "this user may enter no virtual host")
         return visible
+
+
+def admit(context: Context, login: Login, request: Request, port: str) -> bool:
+    # Behind a proxy on this machine, a remote guest would pass for a local one. So would a page of
+    # another site that has pointed its own name at this machine.
+    if (login.username != "guest" or _is_local(request)) and context.access.admits(login):
+        return True
+    context.log.warning(f"refused the {port} login of %.100r from %s", login.username, login.host)
+    return False
 
 
 def _host(request: Request) -> str:
@@ -81,7 +87,7 @@ def _is_local(request: Request) -> bool:
     )
 
 
-def _login(request: Request) -> Login | None:
+def basic_login(request: Request) -> Login | None:
     scheme, _, token = request.get("HTTP_AUTHORIZATION", "").partition(" ")
     try:
         pair = base64.b64decode(token, validate=True).decode("utf-8", "surrogateescape")
