@@ -23,12 +23,11 @@ import sqlalchemy as sa
 
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import Now
-from amqpg_outbox.db.statements import delete_by_key, has_id_in, is_in
+from amqpg_outbox.db.statements import is_in
 from amqpg_outbox.db.upgrades import quoted_name
 
 _MOVED_AT_ONCE = 100  # their payloads pass through memory
 
-_ISOLATION = sa.func.current_setting("transaction_isolation")
 _BURN_CACHED_IDS = sa.text(
     "SELECT count(nextval(seqrelid)) FROM pg_sequence, generate_series(2, seqcache) "
     "WHERE seqrelid = CAST(pg_get_serial_sequence(:table, 'id') AS regclass)"
@@ -41,7 +40,7 @@ class _Added(NamedTuple):
     ctid: str | None  # where PostgreSQL has put the row
 
 
-_added: weakref.WeakKeyDictionary[Any, dict[sa.Table, list[_Added]]] = weakref.WeakKeyDictionary()
+_added: weakref.WeakKeyDictionary[Any, dict[Inserter, list[_Added]]] = weakref.WeakKeyDictionary()
 
 
 class Inserter:
@@ -51,6 +50,10 @@ class Inserter:
         self.statement = events.insert().values(created_ms=Now()).inline()
         self._returning = self.statement.returning(events.c.id, sa.literal_column("ctid::text"))
         self._events = events
+        self._insert_copy = events.insert().inline()
+        finding = events.select().where(events.c.id.in_(sa.bindparam("ids", expanding=True)))
+        self._find = finding.with_hint(events, "FORCE INDEX (PRIMARY)")
+        self._delete = events.delete().where(events.c.id == sa.bindparam("id"))
         for event in ("commit", "prepare_twophase", "commit_twophase"):
             if not sa.event.contains(sa.Engine, event, _before_commit):
                 sa.event.listen(sa.Engine, event, _before_commit)
@@ -63,8 +66,54 @@ class Inserter:
             id, ctid = connection.execute(self._returning, row).one()
         else:
             id, ctid = connection.execute(self.statement, row).lastrowid, None
-        tables = _added.setdefault(connection.get_transaction(), {})
-        tables.setdefault(self._events, []).append(_Added(id, row["lane"], ctid))
+        inserters = _added.setdefault(connection.get_transaction(), {})
+        inserters.setdefault(self, []).append(_Added(id, row["lane"], ctid))
+
+    def put_in_order(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
+        """MariaDB's default level cannot see whether they were overtaken, so it is not asked."""
+        if connection.dialect.name != "postgresql":
+            self._move_to_the_back(connection, added)
+        elif self._may_be_overtaken(connection, added):
+            burn_cached_ids(connection, self._events)
+            connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
+            self._move_to_the_back(connection, added)
+            connection.exec_driver_sql("SET LOCAL enable_seqscan = DEFAULT")  # triggers may follow
+
+    def _may_be_overtaken(self, connection: sa.Connection, added: Sequence[_Added]) -> bool:
+        """The numbers are written into the statement, so that it is planned for today's table."""
+        ids = ",".join([f"{row.id:d}" for row in added])
+        lanes = ",".join({f"{row.lane:d}" for row in added})
+        asking = (
+            "SELECT CASE current_setting('transaction_isolation') WHEN 'read committed' THEN EXISTS"
+            f" (SELECT FROM {quoted_name(connection, self._events)} WHERE lane IN ({lanes})"
+            f" AND id > {added[0].id:d} AND id NOT IN ({ids})) ELSE true END"
+        )
+        return bool(connection.exec_driver_sql(asking).scalar())
+
+    def _move_to_the_back(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
+        """Those that were rolled back with a savepoint are not found, and stay gone."""
+        for start in range(0, len(added), _MOVED_AT_ONCE):
+            found = self._take_out(connection, added[start : start + _MOVED_AT_ONCE])
+            if copies := [dict(row) for row in sorted(found, key=lambda row: row["id"])]:
+                for copy in copies:
+                    del copy["id"]
+                connection.execute(self._insert_copy, copies)
+
+    def _take_out(
+        self, connection: sa.Connection, added: Sequence[_Added]
+    ) -> Sequence[sa.RowMapping]:
+        events, ids = self._events, [row.id for row in added]
+        if connection.dialect.name == "postgresql":
+            # At SERIALIZABLE, reading an index or the table would conflict with every other `add`.
+            places = sa.text("ctid = ANY(CAST(CAST(:ctids AS text[]) AS tid[]))")
+            deleting = events.delete().where(places, is_in(events.c.id + 0, ids)).returning(events)
+            ctids = [row.ctid for row in added]
+            return connection.execute(deleting, {"ctids": ctids}).mappings().all()
+        # Deleting a row that is not there would lock the gap, and hold up other inserts.
+        rows = connection.execute(self._find, {"ids": ids}).mappings().all()
+        if rows:
+            connection.execute(self._delete, [{"id": row["id"]} for row in rows])
+        return rows
 
 
 def burn_cached_ids(connection: sa.Connection, events: sa.Table) -> None:
@@ -78,9 +127,8 @@ def _before_commit(connection: sa.Connection, *details: object) -> None:
     if transaction is None or transaction not in _added:
         return
     try:
-        for events, added in _added.pop(transaction).items():
-            if connection.dialect.name != "postgresql" or _is_overtaken(connection, events, added):
-                _move_to_the_back(connection, events, added)
+        for inserter, added in _added.pop(transaction).items():
+            inserter.put_in_order(connection, added)
     except BaseException as error:
         if dialects.is_aborted(error):  # so the commit will roll back, as it would without us
             return
@@ -88,46 +136,3 @@ def _before_commit(connection: sa.Connection, *details: object) -> None:
         with contextlib.suppress(Exception):
             connection.invalidate()
         raise
-
-
-def _is_overtaken(connection: sa.Connection, events: sa.Table, added: Sequence[_Added]) -> bool:
-    """Only READ COMMITTED can see that. MariaDB's default level cannot, so it is not asked."""
-    ids = [row.id for row in added]
-    later = sa.exists().where(
-        is_in(events.c.lane, list({row.lane for row in added})),
-        events.c.id > sa.literal(min(ids), sa.BigInteger, literal_execute=True),
-        ~has_id_in(events, ids),
-    )
-    asking = sa.select(sa.case((_ISOLATION == "read committed", later), else_=sa.true()))
-    return bool(connection.scalar(asking))
-
-
-def _move_to_the_back(connection: sa.Connection, events: sa.Table, added: Sequence[_Added]) -> None:
-    """Those that were rolled back with a savepoint are not found, and stay gone."""
-    if connection.dialect.name == "postgresql":
-        burn_cached_ids(connection, events)
-        connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-    for start in range(0, len(added), _MOVED_AT_ONCE):
-        if rows := _take_out(connection, events, added[start : start + _MOVED_AT_ONCE]):
-            rows = sorted(rows, key=lambda row: row["id"])
-            copies = [{name: value for name, value in row.items() if name != "id"} for row in rows]
-            connection.execute(events.insert(), copies)
-    if connection.dialect.name == "postgresql":  # deferred triggers are yet to run
-        connection.exec_driver_sql("SET LOCAL enable_seqscan = DEFAULT")
-
-
-def _take_out(
-    connection: sa.Connection, events: sa.Table, added: Sequence[_Added]
-) -> Sequence[sa.RowMapping]:
-    ids = [row.id for row in added]
-    if connection.dialect.name == "postgresql":
-        # At SERIALIZABLE, reading an index or the table would conflict with every other `add`.
-        places = sa.text("ctid = ANY(CAST(CAST(:ctids AS text[]) AS tid[]))")
-        deleting = events.delete().where(places, is_in(events.c.id + 0, ids)).returning(events)
-        return connection.execute(deleting, {"ctids": [row.ctid for row in added]}).mappings().all()
-    # Deleting a row that is not there would lock the gap, and with it other transactions' inserts.
-    finding = events.select().where(has_id_in(events, ids))
-    rows = connection.execute(finding.with_hint(events, "FORCE INDEX (PRIMARY)")).mappings().all()
-    if rows:
-        delete_by_key(connection, events, [row["id"] for row in rows])
-    return rows

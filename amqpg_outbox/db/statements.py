@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.ext.compiler import compiles
 
 from amqpg_outbox.db.clock import Now
@@ -71,8 +72,9 @@ def _has_identity_in(
         table.c.event_id.concat(":").concat(table.c.created_ms).concat(":").concat(table.c.id)
     )
     texts = [f"{event_id}:{created_ms}:{id}" for id, created_ms, event_id in events]
-    if connection.dialect.name == "postgresql":
-        return identity == sa.any_(sa.literal(texts, sa.ARRAY(sa.Text)))
+    if connection.dialect.name == "postgresql":  # JSON is quicker to send than an array
+        wanted = sa.cast(sa.literal(json.dumps(dict.fromkeys(texts), ensure_ascii=False)), JSONB)
+        return sa.func.jsonb_exists(wanted, identity, type_=sa.Boolean)
     return identity.in_(texts)
 
 
