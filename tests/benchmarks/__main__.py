@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import signal
 import sys
@@ -28,7 +29,7 @@ def parse_options():
     parser = argparse.ArgumentParser(
         prog="python -m tests.benchmarks",
         description=__doc__,
-        epilog=f"Rows: {', '.join(ROWS)}. `backlog` runs alone, and only when it is named first.",
+        epilog=f"Rows: {', '.join(ROWS)}. `backlog` and `soak` run alone, when named first.",
     )
     parser.add_argument("rows", nargs="*", help="names of rows, or their beginnings; default: all")
     parser.add_argument("--quick", action="store_true", help="a tenth of the work, in one round")
@@ -65,6 +66,8 @@ def main():
     if sys.argv[1:2] == ["backlog"]:
         backlog.main(sys.argv[2:])
         return
+    if sys.argv[1:2] == ["soak"]:  # it needs a patched process
+        os.execv(sys.executable, [sys.executable, "-m", "tests.broker.soak", *sys.argv[2:]])
 
     options = parse_options()
     setting = machine.describe()
