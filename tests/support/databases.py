@@ -34,7 +34,8 @@ class PostgreSQL:
     With `standby_of`, it is a copy of the server at that URL, and streams from there.
     """
 
-    def __init__(self, standby_of=None):
+    def __init__(self, standby_of=None, port=None):
+        self._port = port
         self._primary = standby_of and sa.make_url(standby_of)
 
     def __enter__(self):
@@ -44,6 +45,7 @@ class PostgreSQL:
         programs = found[-1].parent
         with contextlib.ExitStack() as cleanup:
             place = _Place(cleanup, "postgres")
+            place.port = self._port or place.port
             common = ["--pgdata", place.data, "--username=postgres", "--no-sync"]
             if self._primary is None:
                 place.run(
