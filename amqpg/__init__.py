@@ -36,10 +36,11 @@ from amqpg.version import __version__
 if TYPE_CHECKING:
     from amqpg.client.channel import Channel
     from amqpg.client.connection import Connection
+    from amqpg.client.consuming.batches import Batches
     from amqpg.client.consuming.consumer import Consumer
     from amqpg.client.consuming.delivery import Delivery
     from amqpg.client.consuming.on_error import OnError
-    from amqpg.client.message import Returned
+    from amqpg.client.message import Message, Returned
     from amqpg.client.publishing.confirmation import Confirmation
     from amqpg.client.recovery.topology import Queue
     from amqpg.client.settings import Backoff
@@ -58,6 +59,8 @@ else:
         "Consumer": "client.consuming.consumer",
         "Delivery": "client.consuming.delivery",
         "OnError": "client.consuming.on_error",
+        "Batches": "client.consuming.batches",
+        "Message": "client.message",
         "Returned": "client.message",
         "Backoff": "client.settings",
         "TLS": "client.tls",
@@ -85,6 +88,7 @@ __all__ = [
     "AccessRefused",
     "AuthenticationError",
     "Backoff",
+    "Batches",
     "Channel",
     "ChannelError",
     "Closed",
@@ -98,6 +102,7 @@ __all__ = [
     "EncodeError",
     "Error",
     "Health",
+    "Message",
     "Nacked",
     "NotFound",
     "NotSent",

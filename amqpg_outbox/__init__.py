@@ -17,7 +17,7 @@ from amqpg_outbox.errors import (
     Undeliverable,
 )
 from amqpg_outbox.event import DeadEvent, Envelope, Event
-from amqpg_outbox.inbox import Inbox
+from amqpg_outbox.inbox import HeldKey, Inbox, SubscriberStatus
 from amqpg_outbox.outbox import Outbox, Status
 from amqpg_outbox.relay.dead_table import DeadTable
 from amqpg_outbox.relay.relay import Relay
@@ -32,6 +32,7 @@ __all__ = [
     "DeadTable",
     "Envelope",
     "Event",
+    "HeldKey",
     "Inbox",
     "InvalidEvent",
     "Outbox",
@@ -43,6 +44,7 @@ __all__ = [
     "Sink",
     "Status",
     "Subscriber",
+    "SubscriberStatus",
     "TransactionEnded",
     "Undeliverable",
 ]

@@ -79,7 +79,8 @@ class Background(amqpg.Service):
             return amqpg.Health((f"the {self._what} is not running",))
         return amqpg.Health(tuple(self._troubles()))
 
-    def _spawn(self, work: Callable[[], object]) -> None:
+    def _spawn(self, work: Callable[[], object]) -> amqpg.Signal:
+        """Return what is set when the work has ended."""
         ended, stopping = amqpg.Signal(), self._stopping
 
         def run() -> None:
@@ -98,3 +99,4 @@ class Background(amqpg.Service):
 
         self._ended.append(ended)
         amqpg.spawn_worker(run)
+        return ended

@@ -1,103 +1,190 @@
-"""What a subscriber keeps in the database: the events it has processed, and those it has begun."""
+"""What subscribers keep in the database, as an application and an operator see it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session, scoped_session
 
-from amqpg_outbox.db.clock import Now, check_seconds, to_ms
+from amqpg_outbox.db.clock import Now, check_seconds
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.db.dialects import is_duplicate
-from amqpg_outbox.db.inbox_tables import define_inbox, fingerprint_of
-from amqpg_outbox.db.statements import delete_by_key
-from amqpg_outbox.event import Event
+from amqpg_outbox.db.inbox_tables import (
+    DEFAULT_NAME,
+    PARKED,
+    PARKING,
+    RELEASED,
+    RETRYING,
+    define_inbox,
+    scope_of,
+)
+from amqpg_outbox.db.statements import delete_by_key, has_event_id_in
+from amqpg_outbox.db.waiting import WaitingEvents
 
 WEEK = 7 * 24 * 3600.0
+#: A handler that has run for this many seconds is reported, and its key counts as held.
+LONG_RUN = 60.0
+
 _PURGE_BATCH = 500
+_HELD_SHOWN = 10
+
+Transaction = Session | scoped_session[Any] | sa.Connection
+
+
+@dataclass(frozen=True, slots=True)
+class HeldKey:
+    """A key whose first event is "parked", "retrying" or still "running" after a minute."""
+
+    key: str
+    cause: str
+    age: float
+    event_id: str | None
+    attempts: int
+    behind: int
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SubscriberStatus:
+    """`held` counts the held keys, and `held_keys` has the oldest for each cause."""
+
+    name: str
+    queue: str
+    processes: list[str]
+    waiting: int
+    held: dict[str, int]
+    held_keys: list[HeldKey]
 
 
 class Inbox:
     """Adds its tables to `metadata`. Dedup rows are kept for `retention` seconds, or for ever."""
 
-    def __init__(self, metadata: sa.MetaData, *, retention: float | None = WEEK) -> None:
+    def __init__(
+        self, metadata: sa.MetaData, *, name: str = DEFAULT_NAME, retention: float | None = WEEK
+    ) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+            raise ValueError(
+                f"an inbox's name is up to 32 lower-case letters, digits and _, not {name!r}"
+            )
         check_seconds("retention", [] if retention is None else [retention])
+        self.name = name
         self.retention = retention
-        self.tables = define_inbox(metadata)
-        processed = self.tables.processed
-        self.insert = processed.insert().values(processed_ms=Now())
-        self._find = sa.select(processed.c.fingerprint).where(
-            processed.c.fingerprint == sa.bindparam("fingerprint")
+        self.tables = define_inbox(metadata, name)
+
+    def status(self, session: Transaction) -> list[SubscriberStatus]:
+        """Each subscriber that has ever read its queue into this inbox."""
+        subscribers, connection = self.tables.subscribers, self._connection(session)
+        listing = subscribers.select().order_by(subscribers.c.name, subscribers.c.queue)
+        return [
+            self.status_of(connection, r.name, r.queue) for r in connection.execute(listing).all()
+        ]
+
+    def release(self, session: Transaction, event_id: str, *, queue: str | None = None) -> int:
+        """Let the keys that this parked event holds move on, and count them. It stays parked."""
+        waiting, subscribers = self.tables.waiting, self.tables.subscribers
+        connection = self._connection(session)
+        finding = sa.select(waiting.c.scope, waiting.c.fingerprint).where(
+            waiting.c.state == PARKED, has_event_id_in(waiting, [event_id])
+        )
+        if queue is not None:
+            scopes = sa.select(subscribers.c.scope).where(subscribers.c.queue == queue)
+            finding = finding.where(waiting.c.scope.in_(scopes))
+        return sum(
+            WaitingEvents(self.tables, scope).release(connection, [fingerprint])
+            for scope, fingerprint in connection.execute(finding).all()
         )
 
-    def claim(self, connection: sa.Connection, subscriber: str, event: Event) -> bool:
-        """Insert the dedup row. After False, which means a duplicate, roll back.
-
-        A second copy waits here for the first one's transaction to end. A plain INSERT, unlike
-        the forms that ignore conflicts, hides no other error.
-        """
-        try:
-            connection.execute(self.insert, _identity(subscriber, event))
-        except sa.exc.IntegrityError as error:
-            if is_duplicate(error):
-                return False
-            raise
-        return True
-
-    def holds(self, connection: sa.Connection, subscriber: str, event: Event) -> bool:
-        fingerprint = fingerprint_of(subscriber, event.tenant, event.id)
-        return connection.scalar(self._find, {"fingerprint": fingerprint}) is not None
-
-    def unfinished_starts(self, connection: sa.Connection, subscriber: str, event: Event) -> int:
-        started = self.tables.started
-        counting = sa.select(started.c.starts).where(self._is_started(subscriber, event))
-        return connection.scalar(counting) or 0
-
-    def note_start(self, connection: sa.Connection, subscriber: str, event: Event) -> None:
-        started = self.tables.started
-        if self.unfinished_starts(connection, subscriber, event):
-            again = started.update().values(starts=started.c.starts + 1, started_ms=Now())
-            connection.execute(again.where(self._is_started(subscriber, event)))
-        else:
-            first = started.insert().values(starts=1, started_ms=Now())
-            connection.execute(first, _identity(subscriber, event))
-
-    def note_end(self, connection: sa.Connection, subscriber: str, event: Event) -> None:
-        connection.execute(self.tables.started.delete().where(self._is_started(subscriber, event)))
-
-    def purge(self, database: PrivateConnection, subscriber: str, age: float) -> Iterator[int]:
-        """Delete that subscriber's rows older than `age` seconds, yielding each batch's size."""
-        processed, started = self.tables
-        with database.use() as connection:
-            limit = connection.execute(sa.select(Now())).scalar_one() - to_ms(age)
-        for table, time in ((processed, processed.c.processed_ms), (started, started.c.started_ms)):
-            finding = sa.select(table.c.fingerprint, time).order_by(time)
-            finding = finding.where(table.c.subscriber == subscriber).limit(_PURGE_BATCH)
+    def purge(self, database: PrivateConnection, subscriber: str, before_ms: int) -> Iterator[int]:
+        """Delete what that subscriber had finished by then, yielding each batch's size."""
+        processed, started, waiting = self.tables[:3]
+        subscribers = self.tables.subscribers
+        scopes = sa.select(subscribers.c.scope).where(subscribers.c.name == subscriber)
+        is_released = (waiting.c.state == RELEASED) & waiting.c.scope.in_(scopes)
+        # An event may be done and still in its lane, if its process died in between.
+        is_unused = ~sa.exists().where(
+            waiting.c.fingerprint == processed.c.fingerprint, waiting.c.lane.is_not(None)
+        )
+        for table, time, is_theirs, may_go in (
+            (processed, processed.c.processed_ms, processed.c.subscriber == subscriber, is_unused),
+            (started, started.c.started_ms, started.c.subscriber == subscriber, sa.true()),
+            (waiting, waiting.c.failed_ms, is_released, sa.true()),
+        ):
+            finding = sa.select(table.c.fingerprint, time).where(is_theirs, may_go)
+            finding = finding.order_by(time).limit(_PURGE_BATCH)
             since = 0  # skips what was just deleted, which stays in the index for a while
             while True:
-                with database.use() as connection:
-                    rows = connection.execute(finding.where(time.between(since, limit))).all()
+                with database.read() as connection:
+                    rows = connection.execute(finding.where(time.between(since, before_ms))).all()
                 if not rows:
                     break
                 with database.use() as connection:
                     old = [row.fingerprint for row in rows]
-                    deleted = delete_by_key(connection, table, old, time <= limit)
+                    deleted = delete_by_key(connection, table, old, is_theirs, time <= before_ms)
                 since = rows[-1][1]
                 yield deleted
 
     def subscribers(self, connection: sa.Connection) -> list[str]:
-        names = sa.union(*(sa.select(table.c.subscriber).distinct() for table in self.tables))
-        return sorted(connection.scalars(names))
+        processed, started = self.tables[:2]
+        names = (processed.c.subscriber, started.c.subscriber, self.tables.subscribers.c.name)
+        return sorted(connection.scalars(sa.union(*(sa.select(n).distinct() for n in names))))
 
-    def _is_started(self, subscriber: str, event: Event) -> sa.ColumnElement[bool]:
-        fingerprint = fingerprint_of(subscriber, event.tenant, event.id)
-        return self.tables.started.c.fingerprint == fingerprint
+    def status_of(self, connection: sa.Connection, name: str, queue: str) -> SubscriberStatus:
+        scope = scope_of(name, queue)
+        waiting, keys, processes = self.tables.waiting, self.tables.keys, self.tables.processes
+        living = sa.select(processes.c.name).order_by(processes.c.name)
+        living = living.where(processes.c.scope == scope, processes.c.expires_ms >= Now())
+        is_done = sa.exists().where(self.tables.processed.c.fingerprint == waiting.c.fingerprint)
+        waits = (waiting.c.scope == scope) & waiting.c.lane.is_not(None) & ~is_done
+        count = sa.select(sa.func.count()).select_from(waiting)
+        other = waiting.alias()
+        behind = sa.select(sa.func.count()).select_from(other)
+        behind = behind.where(other.c.lane == waiting.c.lane, other.c.position > waiting.c.position)
+        is_running_long = sa.and_(
+            keys.c.lane == waiting.c.lane,
+            keys.c.position == waiting.c.position,
+            keys.c.claimed_ms < Now() - round(LONG_RUN * 1000),
+            waiting.c.state.is_(None),
+        )
+        held, held_keys = {}, []
+        for cause, since, has_cause in (
+            ("parked", waiting.c.failed_ms, waiting.c.state.in_([PARKING, PARKED])),
+            ("running", keys.c.claimed_ms, is_running_long),
+            ("retrying", waiting.c.failed_ms, waiting.c.state == RETRYING),
+        ):
+            is_held = (waits, waiting.c.event_key.is_not(None), has_cause)
+            if number := connection.execute(count.where(*is_held)).scalar_one():
+                held[cause] = number
+                oldest = sa.select(
+                    *waiting.c["event_key", "event_id", "attempts", "error"],
+                    (Now() - since).label("age_ms"),
+                    behind.label("behind"),
+                )
+                oldest = oldest.where(*is_held).order_by(since).limit(_HELD_SHOWN)
+                held_keys += [
+                    HeldKey(
+                        r.event_key,
+                        cause,
+                        r.age_ms / 1000,
+                        r.event_id,
+                        r.attempts,
+                        r.behind,
+                        r.error,
+                    )
+                    for r in connection.execute(oldest)
+                ]
+        return SubscriberStatus(
+            name,
+            queue,
+            list(connection.scalars(living)),
+            connection.execute(count.where(waits)).scalar_one(),
+            held,
+            held_keys,
+        )
 
-
-def _identity(subscriber: str, event: Event) -> dict[str, str | None]:
-    return {
-        "fingerprint": fingerprint_of(subscriber, event.tenant, event.id),
-        "subscriber": subscriber,
-        "tenant": event.tenant,
-        "event_id": event.id,
-    }
+    def _connection(self, session: Transaction) -> sa.Connection:
+        if isinstance(session, sa.Connection):
+            return session
+        return session.connection(bind_arguments={"clause": self.tables.processed.insert()})

@@ -13,6 +13,10 @@ from amqpg_outbox.event import DeadEvent, Envelope, Event, check_field
 
 TENANT = "tenant-id"
 KEY = "event-key"
+#: On a copy in a retry queue or the dead queue: which of its event's failures made it.
+TICKET = "x-ticket"
+#: On a parked copy that comes back only to free its key.
+DISCARDED = "x-discarded"
 
 
 def headers_of(envelope: Envelope) -> dict[str, str]:
@@ -24,28 +28,31 @@ def headers_of(envelope: Envelope) -> dict[str, str]:
     return headers
 
 
-def key_of(delivery: amqpg.Delivery) -> str | None:
+def key_of(delivery: amqpg.Message) -> str | None:
     return _text(delivery.headers.get(KEY))
 
 
-def event_of(delivery: amqpg.Delivery) -> Event:
-    """Raises `InvalidEvent` for a message that no attempt could handle."""
+def identity_of(delivery: amqpg.Message) -> tuple[str | None, str, str]:
+    """The tenant, the id and the type. Raises `InvalidEvent` for a message that is no event."""
     if not delivery.message_id:
         raise InvalidEvent("the message has no message_id, so duplicates cannot be told apart")
+    tenant = delivery.headers.get(TENANT)
+    return (
+        None if tenant in (None, "") else check_field(TENANT, tenant),
+        check_field("message_id", delivery.message_id),
+        _type_of(delivery) or "",
+    )
+
+
+def event_of(delivery: amqpg.Message, failed_attempts: int) -> Event:
+    """Raises `InvalidEvent` for a message that no attempt could handle."""
+    tenant, id, type = identity_of(delivery)
     try:
         payload = json.loads(delivery.body, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise InvalidEvent(f"the body is not JSON: {error}") from None
-    tenant = delivery.headers.get(TENANT)
-    return Event(
-        check_field("message_id", delivery.message_id),
-        _type_of(delivery) or "",
-        payload,
-        key_of(delivery),
-        None if tenant in (None, "") else check_field(TENANT, tenant),
-        _time(delivery.properties.timestamp),
-        parking.failed_attempts(delivery) + 1,
-    )
+    created_at = _time(delivery.properties.timestamp)
+    return Event(id, type, payload, key_of(delivery), tenant, created_at, failed_attempts + 1)
 
 
 def dead_event_of(delivery: amqpg.Delivery) -> DeadEvent:
@@ -72,7 +79,7 @@ def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | N
             raise refusal from None
 
 
-def _type_of(delivery: amqpg.Delivery) -> str | None:
+def _type_of(delivery: amqpg.Message) -> str | None:
     """Other publishers may set no type. The routing key that they used stands in."""
     first_key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
     return _text(delivery.properties.type or first_key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from opentelemetry import metrics, propagate, trace
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -18,8 +19,18 @@ _tracer = trace.get_tracer("amqpg_outbox")
 _meter = metrics.get_meter("amqpg_outbox")
 _NO_TRACE = nullcontext()
 
+
+class InboxFigures(NamedTuple):
+    waiting: int
+    #: For each cause that holds keys: how many, and the longest time in seconds.
+    held: dict[str, tuple[int, float]]
+
+
 # For each running relay: its outbox's name, and a call that measures that outbox's backlog.
 backlogs: dict[object, tuple[str, Callable[[], tuple[int, float]]]] = {}
+
+# For each running subscriber: its name, and a call that measures what waits in its inbox.
+inboxes: dict[object, tuple[str, Callable[[], InboxFigures]]] = {}
 
 # Long work tells this function how many more events it has finished.
 Progress = Callable[[int], object]
@@ -70,6 +81,11 @@ def record_result(subscriber: str, result: str) -> None:
     _handled.add(1, {"subscriber": subscriber, "result": result})
 
 
+def record_duplicates(subscriber: str, count: int) -> None:
+    if count:
+        _handled.add(count, {"subscriber": subscriber, "result": "duplicate"})
+
+
 def _mark_failed(span: trace.Span, error: BaseException) -> None:
     span.set_attribute("error.type", type(error).__name__)
     span.set_status(trace.StatusCode.ERROR, describe(error))
@@ -92,6 +108,26 @@ def _observe_oldest_age(options: CallbackOptions) -> Iterator[Observation]:
     return _observe(1)
 
 
+def _inbox_figures() -> Iterator[tuple[str, InboxFigures]]:
+    for name, measure in dict(list(inboxes.values())).items():
+        try:
+            yield name, measure()
+        except Exception as error:
+            log.warning("cannot measure the inbox of %r: %r", name, describe(error))
+
+
+def _observe_waiting(options: CallbackOptions) -> Iterator[Observation]:
+    for name, figures in _inbox_figures():
+        if figures.waiting:
+            yield Observation(figures.waiting, {"subscriber": name})
+
+
+def _observe_held(field: int) -> Iterator[Observation]:
+    for name, figures in _inbox_figures():
+        for cause, values in figures.held.items():
+            yield Observation(values[field], {"subscriber": name, "cause": cause})
+
+
 delivered = _meter.create_counter(
     "amqpg.outbox.delivered", "{event}", "Events that the sink confirmed"
 )
@@ -106,4 +142,13 @@ _meter.create_observable_gauge(
 )
 _meter.create_observable_gauge(
     "amqpg.outbox.oldest_age", [_observe_oldest_age], "s", "Age of the oldest waiting event"
+)
+_meter.create_observable_gauge(
+    "amqpg.subscriber.waiting", [_observe_waiting], "{event}", "Events waiting in the inbox"
+)
+_meter.create_observable_gauge(
+    "amqpg.subscriber.held_keys", [lambda _: _observe_held(0)], "{key}", "Keys that cannot move on"
+)
+_meter.create_observable_gauge(
+    "amqpg.subscriber.held_age", [lambda _: _observe_held(1)], "s", "Age of the oldest held key"
 )

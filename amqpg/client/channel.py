@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,16 +11,19 @@ from amqpg.client import declarations
 from amqpg.client.channel_state import ChannelState
 from amqpg.client.closing import Phase
 from amqpg.client.connection_state import ConnectionState, process
+from amqpg.client.consuming.batches import Batches, subscribe
 from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
 from amqpg.client.consuming.copies import Original, copy_properties
 from amqpg.client.consuming.delivery import Delivery
 from amqpg.client.consuming.fetching import stream
 from amqpg.client.consuming.on_error import OnErrorChoice
-from amqpg.client.message import Returned
+from amqpg.client.consuming.tie import Tie
+from amqpg.client.message import Message, Returned
 from amqpg.client.publishing.confirmation import Confirmation
 from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments, encode_body
 from amqpg.client.recovery.topology import Queue, freeze, name_of
 from amqpg.client.settings import check_count, check_seconds
+from amqpg.client.telemetry import instruments
 from amqpg.client.transaction import Transaction
 from amqpg.client.waiting import FOREVER
 from amqpg.codec import methods
@@ -218,6 +222,29 @@ class Channel:
         }
         idle = FOREVER if idle_timeout is None else check_seconds(idle_timeout, "idle_timeout")
         return stream(self._live().context, queue, idle, timeout, options)
+
+    def batches(
+        self,
+        queue: Queue | str,
+        *,
+        prefetch: int,
+        on_arrival: Callable[[], None],
+        exclusive: bool = False,
+    ) -> Batches:
+        """Subscribe once, with no workers, spans or recovery. `on_arrival` must never wait."""
+        check_count(prefetch, "prefetch", MOST_PREFETCH)
+        return subscribe(self._live().context, name_of(queue), prefetch, exclusive, on_arrival)
+
+    def traced(self, message: Message, queue: str) -> AbstractContextManager[object]:
+        """Process a message from `batches`, perhaps stored since, in its producer's trace."""
+        recording = instruments()
+        if recording is None:
+            return nullcontext()
+        return recording.process(self._live().context.services.peer, queue, message)
+
+    def tie(self, request_stop: Callable[[], None], is_in_handler: Callable[[], bool]) -> Tie:
+        """Have other work stop as this channel's consumers do. Neither function may wait."""
+        return Tie(self._live().context, request_stop, is_in_handler)
 
     def get(self, queue: Queue | str, *, timeout: float | None = None) -> Delivery | None:
         """Fetch one delivery, which the caller settles; None if the queue is empty."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -109,6 +109,16 @@ class Connection:
         services = self._live().services
         services.run("connecting", timeout, partial(services.acquire, services.consuming))
         return self
+
+    def clone(self, *, heartbeat: int | None = None) -> Connection:
+        """Another Connection to the same broker, which has no callbacks and never reconnects."""
+        callbacks: Any = {f.name: None for f in fields(Settings) if f.name.startswith("on_")}
+        clone = Connection()
+        clone._settings = replace(self._settings, reconnect=False, **callbacks)
+        if heartbeat is not None:
+            seconds = check_count(heartbeat, "heartbeat", 65535, least=0)
+            clone._settings = replace(clone._settings, heartbeat=seconds)
+        return clone
 
     # Health
 

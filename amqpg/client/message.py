@@ -112,6 +112,20 @@ class Message:
     def cluster_id(self) -> str | None:
         return self.properties.cluster_id
 
+    def pack(self) -> bytes:
+        """All of it, for storing. This is a format: the exchange and the routing key as short
+        strings, the content header's payload after its 32-bit length, and the body."""
+        method, start = self._method, self._route_at
+        key_at = start + 1 + method[start]
+        route = method[start : key_at + 1 + method[key_at]]
+        return b"".join((route, len(self._header).to_bytes(4, "big"), self._header, self.body))
+
+    @staticmethod
+    def unpack(data: bytes) -> Message:
+        size_at = data[0] + 2 + data[data[0] + 1]
+        body_at = size_at + 4 + int.from_bytes(data[size_at : size_at + 4], "big")
+        return Message(data[:size_at], 0, data[size_at + 4 : body_at], data[body_at:])
+
     def __repr__(self) -> str:
         route = f"exchange {self.exchange!r}, routing key {self.routing_key!r}"
         return f"<{self.__class__.__name__}: {route}, {len(self.body)} bytes>"

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
-from amqpg.client.message import Delivered
+from amqpg.client.message import Message
 from amqpg.client.url import Address
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Instruments:
         return operation
 
     def process(
-        self, peer: _Peer, queue: str, delivery: Delivered, *, counted: bool = False
+        self, peer: _Peer, queue: str, delivery: Message, *, counted: bool = False
     ) -> Operation:
         """`counted` says that a `receive` has already counted this delivery as consumed."""
         counter = None if counted else self.consumed
@@ -189,7 +189,7 @@ class Operation:
         if self.span is not None and sequence is not None:
             self.span.set_attribute("amqpg.publish.sequence", sequence)
 
-    def received(self, delivery: Delivered | None) -> None:
+    def received(self, delivery: Message | None) -> None:
         if delivery is None:
             return
         self.messages = 1
@@ -204,7 +204,7 @@ class Operation:
 
 
 @contextmanager
-def traced(peer: _Peer, queue: str, delivery: Delivered) -> Iterator[Span]:
+def traced(peer: _Peer, queue: str, delivery: Message) -> Iterator[Span]:
     """Process a fetched delivery in its producer's trace."""
     telemetry = instruments()
     if telemetry is None:
@@ -302,10 +302,13 @@ def _describe(
     return attributes
 
 
-def _describe_delivery(delivery: Delivered) -> _Attributes:
-    return _describe(
+def _describe_delivery(delivery: Message) -> _Attributes:
+    attributes = _describe(
         delivery.routing_key, len(delivery.body), delivery.message_id, delivery.correlation_id
-    ) | {"rabbitmq.message.delivery_tag": delivery.tag}
+    )
+    if tag := getattr(delivery, "tag", None):  # a stored message has none
+        attributes["rabbitmq.message.delivery_tag"] = tag
+    return attributes
 
 
 def _locate(address: Address | None) -> _Attributes:

@@ -40,6 +40,13 @@ _DATABASE_OPTIONS = (
         help="The outbox's name, if the application gave it one.",
     ),
     click.option(
+        "--inbox-name",
+        envvar="INBOX_NAME",
+        show_envvar=True,
+        default="inbox",
+        help="The inbox's name, if the application gave it one.",
+    ),
+    click.option(
         "--schema", envvar="OUTBOX_SCHEMA", show_envvar=True, help="The schema of the tables."
     ),
 )
@@ -49,6 +56,7 @@ _DATABASE_OPTIONS = (
 class Database:
     url: str | None
     name: str
+    inbox_name: str
     schema: str | None
 
     def outbox(self, *, notify: bool = False) -> Outbox:
@@ -58,7 +66,10 @@ class Database:
             raise click.BadParameter(str(error), param_hint="--name") from None
 
     def inbox(self) -> Inbox:
-        return Inbox(sa.MetaData(self.schema))
+        try:
+            return Inbox(sa.MetaData(self.schema), name=self.inbox_name)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--inbox-name") from None
 
     def engine_with(self, *tables: sa.Table) -> sa.Engine:
         """An engine for a database that has the tables, so that a wrong URL shows at once."""
@@ -92,8 +103,10 @@ def database_options(command: Command) -> Command:
     """Pass the command one `database` in place of the three options."""
 
     @functools.wraps(command)
-    def gathered(database_url: str | None, name: str, schema: str | None, **rest: Any) -> None:
-        command(database=Database(database_url, name, schema), **rest)
+    def gathered(
+        database_url: str | None, name: str, inbox_name: str, schema: str | None, **rest: Any
+    ) -> None:
+        command(database=Database(database_url, name, inbox_name, schema), **rest)
 
     wrapped: Command = gathered
     for option in reversed(_DATABASE_OPTIONS):

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 from sqlalchemy.schema import conv
 
+from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import MAX_FIELD_BYTES
 
 LANES = 2**63
@@ -128,7 +129,12 @@ def define_table(
 ) -> sa.Table:
     """An application factory may run twice on one MetaData, so an existing table is reused."""
     known = metadata.tables.get(f"{metadata.schema}.{name}" if metadata.schema else name)
-    if known is not None and known.info.get("amqpg_outbox"):
+    if known is not None:
+        if not known.info.get("amqpg_outbox"):
+            raise SetupError(
+                f"the table {known.fullname} is not amqpg's; "
+                "give the Outbox or the Inbox another name="
+            )
         return known
     primary_key = sa.PrimaryKeyConstraint(*key, name=conv(f"pk_{name}"))
     info = {"amqpg_outbox": True}

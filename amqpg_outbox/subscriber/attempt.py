@@ -1,44 +1,115 @@
-"""One run of a handler, in the transaction that holds the event's dedup row."""
+"""One run of a handler, in the transaction that holds the event's dedup row.
+
+The dedup row comes first, so two runs of one event cannot overlap. Before the commit, one query
+shows that the row is still there, that the key is still this process's, and that the event
+before has its dedup row. Nobody can get past the event between that query and the commit.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import enum
+import contextvars
+import functools
 import inspect
+import logging
 import os
+import sqlite3
+import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from types import FrameType
+from typing import Any, NamedTuple
 
+import gevent
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, scoped_session
+from gevent import monkey
+from sqlalchemy.orm import Session
 
-from amqpg.errors import causes
-from amqpg_outbox.background import FAILURES, inherited
-from amqpg_outbox.db import dialects
-from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
+import amqpg
+from amqpg.errors import causes, describe
+from amqpg_outbox.db import deadlines, dialects, marks, sqlite
+from amqpg_outbox.db.clock import Now
+from amqpg_outbox.errors import SetupError, TransactionEnded
 from amqpg_outbox.event import Event
-from amqpg_outbox.inbox import Inbox
+from amqpg_outbox.inbox import LONG_RUN, Inbox
+from amqpg_outbox.subscriber import endings
+from amqpg_outbox.subscriber.endings import Ending, Outcome
+from amqpg_outbox.subscriber.sessions import SessionFactory, Sessions, kept_open
+from amqpg_outbox.subscriber.store import Store
+
+log = logging.getLogger("amqpg_outbox.subscriber")
 
 Handler = Callable[[Session, Event], object]
-SessionFactory = Callable[[], Session | scoped_session[Any]]
 
 _PLAIN_FUNCTION = "the handler must be a plain function of a session and an event"
-_ENDING_METHODS = ("commit", "rollback", "close", "reset", "invalidate")
+_UNWINDING_SECONDS = 1.0
 
-_sessions_in_use: dict[Session, object] = {}
-
-
-class Ending(enum.Enum):
-    DONE = enum.auto()
-    DUPLICATE = enum.auto()
-    FAILED = enum.auto()
-    UNAVAILABLE = enum.auto()  # no connection or lock to be had, which is not the event's fault
-    INTERRUPTED = enum.auto()  # a lost connection or a deadlock, which seldom is
+_thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
 
 
-class Outcome(NamedTuple):
-    ending: Ending
-    error: BaseException | None = None
+class Fence(NamedTuple):
+    """What must hold for an attempt to commit. `previous` is `fingerprint` in a turn's first."""
+
+    fingerprint: str
+    previous: str
+    lane: int
+    claim: str
+    mark: int
+
+
+class Run:
+    """An attempt in progress, as other workers see it."""
+
+    def __init__(self, event: Event, fence: Fence) -> None:
+        self.event, self.fence = event, fence
+        self.sessions = Sessions()
+        #: When the handler began.
+        self.began: float | None = None
+        self.next_report = LONG_RUN
+        self.greenlet: Any = None
+        self.thread = 0
+        self._verdict: dict[None, bool] = {}
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.began is None else time.monotonic() - self.began
+
+    def decide(self, *, may_commit: bool) -> bool:
+        """The handler's end and its time-out race for this. Return whether it may commit."""
+        return self._verdict.setdefault(None, may_commit)
+
+    def stack(self) -> str:
+        return "".join(traceback.format_stack(frame)) if (frame := self._frame()) else ""
+
+    def statement(self) -> FrameType | None:
+        """The call in which the handler waits for its own connection, if it does."""
+        frame = self._frame()
+        while frame is not None and not (
+            frame.f_code is sa.Connection._execute_context.__code__
+            and frame.f_locals["self"] is self.sessions.connection
+        ):
+            frame = frame.f_back
+        return frame
+
+    def _frame(self) -> FrameType | None:
+        return self.greenlet.gr_frame or sys._current_frames().get(self.thread)
+
+    def cut_off(self) -> None:
+        """Take its connection from a handler that goes on running, and make room in the pool."""
+        connection = self.sessions.connection
+        with contextlib.suppress(sa.exc.SQLAlchemyError, sqlite3.Error):
+            if connection is None or connection.closed or connection.invalidated:
+                return
+            pooled = connection.connection
+            if connection.dialect.name == "sqlite":
+                raw: Any = pooled.dbapi_connection
+                raw.interrupt()
+                raw.rollback()
+                raw.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
+            else:
+                deadlines.cut(connection)
+            pooled.detach()
 
 
 class Attempts:
@@ -49,125 +120,185 @@ class Attempts:
         handler: Handler,
         context: dialects.Context,
         session_factory: SessionFactory | None,
+        timeout: float | None,
     ) -> None:
         if not callable(handler) or inspect.iscoroutinefunction(handler):
             raise TypeError(_PLAIN_FUNCTION)
-        if session_factory is None and "bind_key" in inbox.tables.processed.metadata.info:
+        processed, keys = inbox.tables.processed, inbox.tables.keys
+        if session_factory is None and "bind_key" in processed.metadata.info:
             raise SetupError(
                 "with Flask-SQLAlchemy, pass session_factory=db.session and "
                 "context=app.app_context, or db.session would write outside the transaction "
                 "that holds the dedup row"
             )
-        self._inbox = inbox
+        Sessions.install()
         self._subscriber = subscriber
         self._handler = handler
         self._context = context
         self._session_factory = session_factory
+        self._timeout = timeout
+        self._running: set[Run] = set()
+        self._inserting = processed.insert().values(processed_ms=Now())
+        names = ["fingerprint", "subscriber", "tenant", "event_id"]
+        row = sa.select(*(sa.bindparam(n, type_=processed.c[n].type) for n in names), Now())
+        self._marking_and_inserting = (
+            processed.insert()
+            .from_select([*names, "processed_ms"], row.where(marks.TAKEN_ON_POSTGRESQL))
+            .execution_options(preserve_rowcount=True)
+        )
+        self._checking = sa.select(
+            sa.exists().where(processed.c.fingerprint == sa.bindparam("fingerprint")),
+            sa.exists().where(processed.c.fingerprint == sa.bindparam("previous")),
+            sa.exists().where(
+                keys.c.lane == sa.bindparam("lane"), keys.c.claim == sa.bindparam("claim")
+            ),
+        )
 
-    def run(self, engine: sa.Engine, event: Event) -> Outcome:
-        claimed = committing = False
-        try:
-            with self._context(), self._session(engine) as session:
-                connection = session.connection(bind_arguments={"clause": self._inbox.insert})
-                dialects.require_transaction(connection)
-                if not self._inbox.claim(connection, self._subscriber, event):
-                    return Outcome(Ending.DUPLICATE)
-                claimed = True
-                with _kept_open(session, connection), dialects.rollbacks_raised(connection):
-                    _require_finished(self._handler(session, event))
-                    session.flush()
-                # A database error that the handler swallowed may have ended the transaction.
-                # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would
-                # commit only the later writes. After a deadlock, which is raised above, this check
-                # would not do: the row that it finds may be another copy's.
-                if not self._inbox.holds(connection, self._subscriber, event):
-                    raise TransactionEnded("the database rolled back the handler's transaction")
-                committing = True
-                session.commit()
-                return Outcome(Ending.DONE)
-        except FAILURES as error:
-            ending = _classify(error) if claimed else Ending.UNAVAILABLE
-            if committing and ending is Ending.UNAVAILABLE:  # it may fail like that every time
-                ending = Ending.INTERRUPTED
-            return Outcome(ending, error)
-        # Only a context that swallows exceptions gets here, and that must not pass for success.
-        ending = Ending.FAILED if claimed else Ending.UNAVAILABLE
-        return Outcome(ending, SetupError("context() swallowed an exception"))
+    def running(self) -> Iterator[Run]:
+        return iter(self._running.copy())
 
-    @contextlib.contextmanager
-    def _session(self, engine: sa.Engine) -> Iterator[Session]:
-        made = Session(engine) if self._session_factory is None else self._session_factory()
-        session = made() if isinstance(made, scoped_session) else made
-        token, pid = object(), os.getpid()
-        if _sessions_in_use.setdefault(session, token) is not token:
-            raise SetupError("session_factory must give each handler a session of its own")
-        try:
-            if not session.in_transaction():
-                session.begin()
-            yield session
-        finally:
-            try:
-                if os.getpid() == pid:
-                    _release(session)
-                else:
-                    inherited.append(session)
-            finally:
-                del _sessions_in_use[session]
-
-
-def _release(session: Session) -> None:
-    # After a failed commit, close() alone would pool the connection with its work still in it.
-    with contextlib.suppress(sa.exc.SQLAlchemyError):
-        session.rollback()
-    session.close()
-
-
-@contextlib.contextmanager
-def _kept_open(session: Session, connection: sa.Connection) -> Iterator[None]:
-    """Make every way of ending the transaction raise, and raise again if that is swallowed."""
-    transaction = connection.get_transaction()
-    refusals: list[TransactionEnded] = []
-
-    def forbid(method: str) -> Callable[..., NoReturn]:
-        def refuse(*args: object) -> NoReturn:
-            refusals.append(
-                TransactionEnded(
-                    f"a handler must not call {method}(), which would part its work from the "
-                    "dedup row; return to commit, raise to roll back, or use begin_nested()"
+    def report_long_runs(self) -> None:
+        for run in self.running():
+            if (seconds := run.seconds) >= run.next_report:
+                run.next_report = 2 * seconds
+                log.warning(
+                    "the handler of event %r, with the key %r, has run for %.0f s, and is at:\n%s",
+                    run.event.id,
+                    run.event.key,
+                    seconds,
+                    run.stack(),
                 )
-            )
-            raise refusals[-1]
 
-        return refuse
+    def cut_silent_connections(self, store: Store, seconds: float) -> None:
+        """A handler's statement may take any time, but only while the server is at work on it."""
+        for run in self.running() if store.engine.name != "sqlite" else ():
+            if run.seconds > seconds and (statement := run.statement()) is not None:
+                asking = functools.partial(marks.is_at_work, mark=run.fence.mark, seconds=seconds)
+                with contextlib.suppress(Exception):  # the dispatcher reports an outage
+                    if not store.read(asking) and run.statement() is statement:
+                        assert run.sessions.connection is not None
+                        deadlines.cut(run.sessions.connection)
 
-    on_commit = forbid("commit")
-    sa.event.listen(connection, "commit", on_commit)
-    for method in _ENDING_METHODS:
-        setattr(session, method, forbid(method))
-    try:
-        yield
-    finally:
-        for method in _ENDING_METHODS:
-            delattr(session, method)
-        sa.event.remove(connection, "commit", on_commit)
-    if refusals:
-        raise refusals[0]
-    if transaction is None or not transaction.is_active:
-        raise TransactionEnded("the handler rolled back the transaction that holds the dedup row")
+    def is_inside(self) -> bool:
+        return any(run.greenlet is gevent.getcurrent() for run in self.running())
 
+    def run(self, engine: sa.Engine, event: Event, fence: Fence) -> Outcome:
+        run = Run(event, fence)
+        if self._timeout is None or sqlite.shares_one_connection(engine):
+            return self._run(engine, run)
+        return self._run_in_time(engine, run, self._timeout)
 
-def _classify(error: BaseException) -> Ending:
-    for cause in causes(error):
-        if isinstance(cause, PermanentFailure | TransactionEnded):
-            break
-        if isinstance(cause, sa.exc.TimeoutError):  # the pool is exhausted
-            return Ending.UNAVAILABLE
-        if isinstance(cause, sa.exc.DBAPIError):
-            if cause.connection_invalidated or dialects.is_conflict(cause):
-                return Ending.INTERRUPTED
-            if dialects.is_from_connecting(cause):
-                return Ending.UNAVAILABLE
-    return Ending.FAILED
+    def _run_in_time(self, engine: sa.Engine, run: Run, timeout: float) -> Outcome:
+        """The handler gets a worker of its own, so that this one can go on without it."""
+        outcomes: list[Outcome] = []
+        ended, variables = amqpg.Signal(), contextvars.copy_context()
+
+        def work() -> None:
+            try:
+                outcomes.append(variables.run(self._run, engine, run))
+            finally:
+                ended.set()
+
+        amqpg.spawn_worker(work)
+        while not ended.wait(timeout - run.seconds) and run.seconds < timeout:
+            pass
+        if ended.is_set() or run.decide(may_commit=False):
+            ended.wait()
+            return outcomes[0] if outcomes else Outcome(Ending.FAILED, KeyboardInterrupt())
+        error = TimeoutError(f"the handler ran for longer than handler_timeout, {timeout:g} s")
+        log.warning("event %r is out of time, at:\n%s", run.event.id, run.stack())
+        if isinstance(run.greenlet, gevent.Greenlet):  # a thread cannot be interrupted
+            run.greenlet.kill(gevent.Timeout(timeout), block=False)
+            ended.wait(_UNWINDING_SECONDS)
+        if not ended.is_set():
+            self._running.discard(run)
+            run.cut_off()
+        return Outcome(Ending.TIMED_OUT, error)
+
+    def _run(self, engine: sa.Engine, run: Run) -> Outcome:
+        sessions, pid = run.sessions, os.getpid()
+        run.greenlet, run.thread = gevent.getcurrent(), _thread_id()
+        ending: Ending | None = None
+        self._running.add(run)
+        try:
+            with (
+                sessions.watching(),
+                self._context(),
+                sessions.lending(engine, self._session_factory) as session,
+            ):
+                ending = self._transact(session, run)
+            if ending is None:  # which must not pass for success
+                raise SetupError("context() swallowed an exception")
+            return Outcome(ending)
+        except BaseException as error:  # sys.exit() in a library is one event's failure
+            if isinstance(error, KeyboardInterrupt) or os.getpid() != pid:
+                raise
+            if ending is not None:
+                log.warning("after event %r, tidying up failed: %r", run.event.id, describe(error))
+                return Outcome(ending)
+            return self._judge(error, engine, run)
+        finally:
+            self._running.discard(run)
+
+    def _transact(self, session: Session, run: Run) -> Ending:
+        with deadlines.deadline():
+            connection = session.connection(bind_arguments={"clause": self._inserting})
+            run.sessions.connection = connection
+            dialects.require_transaction(connection)
+            if refusal := self._insert_dedup_row(connection, run):
+                return refusal
+        run.began = time.monotonic()
+        with kept_open(session, connection), dialects.rollbacks_raised(connection):
+            _require_finished(self._handler(session, run.event))
+            session.flush()
+        if not run.decide(may_commit=True):
+            return Ending.TIMED_OUT
+        with deadlines.deadline():
+            run.sessions.require_no_lost_writes()
+            is_held, *in_turn = connection.execute(self._checking, run.fence._asdict()).one()
+            # A database error that the handler swallowed may have ended the transaction.
+            # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would commit
+            # only the later writes. After a deadlock, which is raised above, this check would not
+            # do: the row that it finds may be another copy's.
+            if not is_held:
+                raise TransactionEnded("the database rolled back the handler's transaction")
+            if not all(in_turn):
+                return Ending.OUT_OF_TURN
+            session.commit()
+        return Ending.DONE
+
+    def _insert_dedup_row(self, connection: sa.Connection, run: Run) -> Ending | None:
+        """A plain INSERT, unlike the forms that ignore conflicts, hides no other error."""
+        row: dict[str, Any] = {
+            "fingerprint": run.fence.fingerprint,
+            "subscriber": self._subscriber,
+            "tenant": run.event.tenant,
+            "event_id": run.event.id,
+        }
+        dialect = connection.dialect.name
+        try:
+            if dialect == "postgresql":
+                row["mark"] = run.fence.mark
+                is_in = connection.execute(self._marking_and_inserting, row).rowcount
+                return None if is_in else Ending.BLOCKED
+            if dialect in dialects.MYSQL and not marks.take_on_mysql(connection, run.fence.mark):
+                return Ending.BLOCKED
+            connection.execute(self._inserting, row)
+        except sa.exc.IntegrityError as error:
+            if dialects.is_duplicate(error):
+                return Ending.DUPLICATE
+            raise
+        return None
+
+    def _judge(self, error: BaseException, engine: sa.Engine, run: Run) -> Outcome:
+        sessions = run.sessions
+        if run.began is None:
+            return Outcome(Ending.UNAVAILABLE, endings.explain_outage(error, engine))
+        if not run.decide(may_commit=True):
+            return Outcome(Ending.TIMED_OUT, error)
+        if sessions.another_has_written and any(map(sqlite.is_locked, causes(error))):
+            return Outcome(Ending.FAILED, endings.session_blocked_itself(error))
+        return endings.judge(error, engine, is_lost=sessions.is_lost, seconds=run.seconds)
 
 
 def _require_finished(result: object) -> None:

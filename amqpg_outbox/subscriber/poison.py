@@ -1,10 +1,10 @@
-"""Finds the message that kills the process, without blaming its neighbours.
+"""Finds the event that kills the process, without blaming its neighbours.
 
-A classic queue says only that a message was delivered before, and says it of everything that was
-prefetched. So a redelivered event is noted in the database while its handler runs. A note that is
-still there the next time means that the process died meanwhile, perhaps of another event. From
-then on the event runs while no other handler in the process does, so that further notes are its
-own doing. First deliveries, which are nearly all, cost no write.
+A dead process leaves only its claims behind, and any of their events may be the cause. So the
+next time, each is noted in the database while its handler runs. A note that is still there the
+time after means that the process died meanwhile, perhaps of another event. From then on the event
+runs while no other handler in the process does, so that further notes are its own doing. Other
+events, which are nearly all, cost no write.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from amqpg.errors import describe
+from amqpg_outbox.db.clock import Now
 from amqpg_outbox.errors import PermanentFailure
 from amqpg_outbox.event import Event
-from amqpg_outbox.inbox import Inbox
-from amqpg_outbox.subscriber.attempt import Ending, Outcome
+from amqpg_outbox.subscriber.endings import Ending, Outcome
+from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
@@ -30,60 +31,63 @@ _POLL = 0.005
 _PATIENCE = 60.0  # a handler that hangs must not stop every subscriber for good
 
 
-class Redelivery:
-    """The attempts at one redelivered event. Those that an outage cuts off count as one start."""
+class Suspect:
+    """An event whose key was taken from a dead process."""
 
-    def __init__(
-        self, inbox: Inbox, subscriber: str, engine: sa.Engine, event: Event, max_crashes: int
-    ) -> None:
-        self._inbox = inbox
-        self._subscriber = subscriber
-        self._engine = engine
+    def __init__(self, store: Store, event: Event, fingerprint: str) -> None:
+        self._store = store
         self._event = event
-        self._max_crashes = max_crashes
-        self._starts = 0
-        self._noted = False
+        self._fingerprint = fingerprint
+        self._started = store.tables.started
+        self._is_note = self._started.c.fingerprint == fingerprint
 
-    def run(self, attempt: Callable[[], Outcome]) -> Outcome:
+    def run(self, attempt: Callable[[], Outcome], max_crashes: int) -> Outcome:
+        starts = self._store.read(self._unfinished_starts)
+        if starts is None:
+            outcome = Outcome(Ending.DUPLICATE)
+        elif starts + 1 >= max_crashes:  # the first death left no note
+            reason = f"the process died {starts + 1} times while it handled this event"
+            outcome = Outcome(Ending.FAILED, PermanentFailure(reason))
+        else:
+            with alone() if starts else beside_others():
+                self._store.write(lambda connection: self._note_start(connection, starts + 1))
+                outcome = attempt()
         try:
-            outcome = self._run_noted(attempt)
+            self._store.write(self._forget)
         except sa.exc.SQLAlchemyError as error:
-            return Outcome(Ending.UNAVAILABLE, error)
-        try:
-            with self._engine.begin() as connection:
-                self._inbox.note_end(connection, self._subscriber, self._event)
-            self._noted = False
-        except sa.exc.SQLAlchemyError as error:
-            log.info("a row stays in started_events for now: %r", describe(error))
+            log.info("a row stays in %s for now: %r", self._started.name, describe(error))
         return outcome
 
-    def _run_noted(self, attempt: Callable[[], Outcome]) -> Outcome:
-        inbox, subscriber, event = self._inbox, self._subscriber, self._event
-        if not self._noted:
-            with self._engine.connect() as connection:
-                if inbox.holds(connection, subscriber, event):
-                    return Outcome(Ending.DUPLICATE)
-                self._starts = inbox.unfinished_starts(connection, subscriber, event)
-        crashes = self._starts + 1  # the first delivery left no note
-        if crashes >= self._max_crashes:
-            reason = f"the process died {crashes} times while it handled this event"
-            return Outcome(Ending.FAILED, PermanentFailure(reason))
-        with alone() if self._starts else beside_others():
-            if not self._noted:
-                with self._engine.begin() as connection:
-                    inbox.note_start(connection, subscriber, event)
-                self._noted = True
-            return attempt()
+    def _unfinished_starts(self, connection: sa.Connection) -> int | None:
+        """None if the event is done."""
+        if self._store.events.processed(connection, [self._fingerprint]):
+            return None
+        return connection.scalar(sa.select(self._started.c.starts).where(self._is_note)) or 0
+
+    def _note_start(self, connection: sa.Connection, starts: int) -> None:
+        self._forget(connection)
+        noting = self._started.insert().values(
+            fingerprint=self._fingerprint,
+            subscriber=self._store.name,
+            tenant=self._event.tenant,
+            event_id=self._event.id,
+            starts=starts,
+            started_ms=Now(),
+        )
+        connection.execute(noting)
+
+    def _forget(self, connection: sa.Connection) -> None:
+        connection.execute(self._started.delete().where(self._is_note))
 
 
 @dataclass(eq=False, slots=True)
-class _Turn:
+class _Solo:
     until: float = math.inf
 
 
 # Greenlets and threads share these without a lock. Each side enlists and then looks at the other.
 _running: set[object] = set()
-_turns: list[_Turn] = []
+_solos: list[_Solo] = []
 
 
 @contextlib.contextmanager
@@ -91,7 +95,7 @@ def beside_others() -> Iterator[None]:
     token = object()
     try:
         _running.add(token)
-        while _current_turn():
+        while _current_solo():
             _running.discard(token)
             time.sleep(_POLL)
             _running.add(token)
@@ -102,22 +106,22 @@ def beside_others() -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    turn = _Turn()
+    solo = _Solo()
     try:
-        _turns.append(turn)
-        while _current_turn() is not turn:
+        _solos.append(solo)
+        while _current_solo() is not solo:
             time.sleep(_POLL)
         deadline = time.monotonic() + _PATIENCE
         while _running and time.monotonic() < deadline:
             time.sleep(_POLL)
-        turn.until = time.monotonic() + _PATIENCE
+        solo.until = time.monotonic() + _PATIENCE
         yield
     finally:
-        _turns.remove(turn)
+        _solos.remove(solo)
 
 
-def _current_turn() -> _Turn | None:
-    for turn in _turns.copy():
-        if time.monotonic() < turn.until:
-            return turn
+def _current_solo() -> _Solo | None:
+    for solo in _solos.copy():
+        if time.monotonic() < solo.until:
+            return solo
     return None

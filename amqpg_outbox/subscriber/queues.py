@@ -1,8 +1,15 @@
-"""A subscriber's queues, and what an operator can do with the events that it has parked."""
+"""A subscriber's queues, and what an operator can do with the events that it has parked.
+
+Beside the work queue and those of `Parking`, there is `<queue>.released`. A parked event that
+holds its key is replayed or discarded through that, since the work queue is not read while the
+events behind it fill the inbox. Two exclusive queues, which never hold a message, serve as locks.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import time
 from collections.abc import Collection, Iterator, Sequence
 
 import amqpg
@@ -11,6 +18,9 @@ from amqpg_outbox import message
 from amqpg_outbox.event import MAX_FIELD_BYTES, DeadEvent
 from amqpg_outbox.message import declare_topic_exchange
 from amqpg_outbox.telemetry import Progress, quietly
+
+_RELEASED, _READER, _DEAD_LOCK = ".released", ".reader", ".dead.lock"
+_LOCK_PATIENCE = 60.0
 
 
 class Topology:
@@ -27,14 +37,18 @@ class Topology:
         if bool(exchange) != bool(bindings):
             raise ValueError("give both exchange and bindings, or neither; ['#'] takes every event")
         self.parking = Parking(queue, retry_delays, "quorum" if quorum else "classic")
-        if not queue or len(self.parking.dead_queue.encode()) > MAX_FIELD_BYTES:
-            raise ValueError(f"the queue needs a name that fits {MAX_FIELD_BYTES} bytes with .dead")
+        if not queue or len(f"{queue}{_DEAD_LOCK}".encode()) > MAX_FIELD_BYTES:
+            raise ValueError(
+                f"the queue needs a name that fits {MAX_FIELD_BYTES} bytes with {_DEAD_LOCK} added"
+            )
         self.queue = queue
+        self.released_queue = queue + _RELEASED
+        self.reader_queue = queue + _READER
         self._exchange = exchange
         self._bindings = list(bindings)
 
     def declare(self, channel: amqpg.Channel) -> None:
-        for queue in self.parking.queues:
+        for queue in (*self.parking.queues, self.released_queue):
             self.parking.declare(channel, queue)
         if self._exchange:
             declare_topic_exchange(channel, self._exchange)
@@ -48,45 +62,82 @@ class DeadQueue:
     def __init__(self, connection: amqpg.Connection, queue: str) -> None:
         self._connection = connection
         self._queue = queue
-        self._dead_queue = Parking(queue).dead_queue
 
     def count(self) -> int:
-        with self._connection.channel() as channel:
-            return channel.declare_queue(self._dead_queue, passive=True).message_count
+        with self._connection.channel() as channel, _dead_queue_locked(channel, self._queue):
+            return channel.declare_queue(
+                Parking(self._queue).dead_queue, passive=True
+            ).message_count
 
     def peek(self, limit: int) -> list[DeadEvent]:
-        with self._connection.channel() as channel:
-            return [message.dead_event_of(d) for d in itertools.islice(self._each(channel), limit)]
+        with each_parked(self._connection, self._queue) as (_, deliveries):
+            return [message.dead_event_of(each) for each in itertools.islice(deliveries, limit)]
 
     def replay(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
-        """Send events back to their own work queue, with all their attempts before them."""
+        """Send events back to their subscriber, with all their attempts before them."""
         return self._remove(ids, progress, replay=True)
 
     def discard(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+        """Delete events for good, and let the keys that they hold move on."""
         return self._remove(ids, progress, replay=False)
 
     def _remove(self, ids: Collection[str] | None, progress: Progress, *, replay: bool) -> int:
         wanted = None if ids is None else set(ids)
         total = 0
-        with self._connection.channel() as channel:
-            for delivery in self._each(channel):
+        with each_parked(self._connection, self._queue) as (channel, deliveries):
+            for delivery in deliveries:
                 if wanted is None or delivery.message_id in wanted:
-                    if replay:
-                        channel.publish_copy(
-                            delivery, "", self._queue, drop_headers=FAILURE_HEADERS
-                        )
+                    if message.TICKET in delivery.headers and message.key_of(delivery) is not None:
+                        self._send(channel, delivery, self._queue + _RELEASED, replay=replay)
+                    elif replay:
+                        self._send(channel, delivery, self._queue, replay=True)
                     delivery.ack()
                     total += 1
                     progress(1)
         return total
 
-    def _each(self, channel: amqpg.Channel) -> Iterator[amqpg.Delivery]:
-        """Stops at what was there at the start: a replayed event may be parked again at once.
+    def _send(
+        self, channel: amqpg.Channel, delivery: amqpg.Delivery, queue: str, *, replay: bool
+    ) -> None:
+        headers = None if replay else {message.DISCARDED: True}
+        channel.publish_copy(delivery, "", queue, headers=headers, drop_headers=FAILURE_HEADERS)
 
-        What is not acked goes back to its place when the channel closes.
-        """
-        for _ in range(channel.declare_queue(self._dead_queue, passive=True).message_count):
-            delivery = channel.get(self._dead_queue)
-            if delivery is None:
-                return
-            yield delivery
+
+@contextlib.contextmanager
+def each_parked(
+    connection: amqpg.Connection, queue: str, patience: float = _LOCK_PATIENCE
+) -> Iterator[tuple[amqpg.Channel, Iterator[amqpg.Delivery]]]:
+    """What is in the dead queue at the start: a replayed event may be parked again at once.
+
+    What is not acked goes back to its place at the end of the block.
+    """
+    dead_queue = Parking(queue).dead_queue
+    with (
+        connection.channel() as locking,
+        _dead_queue_locked(locking, queue, patience),
+        connection.channel() as channel,
+    ):
+        count = channel.declare_queue(dead_queue, passive=True).message_count
+        yield channel, itertools.islice(iter(lambda: channel.get(dead_queue), None), count)
+
+
+@contextlib.contextmanager
+def _dead_queue_locked(
+    channel: amqpg.Channel, queue: str, patience: float = _LOCK_PATIENCE
+) -> Iterator[None]:
+    """Whoever looks through a queue hides its messages from the others, so they take turns."""
+    name, giving_up = queue + _DEAD_LOCK, time.monotonic() + patience
+    with contextlib.ExitStack() as unlocking:
+        while True:
+            try:
+                channel.declare_queue(name, exclusive=True)
+                unlocking.callback(channel.delete_queue, name)
+                break
+            except amqpg.AccessRefused:  # an operator need not be allowed to make queues
+                break
+            except amqpg.ResourceLocked:
+                if time.monotonic() >= giving_up:
+                    reason = f"another program is looking through the dead queue of {queue!r}"
+                    raise amqpg.ResourceLocked(405, reason) from None
+                time.sleep(0.05)
+        yield

@@ -5,28 +5,36 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import sqlalchemy as sa
 
 import amqpg
-from amqpg.errors import describe
-from amqpg_outbox import message
-from amqpg_outbox.background import Background
-from amqpg_outbox.db import dialects, sqlite
-from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox import telemetry
+from amqpg_outbox.background import FAILURES, Background
+from amqpg_outbox.db import dialects
+from amqpg_outbox.db.clock import check_seconds
+from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import check_field
-from amqpg_outbox.inbox import Inbox
-from amqpg_outbox.subscriber.attempt import Attempts, Handler, SessionFactory
+from amqpg_outbox.inbox import LONG_RUN, Inbox
+from amqpg_outbox.subscriber.attempt import Attempts, Handler
+from amqpg_outbox.subscriber.claims import Claims, Turn
+from amqpg_outbox.subscriber.dispatcher import Dispatcher
+from amqpg_outbox.subscriber.filing import Filing
+from amqpg_outbox.subscriber.housekeeping import Housekeeping
 from amqpg_outbox.subscriber.queues import Topology
-from amqpg_outbox.subscriber.retries import Dispatch, Pause
+from amqpg_outbox.subscriber.reader import Reader, reading_right
+from amqpg_outbox.subscriber.sessions import SessionFactory
+from amqpg_outbox.subscriber.store import Store
+from amqpg_outbox.subscriber.turn import Turns
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
-_PURGE_INTERVAL = 60.0
+_WATCH_INTERVAL = 1.0
 
 
 class Subscriber(Background):
-    """Runs `handler(session, event)` so that each event's writes commit once.
+    """Runs `handler(session, event)` so that each event's writes commit once, in its key's order.
 
     A handler that raises is tried again after each of `retry_delays`, and then its event is
     parked. Duplicates are told apart per `name`, which is the queue's unless given.
@@ -45,132 +53,194 @@ class Subscriber(Background):
         exchange: str | None = None,
         bindings: Sequence[str] = (),
         retry_delays: Sequence[float] = (1, 10, 60),
+        on_parked: Literal["hold", "continue"] = "hold",
         name: str | None = None,
         concurrency: int = 10,
         prefetch: int | None = None,
+        handler_timeout: float | None = None,
+        lease: float = 15.0,
+        max_waiting: int = 50_000,
         quorum: bool = False,
         max_crashes: int = 5,
         context: dialects.Context = contextlib.nullcontext,
         session_factory: SessionFactory | None = None,
     ) -> None:
         super().__init__("subscriber")
-        if concurrency < 1:
-            raise ValueError(f"concurrency must be 1 or more, not {concurrency}")
+        prefetch = 4 * concurrency if prefetch is None else prefetch
+        counts = {"concurrency": concurrency, "prefetch": prefetch, "max_waiting": max_waiting}
+        for option, count in counts.items():
+            if count < 1:
+                raise ValueError(f"{option} must be 1 or more, not {count}")
         if max_crashes < 3:
             raise ValueError("max_crashes must be 3 or more: fewer cannot show whose fault it is")
+        if on_parked not in ("hold", "continue"):
+            raise ValueError(f'on_parked must be "hold" or "continue", not {on_parked!r}')
+        check_seconds("lease", [lease])
+        check_seconds("handler_timeout", [] if handler_timeout is None else [handler_timeout])
         self._topology = Topology(queue, exchange, bindings, retry_delays, quorum)
         self.name = check_field("name", queue if name is None else name)
-        self._attempts = Attempts(inbox, self.name, handler, context, session_factory)
+        self._attempts = Attempts(
+            inbox, self.name, handler, context, session_factory, handler_timeout
+        )
         self._inbox = inbox
         self._engine = engine
         self._connection = connection
+        self._holds_parked = on_parked == "hold"
         self._concurrency = concurrency
-        self._prefetch = 4 * concurrency if prefetch is None else prefetch
+        self._prefetch = prefetch
+        self._lease = lease
+        self._max_waiting = max_waiting
         self._max_crashes = max_crashes
         self._context = context
-        self._consumer: amqpg.Consumer | None = None
+        self._parts: Sequence[Reader | Dispatcher | Turns] = ()
 
     def declare(self) -> None:
         """Declare the exchange, the queues and the bindings. It needs no database."""
-        with self._declared_channel() as channel:
-            channel.close()
-
-    def _begin(self, stopping: amqpg.Signal) -> None:
-        engine = dialects.prepare(self._engine, self._context, background=True)
-        consumer: amqpg.Consumer | None = None
-
-        def pause(error: BaseException, seconds: float) -> bool:
-            log.warning("%r pauses: %r", self.name, describe(error))
-            return not stopping.wait(seconds) and (consumer is None or consumer.is_active)
-
-        def receive(delivery: amqpg.Delivery) -> None:
-            if not stopping.is_set():  # otherwise it goes back when the channel closes
-                dispatch.settle(delivery)
-
-        with self._declared_channel() as channel:
-            dispatch = self._dispatch(engine, channel, pause)
-            consumer = self._consumer = channel.consume(
-                self._topology.queue,
-                receive,
-                ack="manual",
-                key=message.key_of,
-                # SQLite has one writer, and each handler is that from its first statement on.
-                concurrency=1 if engine.name == "sqlite" else self._concurrency,
-                prefetch=self._prefetch,
-            )
-        self._spawn(consumer.wait)  # it also ends with its connection
-        self._spawn(lambda: self._close_when(stopping, consumer, channel))
-        self._spawn(lambda: self._purge_until(stopping, engine))
-
-    def _troubles(self) -> Iterator[str]:
-        if self._consumer is not None and not self._consumer.is_active:
-            yield f"{self.name!r} is not consuming: {self._consumer.last_error}"
+        with self._connection.channel() as channel:
+            self._topology.declare(channel)
 
     def drain(self) -> int:
         """Declare, then handle what is in the queue now, in the caller, one event at a time.
 
-        Returns the number of deliveries. It does not wait for retries, and an outage raises.
+        Returns the number of events, duplicates included. It does not wait for retries, and an
+        outage raises. While a running subscriber reads the queue, it only helps with the inbox.
         """
-        engine = dialects.prepare(self._engine, self._context, background=False)
-
-        def fail(error: BaseException, seconds: float) -> bool:
-            raise error
-
-        count = 0
-        with self._declared_channel() as channel:
-            dispatch = self._dispatch(engine, channel, fail)
-            while (delivery := channel.get(self._topology.queue)) is not None:
-                with delivery.traced():
-                    dispatch.settle(delivery)
-                count += 1
-            channel.close()
-        return count
-
-    @contextlib.contextmanager
-    def _declared_channel(self) -> Iterator[amqpg.Channel]:
-        """It is closed only if the block fails."""
-        channel = self._connection.channel()
-        try:
+        store = self._store(background=False)
+        claims = Claims(store, self._lease)
+        with contextlib.ExitStack() as stack:
+            stack.callback(store.close)
+            channel = stack.enter_context(self._connection.channel())
             self._topology.declare(channel)
-            yield channel
-        except BaseException:
-            channel.close()
-            raise
+            turns = self._turns(store, claims, channel, None)
+            claims.renew(())
+            stack.callback(claims.leave)
+            count = 0
+            own = stack.enter_context(reading_right(self._connection, self._topology, self._lease))
+            if own is not None:
+                filing, queue = Filing(store), self._topology.queue
+                for name in (self._topology.released_queue, queue):
+                    while (delivery := own.get(name)) is not None:
+                        filing.file([delivery])
+                        count += max(_take_all_turns(claims, turns), int(name == queue))
+                        delivery.ack()
+            return count + _take_all_turns(claims, turns)
 
-    def _dispatch(self, engine: sa.Engine, channel: amqpg.Channel, pause: Pause) -> Dispatch:
-        return Dispatch(
-            inbox=self._inbox,
-            name=self.name,
-            attempts=self._attempts,
-            topology=self._topology,
-            max_crashes=self._max_crashes,
-            engine=engine,
-            channel=channel,
-            pause=pause,
+    def _begin(self, stopping: amqpg.Signal) -> None:
+        store, channel = self._store(background=True), self._connection.channel()
+        try:
+            _check_existing_tables(store)
+            if is_declared := _is_reachable(self._connection, stopping):
+                self._topology.declare(channel)
+        except BaseException:
+            store.close()
+            raise
+        claims = Claims(store, self._lease)
+        turns = self._turns(store, claims, channel, stopping)
+        # SQLite has one writer, and each handler is that from its first statement on.
+        concurrency = 1 if store.engine.name == "sqlite" else self._concurrency
+        dispatcher = Dispatcher(
+            self.name, claims, turns, concurrency=concurrency, prefetch=self._prefetch
+        )
+        reader = Reader(
+            store,
+            channel,
+            self._topology,
+            lease=self._lease,
+            max_waiting=self._max_waiting,
+            on_filed=dispatcher.on_filed,
+        )
+        housekeeping = Housekeeping(
+            store, reader, channel, self._topology, stopping, holds_parked=self._holds_parked
+        )
+        self._parts = reader, dispatcher, turns
+        tie = channel.tie(stopping.set, self._attempts.is_inside)
+        telemetry.inboxes[self] = (self.name, store.figures)
+        ended = [
+            self._spawn(lambda: reader.read_until(stopping, must_declare=not is_declared)),
+            self._spawn(lambda: dispatcher.work_until(stopping)),
+            self._spawn(housekeeping.run),
+        ]
+
+        def watch() -> None:
+            while not stopping.wait(_WATCH_INTERVAL):
+                self._attempts.report_long_runs()
+                self._attempts.cut_silent_connections(store, self._lease)
+            reader.sleeper.wake()
+            dispatcher.sleeper.wake()
+            for signal in ended:
+                signal.wait()
+            del telemetry.inboxes[self]
+            store.close()
+            tie.end()
+            if tie.failure is not None:
+                raise amqpg.ConnectionLost(*tie.failure.args) from tie.failure.__cause__
+
+        self._spawn(watch)
+
+    def _troubles(self) -> Iterator[str]:
+        for part in self._parts:
+            yield from part.troubles()
+        for run in self._attempts.running():
+            if (seconds := run.seconds) >= LONG_RUN:
+                yield f"the handler of event {run.event.id!r} has run for {seconds:.0f} s"
+
+    def _store(self, *, background: bool) -> Store:
+        engine = dialects.prepare(self._engine, self._context, background=background)
+        return Store(self._inbox, self.name, self._topology.queue, engine, self._lease)
+
+    def _turns(
+        self, store: Store, claims: Claims, channel: amqpg.Channel, stopping: amqpg.Signal | None
+    ) -> Turns:
+        return Turns(
+            store,
+            claims,
+            self._attempts,
+            channel,
+            self._topology.parking,
+            self._holds_parked,
+            self._max_crashes,
+            stopping,
         )
 
-    def _close_when(
-        self, stopping: amqpg.Signal, consumer: amqpg.Consumer, channel: amqpg.Channel
-    ) -> None:
-        stopping.wait()
-        with contextlib.suppress(amqpg.Error):
-            consumer.cancel()
-            consumer.wait()
-        channel.close()
 
-    def _purge_until(self, stopping: amqpg.Signal, engine: sa.Engine) -> None:
-        retention = self._inbox.retention
-        if retention is None:
-            stopping.wait()
-            return
-        database = PrivateConnection(engine)
-        while not stopping.is_set():
-            try:
-                for _ in self._inbox.purge(database, self.name, retention):
-                    sqlite.let_waiters_pass()
-                    if stopping.is_set():
-                        break
-            except sa.exc.SQLAlchemyError as error:
-                log.warning("%r cannot purge old dedup rows: %r", self.name, describe(error))
-            database.close()
-            stopping.wait(min(retention, _PURGE_INTERVAL))
+def _take_all_turns(claims: Claims, turns: Turns) -> int:
+    """Work in the caller until nothing is due, and count the events."""
+    before = turns.results
+    finished: list[Turn] = []
+    while True:
+        if claims.is_renewal_due():
+            claims.renew(finished)
+        finished = claims.exchange(finished, keys=1, events=100)
+        for turn in finished:
+            turns.take(turn)
+        if not finished:
+            return turns.results - before
+
+
+def _check_existing_tables(store: Store) -> None:
+    """Refuse old or foreign tables. A database that is down or still empty is waited for."""
+    processed = store.tables.processed
+
+    def exists(connection: sa.Connection) -> bool:
+        schema = connection.schema_for_object(processed)
+        return sa.inspect(connection).has_table(processed.name, schema)
+
+    try:
+        if store.read(exists):
+            store.check_tables()
+    except SetupError:
+        raise
+    except FAILURES:
+        pass  # the workers will meet it again, and say so
+
+
+def _is_reachable(connection: amqpg.Connection, stopping: amqpg.Signal) -> bool:
+    """Wait for the first attempt to connect, and no longer. A refused login raises."""
+    while not stopping.is_set():
+        try:
+            connection.open(timeout=0.2)
+            return True
+        except amqpg.Timeout:
+            if connection.last_error is not None:
+                break
+    return False

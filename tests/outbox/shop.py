@@ -42,6 +42,11 @@ class Shop:
         with self.engine.connect() as connection:
             return self.outbox.status(connection)
 
+    def inbox_status(self):
+        with self.engine.connect() as connection:
+            [status] = self.inbox.status(connection)
+            return status
+
     def count(self, table):
         with self.engine.connect() as connection:
             return connection.scalar(sa.select(sa.func.count()).select_from(table))
@@ -62,7 +67,11 @@ class Shop:
         options = {"queue": bus.queue, "exchange": bus.exchange, "bindings": ["#"], **options}
         options.setdefault("retry_delays", [])
         bus.leftovers.add(options["queue"])
-        for suffix in ("dead", *(f"retry.{round(d * 1000)}" for d in options["retry_delays"])):
+        for suffix in (
+            "dead",
+            "released",
+            *(f"retry.{round(d * 1000)}" for d in options["retry_delays"]),
+        ):
             bus.leftovers.add(f"{options['queue']}.{suffix}")
         inbox, engine = options.pop("inbox", self.inbox), options.pop("engine", self.engine)
         connection = options.pop("connection", bus.connection)

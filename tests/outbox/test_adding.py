@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import amqpg_outbox
 from amqpg_outbox import Inbox, InvalidEvent, Outbox, SetupError
-from tests.outbox.conftest import on_postgresql, on_sqlite
+from tests.outbox.conftest import on_our_broker, on_postgresql, on_sqlite
 from tests.outbox.shop import Shop
 
 WRITERS = {
@@ -121,13 +121,17 @@ def test_alembic_generates_the_tables_and_then_finds_no_difference(engine, sink,
 
 
 @on_sqlite
-def test_the_stored_format_stays_as_it_is(shop):
+@on_our_broker
+def test_the_stored_format_stays_as_it_is(shop, bus):
+    subscriber = shop.subscriber(bus, name="mail")
+    subscriber.declare()
+    bus.send(1, id="e1", type="a", headers={"tenant-id": "acme"})
+    subscriber.drain()
     shop.add({"é": 1}, key="order-7", event_id="e1")
     with shop.engine.begin() as connection:
-        shop.inbox.claim(connection, "mail", amqpg_outbox.Event("e1", "a", 1, tenant="acme"))
         row = connection.exec_driver_sql("SELECT lane, payload FROM outbox_events").one()
         fingerprint = connection.exec_driver_sql("SELECT fingerprint FROM processed_events")
-        assert fingerprint.scalar() == hashlib.sha256(b"mail\0acme\0e1").hexdigest()[:32]
+        assert fingerprint.scalar() == hashlib.sha256(b"mail\0acme\0e1\0a").hexdigest()[:32]
     assert row == (int(hashlib.sha256(b"order-7").hexdigest()[:16], 16) // 2, '{"é":1}')
     content = "lane event_id event_type event_key tenant payload headers created_ms"
     assert {name: " ".join(table.c.keys()) for name, table in shop.metadata.tables.items()} == {
@@ -138,6 +142,13 @@ def test_the_stored_format_stays_as_it_is(shop):
         "outbox_destination": "id token name mark relay expires_ms",
         "processed_events": "fingerprint subscriber tenant event_id processed_ms",
         "started_events": "fingerprint subscriber tenant event_id starts started_ms",
+        "inbox_waiting_events": "fingerprint scope lane position event_id event_key size message "
+        "state due_ms attempts failed_ms error ticket",
+        "inbox_message_parts": "fingerprint scope number data",
+        "inbox_waiting_keys": "lane scope position due_ms mark process_id claim claimed_ms "
+        "crashed_ms",
+        "inbox_processes": "id scope name expires_ms",
+        "inbox_subscribers": "scope name queue reader election_ms position caught_up_ms",
         "effects": "id value",
     }
 

@@ -56,7 +56,7 @@ def test_a_subscriber_stops_promptly_in_an_outage_and_loses_nothing(shop, bus, c
     shop.inbox.tables.processed.drop(shop.engine)
     with shop.subscriber(bus) as subscriber:
         bus.send("a")
-        eventually(lambda: "pauses: 'OperationalError: no such table" in caplog.text)
+        eventually(lambda: "pauses: 'SetupError: the database has no table" in caplog.text)
         assert subscriber.stop()
     eventually(lambda: bus.depth() == 1)
     shop.metadata.create_all(shop.engine)

@@ -55,19 +55,19 @@ def test_an_error_while_fetching_rows_is_a_failure_and_no_outage(shop, bus):
 
 @on_our_broker
 @on_sqlite
-def test_a_handler_that_cannot_connect_uses_no_attempt(shop, bus, make_engine, tmp_path):
+def test_a_handler_that_cannot_connect_to_another_database_has_failed(
+    shop, bus, make_engine, tmp_path
+):
     other = make_engine(f"sqlite:///{tmp_path}/missing/other.db")
     subscriber = shop.subscriber(bus, lambda session, event: other.connect())
     subscriber.declare()
     bus.send("a")
-    with pytest.raises(sa.exc.OperationalError):
-        subscriber.drain()
-    assert (bus.depth(), bus.depth(bus.dead)) == (1, 0)
+    assert (subscriber.drain(), bus.depth(), bus.depth(bus.dead)) == (1, 0, 1)
 
 
 @on_our_broker
 @on_mariadb
-def test_a_swallowed_deadlock_does_not_commit_on_another_copys_dedup_row(shop, bus, eventually):
+def test_a_swallowed_deadlock_does_not_commit_on_another_copys_dedup_row(shop, bus, name):
     table = shop.effects_table
     with shop.engine.begin() as connection:
         connection.execute(table.insert(), [{"id": n, "value": ""} for n in range(1, 21)])
@@ -84,12 +84,13 @@ def test_a_swallowed_deadlock_does_not_commit_on_another_copys_dedup_row(shop, b
             with contextlib.suppress(sa.exc.OperationalError):
                 lock(session, 2)
             waiting.get()
-        bus.send("a")
-        assert shop.subscriber(bus).drain() == 1
+        assert twin.drain() == 1
         shop.record(session, event)
 
     subscriber = shop.subscriber(bus, handler)
+    twin = shop.subscriber(bus, queue=name("twin"), name=bus.queue)
     subscriber.declare()
+    twin.declare()
     bus.send("a")
     with contextlib.suppress(sa.exc.OperationalError):
         subscriber.drain()

@@ -24,7 +24,8 @@ def test_an_event_goes_from_a_commit_to_one_effect(shop, bus, eventually):
     with shop.subscriber(bus, handler), shop.relay(bus.sink()):
         [event_id] = shop.add({"id": 7}, key="order-7", tenant="acme")
         eventually(shop.effects)
-        bus.send("again", id=event_id, headers={"tenant-id": "acme", "event-key": "order-7"})
+        headers = {"tenant-id": "acme", "event-key": "order-7"}
+        bus.send("again", id=event_id, type="order.created", headers=headers)
         bus.send("next", headers={"event-key": "order-7"})
         eventually(lambda: shop.effects() == ["{'id': 7}", "next"])
     event = seen[0]
@@ -53,27 +54,30 @@ def test_ids_tenants_and_subscribers_are_told_apart_exactly(shop, bus):
 
 @on_our_broker
 @pytest.mark.parametrize("first_fails", [False, True])
-def test_copies_that_arrive_together_have_one_effect(shop, bus, eventually, first_fails):
+def test_copies_that_arrive_together_have_one_effect(shop, bus, name, eventually, first_fails):
+    """Subscribers of one name share their dedup rows, and each of these gets a copy."""
     inserts, entered = [], []
+    engine = shop.engine
 
-    @sa.event.listens_for(shop.engine, "before_cursor_execute")
+    @sa.event.listens_for(engine, "before_cursor_execute")
     def count(connection, cursor, statement, *rest):
         if statement.startswith("INSERT INTO processed_events"):
             inserts.append(statement)
 
     def handler(session, event):
         entered.append(event)
-        eventually(lambda: len(inserts) >= 3)
+        # On SQLite this holds the lock that the others need to file their copies.
+        eventually(lambda: len(inserts) >= 3 or engine.name == "sqlite")
         shop.record(session, event)
         assert not (first_fails and len(entered) == 1)
 
     with contextlib.ExitStack() as running:
         for _ in range(3):
-            running.enter_context(shop.subscriber(bus, handler, prefetch=1))
-        for _ in range(3):
-            bus.send("once")
+            subscriber = shop.subscriber(bus, handler, queue=name(), name="shared")
+            running.enter_context(subscriber)
+        bus.send("once")
         eventually(shop.effects)
-    shop.subscriber(bus, handler).drain()
+        eventually(lambda: not shop.count(shop.inbox.tables.keys))
     assert shop.effects() == ["once"]
     assert len(entered) == 1 + first_fails
 

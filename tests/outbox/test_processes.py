@@ -93,7 +93,7 @@ def test_a_message_that_kills_the_process_is_parked_and_its_neighbours_are_not(
             if event.payload == "poison":
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        subscribe(handler, max_crashes=3).run()
+        subscribe(handler, max_crashes=3, lease=1).run()
     """
     for payload in ("a", "b", "poison", "c", "d"):
         bus.send(payload)

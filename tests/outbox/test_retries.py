@@ -127,14 +127,19 @@ def test_a_deleted_retry_queue_loses_nothing(shop, bus, eventually):
 
 
 @on_sqlite
-def test_a_delivery_is_not_acked_while_its_copy_is_refused(shop, bus, caplog, eventually):
+def test_an_event_is_kept_while_its_copy_is_refused(shop, bus, caplog, eventually):
     with shop.subscriber(bus, failing(shop, [])):
         bus.channel.delete_queue(bus.dead)
         full = {"x-max-length": 0, "x-overflow": "reject-publish"}
         bus.channel.declare_queue(bus.dead, arguments=full)
         bus.send("a")
         eventually(lambda: "Nacked: the broker refused" in caplog.text)
-    eventually(lambda: bus.depth() == 1)
+    assert shop.inbox_status().waiting == 1
+    bus.channel.delete_queue(bus.dead)
+    with shop.subscriber(bus):
+        eventually(lambda: bus.depth(bus.dead) == 1)
+    assert bus.take(bus.dead)[0].headers["x-error"].startswith("RuntimeError: no stock")
+    assert (shop.effects(), shop.inbox_status().waiting) == ([], 0)
 
 
 @on_our_broker
@@ -148,7 +153,7 @@ def test_a_message_whose_headers_leave_no_room_for_the_error_is_parked_as_it_is(
 
 
 @on_sqlite
-def test_an_event_whose_connection_dropped_is_redelivered_and_not_also_copied(
+def test_an_event_that_fails_while_its_broker_connection_drops_runs_once_more(
     shop, bus, proxy, eventually
 ):
     attempts = []
@@ -163,11 +168,11 @@ def test_an_event_whose_connection_dropped_is_redelivered_and_not_also_copied(
 
     with (
         amqpg.Connection(proxy.url) as connection,
-        shop.subscriber(bus, handler, connection=connection),
+        shop.subscriber(bus, handler, connection=connection, retry_delays=[0.01]),
     ):
         bus.send("a")
         eventually(shop.effects)
-    assert (attempts, bus.depth(bus.dead), bus.depth()) == ([1, 1], 0, 0)
+    assert (attempts, bus.depth(bus.dead), bus.depth()) == ([1, 2], 0, 0)
 
 
 @on_sqlite
@@ -212,7 +217,7 @@ def test_stopping_finishes_the_running_handler_and_returns_the_rest(shop, bus, e
     release.set()
     running.get(timeout=30)
     assert shop.effects() == ["a"]
-    eventually(lambda: bus.depth() == 2)
+    assert bus.depth() + shop.inbox_status().waiting == 2
     with subscriber:
         eventually(lambda: shop.effects() == ["a", "b", "c"])
 
@@ -262,6 +267,10 @@ def test_senseless_options_are_refused(shop, bus):
         ({"retry_delays": [0]}, "retry_delays"),
         ({"max_crashes": 2}, "max_crashes"),
         ({"concurrency": 0}, "concurrency"),
+        ({"max_waiting": 0}, "max_waiting"),
+        ({"on_parked": "skip"}, "on_parked"),
+        ({"handler_timeout": 0}, "handler_timeout"),
+        ({"lease": -1}, "lease"),
         ({"queue": "q" * 251}, "fits 255 bytes"),
     ]:
         with pytest.raises((TypeError, ValueError), match=complaint):

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any, Protocol
 
-from amqpg.client.consuming.copies import Original
+from amqpg.client.consuming.copies import Original as Original
 from amqpg.errors import (
     AccessRefused,
     EncodeError,
@@ -80,7 +80,8 @@ class Parking:
         self.dead_queue = f"{stem}.dead"
         delays_ms = [round(delay * 1000) for delay in retry_delays]
         self._retry_queues = [f"{stem}.retry.{ms}" for ms in delays_ms]
-        self._ttls = dict(zip(self._retry_queues, delays_ms, strict=True))
+        #: Each retry queue, with its delay.
+        self.delays_ms = dict(zip(self._retry_queues, delays_ms, strict=True))
         self._type = queue_type
         if any(len(name.encode()) > _MAX_NAME_BYTES for name in self._retry_queues):
             raise ValueError(
@@ -90,19 +91,24 @@ class Parking:
     @property
     def queues(self) -> list[str]:
         """The dead queue, the work queue and each retry queue."""
-        return [self.dead_queue, self.queue, *self._ttls]
+        return [self.dead_queue, self.queue, *self.delays_ms]
 
     def queue_after(self, attempt: int) -> str:
         """Where a message goes when that attempt, counted from 1, has failed."""
         retries = self._retry_queues
         return retries[attempt - 1] if attempt <= len(retries) else self.dead_queue
 
+    def delay_after(self, attempt: int) -> float | None:
+        """The seconds until the next attempt, if there is one."""
+        ms = self.delays_ms.get(self.queue_after(attempt))
+        return None if ms is None else ms / 1000
+
     def declare(self, channel: ParkingChannel, name: str) -> None:
         """Declare one of `queues`. One that exists is used as it is, whatever its arguments."""
         common: dict[str, Any] = {} if self._type is None else {"x-queue-type": self._type}
         for_quorum: dict[str, Any] = dict(_NO_DELIVERY_LIMIT)
-        if name in self._ttls:
-            common["x-message-ttl"] = self._ttls[name]
+        if name in self.delays_ms:
+            common["x-message-ttl"] = self.delays_ms[name]
             common |= {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": self.queue}
             for_quorum |= _AT_LEAST_ONCE
         if self._type is None:  # this is refused unless the default type is quorum
@@ -122,7 +128,7 @@ class Parking:
         self,
         channel: ParkingChannel,
         message: Original,
-        error: BaseException,
+        error: BaseException | str,
         attempt: int,
         *,
         final: bool = False,
@@ -141,10 +147,10 @@ class Parking:
         headers = {name: value for name, value in origin.items() if name not in message.headers} | {
             FAILED_ATTEMPTS: attempt,
             FAILED_AT: datetime.now(timezone.utc).replace(microsecond=0),
-            ERROR: describe(error),
+            ERROR: error if isinstance(error, str) else describe(error),
         }
         # The message's own headers may leave no room for the traceback, or for any of ours.
-        if queue == self.dead_queue:
+        if queue == self.dead_queue and not isinstance(error, str):
             with contextlib.suppress(EncodeError):
                 return self._copy(channel, message, queue, headers | {TRACEBACK: _trace(error)})
         try:

@@ -1,0 +1,240 @@
+"""Which process works on which key.
+
+A process claims keys that are due, a few more than it can start on, and frees each after one
+turn. Its claims last as long as its lease. A claim only spares others the same work: what keeps
+a process that has lost one from committing is the check at the end of each attempt.
+
+Nothing here trusts that the database remembers what it was told. An event leaves its lane only
+if its dedup row is there, so a failover that loses an effect brings the event back as well.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from amqpg_outbox.db import marks
+from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.waiting import EACH, in_chunks
+from amqpg_outbox.subscriber.store import Store
+
+log = logging.getLogger("amqpg_outbox.subscriber")
+
+_COMMIT_MARGIN_MS = 1000
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """A claim on one key, and that key's next events."""
+
+    lane: int
+    claim: str
+    mark: int
+    crashed_ms: int | None
+    lease_id: str
+    events: list[sa.Row[Any]]
+    claimed_at: float = field(default_factory=time.monotonic)
+    #: How many of `events` have their dedup rows.
+    done: int = 0
+    has_begun: bool = False
+
+
+class Claims:
+    def __init__(self, store: Store, lease: float) -> None:
+        #: How often to `renew`. The stored lease is that much shorter, for others to see its end.
+        self.interval = min(lease / 8, 2.0)
+        self._store, self._events = store, store.events
+        self._lease = lease
+        self._id: str | None = None
+        self._valid_until = self._next_renewal = self._next_scan = 0.0
+        self._clock_offset_ms = 0
+        # No free key is due before this. It spares each look the index entries of deleted rows,
+        # which PostgreSQL keeps for as long as an old snapshot or a hung handler may see them.
+        self._floor_ms = 0
+        keys, waiting = store.tables.keys, store.tables.waiting
+        self._finding = (
+            sa.select(*keys.c["lane", "mark", "crashed_ms", "due_ms"])
+            .where(keys.c.scope == store.scope, keys.c.process_id.is_(None))
+            .where(keys.c.due_ms.between(sa.bindparam("floor"), Now()))
+            .order_by(keys.c.due_ms, keys.c.position)
+            .limit(sa.bindparam("keys", type_=sa.Integer))
+        )
+        self._picking = self._finding.with_for_update(skip_locked=True)
+        self._claiming = keys.update().where(keys.c.lane.in_(EACH))
+        self._claiming = self._claiming.values(due_ms=None, claimed_ms=Now())
+        limit = sa.bindparam("events", type_=sa.Integer)
+        one_more = sa.select(waiting.c.position).where(waiting.c.lane == keys.c.lane)
+        one_more = one_more.order_by(waiting.c.position).limit(1).offset(limit)
+        self._long_lanes = sa.select(keys.c.lane).where(
+            keys.c.lane.in_(EACH), one_more.scalar_subquery().is_not(None)
+        )
+        columns = "lane", "fingerprint", "event_key", "message", "state", "attempts", "error"
+        events = sa.select(*waiting.c[(*columns, "ticket")])
+        events = events.order_by(waiting.c.lane, waiting.c.position)
+        self._whole_lanes = events.where(waiting.c.lane.in_(EACH))
+        self._front = events.where(waiting.c.lane == sa.bindparam("of")).limit(limit)
+
+    # The lease
+
+    def holds(self, turn: Turn) -> bool:
+        """Whether the turn is still this process's, as far as it can tell without asking."""
+        return time.monotonic() < self._valid_until and turn.lease_id == self._id
+
+    def is_renewal_due(self) -> bool:
+        return time.monotonic() >= self._next_renewal
+
+    def renew(self, in_hand: Collection[Turn]) -> None:
+        """Extend the lease, and free the keys of processes whose leases have ended."""
+        began = time.monotonic()
+        self._store.check_tables()
+        self._id, now_ms, has_dead = self._store.write(self._renew)
+        self._valid_until = began + self._lease - self.interval
+        self._clock_offset_ms = now_ms - to_ms(time.monotonic())
+        if has_dead or began >= self._next_scan:
+            self._store.write(lambda connection: self._free_orphans(connection, in_hand))
+            self._next_scan, self._floor_ms = began + self._lease, 0
+        self._next_renewal = began + self.interval
+
+    def doubt(self) -> None:
+        """After an error, the database may have claims of ours that we do not know of."""
+        self._next_renewal = self._next_scan = 0.0
+
+    def leave(self) -> None:
+        """Free every claim now, so that the others need not wait for the lease to end."""
+        processes = self._store.tables.processes
+
+        def leave(connection: sa.Connection) -> None:
+            self._free_orphans(connection, ())
+            connection.execute(processes.delete().where(processes.c.id == self._id))
+
+        if self._id is not None:
+            self._store.write(leave)
+            self._id = None
+
+    # Turns
+
+    def expect(self, since: float) -> None:
+        """A transaction that began at that monotonic time has made keys due."""
+        self._floor_ms = min(self._floor_ms, self._database_ms(since) - _COMMIT_MARGIN_MS)
+
+    def is_any_due(self) -> bool:
+        began, wanted = time.monotonic(), {"floor": self._floor_ms, "keys": 1}
+        if self._store.read(lambda connection: connection.execute(self._finding, wanted).all()):
+            return True
+        self._floor_ms = self._database_ms(began) - _COMMIT_MARGIN_MS
+        return False
+
+    def exchange(self, finished: Sequence[Turn], keys: int, events: int) -> list[Turn]:
+        """Give turns back, and claim up to `keys` new ones, each of up to `events` events."""
+        began = time.monotonic()
+
+        def exchange(connection: sa.Connection) -> tuple[list[Turn], int]:
+            if finished:
+                self._give_back(connection, finished)
+            if not keys:
+                return [], self._floor_ms
+            rows = connection.execute(self._picking, {"floor": self._floor_ms, "keys": keys}).all()
+            if not rows:
+                return [], self._database_ms(began) - _COMMIT_MARGIN_MS
+            return self._claim(connection, rows, events), rows[0].due_ms - _COMMIT_MARGIN_MS
+
+        turns, self._floor_ms = self._store.write(exchange)
+        return turns
+
+    def is_claimed(self, connection: sa.Connection, turn: Turn) -> bool:
+        """Lock the turn's key, and say whether its claim still stands."""
+        return self._events.lock(connection, [turn.lane]).get(turn.lane) == turn.claim
+
+    def clear_way(self, turn: Turn) -> bool:
+        """End any transaction that is open on the turn's key. False if the turn is lost."""
+
+        def clear(connection: sa.Connection) -> bool:
+            if is_claimed := self.is_claimed(connection, turn):
+                marks.end_holders(connection, [turn.mark])
+            return is_claimed
+
+        return self._store.write(clear)
+
+    def _database_ms(self, moment: float) -> int:
+        return to_ms(moment) + self._clock_offset_ms
+
+    def _renew(self, connection: sa.Connection) -> tuple[str, int, bool]:
+        processes, scope, id = self._store.tables.processes, self._store.scope, self._id
+        expiry = Now() + to_ms(self._lease - self.interval)
+        renewal = processes.update().where(processes.c.id == id).values(expires_ms=expiry)
+        if id is None or not connection.execute(renewal).rowcount:
+            if id is not None:
+                log.warning("%r was taken for dead, and has lost its keys", self._store.name)
+            id, name = secrets.token_hex(16), f"{socket.gethostname()[:200]}:{os.getpid()}"
+            joining = processes.insert().values(id=id, scope=scope, name=name, expires_ms=expiry)
+            connection.execute(joining)
+        has_ended = (processes.c.scope == scope) & (processes.c.expires_ms < Now())
+        looking = sa.select(Now(), sa.exists().where(has_ended))
+        now_ms, has_dead = connection.execute(looking).one()
+        return id, now_ms, has_dead
+
+    def _free_orphans(self, connection: sa.Connection, in_hand: Collection[Turn]) -> None:
+        store, keys, processes = self._store, self._store.tables.keys, self._store.tables.processes
+        has_ended = (processes.c.scope == store.scope) & (processes.c.expires_ms < Now())
+        connection.execute(processes.delete().where(has_ended, processes.c.id != self._id))
+        is_another = (processes.c.id == keys.c.process_id) & (processes.c.id != self._id)
+        finding = sa.select(keys).where(
+            keys.c.scope == store.scope, keys.c.claim.is_not(None), ~sa.exists().where(is_another)
+        )
+        known = {(turn.lane, turn.claim) for turn in in_hand}
+        rows = [
+            row
+            for row in connection.execute(finding)
+            if row.process_id != self._id or (row.lane, row.claim) not in known
+        ]
+        claims = self._events.lock(connection, (row.lane for row in rows))
+        rows = [row for row in rows if claims.get(row.lane) == row.claim]
+        marks.end_holders(connection, [row.mark for row in rows])
+        theirs = [row.lane for row in rows if row.process_id != self._id]
+        self._events.unclaim(connection, (row.lane for row in rows if row.process_id == self._id))
+        self._events.unclaim(connection, theirs, self._database_ms(time.monotonic()))
+        if theirs:
+            log.warning("%r frees %d keys of a dead or frozen process", store.name, len(theirs))
+
+    def _give_back(self, connection: sa.Connection, turns: Sequence[Turn]) -> None:
+        events = self._events
+        claims = events.lock(connection, (turn.lane for turn in turns))
+        ours = [turn for turn in turns if claims.get(turn.lane) == turn.claim]
+        if len(ours) < len(turns):
+            self.doubt()
+        rows = [row for turn in ours for row in turn.events[: turn.done]]
+        done = events.processed(connection, (row.fingerprint for row in rows))
+        events.delete(connection, done)
+        large = {row.fingerprint for row in rows if row.message is None}
+        events.delete_parts(connection, large & done)
+        by_suspicion = defaultdict(list)
+        for turn in ours:
+            by_suspicion[None if turn.has_begun else turn.crashed_ms].append(turn.lane)
+        for crashed_ms, lanes in by_suspicion.items():
+            events.unclaim(connection, lanes, crashed_ms)
+
+    def _claim(
+        self, connection: sa.Connection, keys: Sequence[sa.Row[Any]], limit: int
+    ) -> list[Turn]:
+        assert self._id is not None
+        claim = secrets.token_hex(16)
+        turns = {k.lane: Turn(k.lane, claim, k.mark, k.crashed_ms, self._id, []) for k in keys}
+        for chunk in in_chunks(turns):
+            connection.execute(self._claiming, {**chunk, "process_id": self._id, "claim": claim})
+            long = set(connection.scalars(self._long_lanes, {**chunk, "events": limit}))
+            short = [lane for lane in chunk["each"] if lane not in long]
+            rows = list(connection.execute(self._whole_lanes, {"each": short})) if short else []
+            for lane in long:
+                rows += connection.execute(self._front, {"of": lane, "events": limit})
+            for row in rows:
+                turns[row.lane].events.append(row)
+        return list(turns.values())

@@ -1,0 +1,84 @@
+"""What the parts of one running subscriber share of the database."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from amqpg_outbox.db import dialects, upgrades
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.inbox_tables import scope_of
+from amqpg_outbox.db.waiting import WaitingEvents
+from amqpg_outbox.inbox import Inbox, SubscriberStatus
+from amqpg_outbox.telemetry import InboxFigures
+
+T = TypeVar("T")
+
+_TRIES = 4
+
+
+class Store:
+    """One connection outside the application's pool, on which the parts take turns."""
+
+    def __init__(
+        self, inbox: Inbox, name: str, queue: str, engine: sa.Engine, lease: float
+    ) -> None:
+        self.inbox, self.name, self.queue, self.engine = inbox, name, queue, engine
+        self.tables = inbox.tables
+        self.scope = scope_of(name, queue)
+        self.events = WaitingEvents(self.tables, self.scope)
+        self.database = PrivateConnection(engine, max_freeze=lease / 3)
+        #: Held around each use of `database`.
+        self.lock = threading.Lock()
+        self._is_checked = False
+
+    def check_tables(self) -> None:
+        """Raise `SetupError` unless the tables are ours, and up to date."""
+        if not self._is_checked:
+            self.read(lambda connection: upgrades.check(connection, self.tables))
+            self._is_checked = True
+
+    def register(self, connection: sa.Connection) -> None:
+        """Give the subscriber its row, unless it has one."""
+        subscribers = self.tables.subscribers
+        finding = sa.select(subscribers.c.scope).where(subscribers.c.scope == self.scope)
+        if connection.scalar(finding) is None:
+            row = {"scope": self.scope, "name": self.name, "queue": self.queue}
+            zeros = dict.fromkeys(("election_ms", "position", "caught_up_ms"), 0)
+            with contextlib.suppress(sa.exc.IntegrityError), connection.begin_nested():
+                connection.execute(subscribers.insert(), row | zeros)
+
+    def status(self) -> SubscriberStatus:
+        return self.read(lambda connection: self.inbox.status_of(connection, self.name, self.queue))
+
+    def figures(self) -> InboxFigures:
+        status = self.status()
+        ages = {held.cause: held.age for held in reversed(status.held_keys)}
+        held = {cause: (count, ages.get(cause, 0.0)) for cause, count in status.held.items()}
+        return InboxFigures(status.waiting, held)
+
+    def read(self, work: Callable[[sa.Connection], T]) -> T:
+        with self.lock, self.database.read() as connection:
+            return work(connection)
+
+    def write(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` as one transaction, and again if it loses a deadlock or a wait for a lock."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self._write(work)
+            except sa.exc.DBAPIError as error:
+                if not dialects.is_conflict(error):
+                    raise
+        return self._write(work)
+
+    def close(self) -> None:
+        with self.lock:
+            self.database.close()
+
+    def _write(self, work: Callable[[sa.Connection], T]) -> T:
+        with self.lock, self.database.use() as connection:
+            return work(connection)

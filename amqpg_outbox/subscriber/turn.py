@@ -1,0 +1,280 @@
+"""A worker's turn at one key: it runs the key's next events, and stops at the first that fails.
+
+A failure is written to the event's row, and only then copied to a retry queue or the dead queue.
+The row is what counts. If the retry copy does not come back, the event runs a little later all
+the same, and a parked event stays due until the broker has confirmed its copy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+import amqpg
+from amqpg.client.consuming.parking import Original, Parking
+from amqpg.errors import describe
+from amqpg_outbox import message, telemetry
+from amqpg_outbox.background import FAILURES, OUTAGE
+from amqpg_outbox.db import sqlite
+from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RETRYING
+from amqpg_outbox.errors import InvalidEvent, PermanentFailure
+from amqpg_outbox.event import Event
+from amqpg_outbox.subscriber import poison
+from amqpg_outbox.subscriber.attempt import Attempts, Fence
+from amqpg_outbox.subscriber.claims import Claims, Turn
+from amqpg_outbox.subscriber.endings import Ending, Outcome
+from amqpg_outbox.subscriber.store import Store
+
+log = logging.getLogger("amqpg_outbox.subscriber")
+
+#: After this long, a key with a backlog makes way for the others.
+TURN_SECONDS = 0.25
+
+# A handler that loses its connection or a deadlock this often in a row, while the database takes
+# its dedup row each time, is the cause itself.
+_MAX_INTERRUPTIONS = 5
+_COPY_TIMEOUT = 5.0
+# How much later than its copy an event is due by its own row.
+_COPY_MARGIN = 2.0
+
+
+@dataclass(slots=True)
+class Turns:
+    """Without `stopping`, this works in the caller of `drain`, and an outage raises."""
+
+    store: Store
+    claims: Claims
+    attempts: Attempts
+    channel: amqpg.Channel
+    parking: Parking
+    holds_parked: bool
+    max_crashes: int
+    stopping: amqpg.Signal | None
+    #: How many events have come to a result.
+    results: int = 0
+    _trouble: str | None = None
+    _pauses: Iterator[float] = field(default_factory=OUTAGE.pauses)
+
+    def troubles(self) -> Iterator[str]:
+        if trouble := self._trouble:
+            yield f"{self.store.name!r} cannot run its handler: {trouble}"
+
+    def take(self, turn: Turn) -> None:
+        ends = time.monotonic() + TURN_SECONDS
+        try:
+            for row in turn.events:
+                is_first = not turn.done
+                may_run = row.state is None or (is_first and row.state != PARKED)
+                if not (may_run and self._may_go_on(turn) and self._settle(turn, row)):
+                    return
+                turn.done += 1
+                if self.store.engine.name == "sqlite":
+                    sqlite.let_waiters_pass()
+                if time.monotonic() > ends:
+                    return
+        except FAILURES as error:
+            self._pause(error)
+
+    def _may_go_on(self, turn: Turn) -> bool:
+        return self.claims.holds(turn) and not (self.stopping and self.stopping.is_set())
+
+    def _pause(self, error: BaseException) -> None:
+        if self.stopping is None:
+            raise error
+        self._trouble = describe(error)
+        log.warning("%r pauses: %r", self.store.name, self._trouble)
+        self.stopping.wait(next(self._pauses))
+
+    def _settle(self, turn: Turn, row: sa.Row[Any]) -> bool:
+        """Return whether the event has its dedup row."""
+        packed = row.message or self.store.read(
+            lambda connection: self.store.events.load_parts(connection, row.fingerprint)
+        )
+        if not packed:
+            return False
+        original = amqpg.Message.unpack(packed)
+        if row.state == PARKING:
+            self._copy(turn, row, original, row.error, row.attempts, row.ticket, final=True)
+            return False
+        with self.channel.traced(original, self.store.queue):
+            try:
+                ending, error = self._attempt(turn, row, message.event_of(original, row.attempts))
+            except InvalidEvent as invalid:
+                self._fail(turn, row, original, invalid, final=True)
+                return False
+            if ending in (Ending.DONE, Ending.DUPLICATE):
+                self._record("done" if ending is Ending.DONE else "duplicate")
+                return True
+            if ending is Ending.FAILED:
+                assert error is not None
+                self._fail(turn, row, original, error, final=isinstance(error, PermanentFailure))
+        return False
+
+    def _attempt(self, turn: Turn, row: sa.Row[Any], event: Event) -> Outcome:
+        previous = turn.events[max(0, turn.done - 1)].fingerprint
+        fence = Fence(row.fingerprint, previous, turn.lane, turn.claim, turn.mark)
+        attempt = functools.partial(self.attempts.run, self.store.engine, event, fence)
+        for runs in range(1, _MAX_INTERRUPTIONS + 1):
+            turn.has_begun = True
+            if turn.crashed_ms is None:
+                with poison.beside_others():
+                    ending, error = attempt()
+            else:
+                suspect = poison.Suspect(self.store, event, row.fingerprint)
+                ending, error = suspect.run(attempt, self.max_crashes)
+            if ending is Ending.TIMED_OUT:
+                self.claims.clear_way(turn)
+                return Outcome(Ending.FAILED, error)
+            if ending is Ending.INTERRUPTED and runs == _MAX_INTERRUPTIONS:
+                return Outcome(Ending.FAILED, error)
+            if ending is Ending.BLOCKED:
+                time.sleep(0.01 * runs)  # a session that has just been ended takes a moment to go
+                if not self.claims.clear_way(turn):
+                    break
+            elif ending in (Ending.INTERRUPTED, Ending.UNAVAILABLE):
+                assert error is not None
+                self._pause(error)
+                # Another process may have the connection that this one lacks.
+                if ending is Ending.UNAVAILABLE or not self._may_go_on(turn):
+                    break
+            else:
+                if self._trouble:
+                    self._trouble, self._pauses = None, OUTAGE.pauses()
+                break
+        return Outcome(ending, error)
+
+    def _fail(
+        self,
+        turn: Turn,
+        row: sa.Row[Any],
+        original: amqpg.Message,
+        error: BaseException,
+        *,
+        final: bool,
+    ) -> None:
+        waiting, attempt = self.store.tables.waiting, row.attempts + 1
+        delay = None if final else self.parking.delay_after(attempt)
+        ticket = secrets.token_hex(16)
+        noting = self._update(row).values(
+            state=PARKING if delay is None else RETRYING,
+            due_ms=Now() + to_ms((delay or 0) + _COPY_MARGIN),
+            attempts=attempt,
+            failed_ms=sa.func.coalesce(waiting.c.failed_ms, Now()),
+            error=describe(error),
+            ticket=ticket,
+        )
+        telemetry.record_failure(error)
+        if not self.store.write(
+            lambda connection: (
+                self.claims.is_claimed(connection, turn) and connection.execute(noting).rowcount
+            )
+        ):
+            return
+        fate = f"runs again in {delay:g} s" if delay else f"goes to {self.parking.dead_queue!r}"
+        if row.event_key is not None and (delay or self.holds_parked):
+            until = "then" if delay else "it is replayed or discarded"
+            fate += f", and holds the key {row.event_key!r} until {until}"
+        log.log(
+            logging.WARNING if delay else logging.ERROR,
+            "attempt %d at event %r failed, so it %s",
+            attempt,
+            original.message_id,
+            fate,
+            exc_info=error,
+        )
+        try:
+            self._copy(turn, row, original, error, attempt, ticket, final=delay is None)
+        finally:
+            self._record("retried" if delay else "parked")
+
+    def _copy(
+        self,
+        turn: Turn,
+        row: sa.Row[Any],
+        original: amqpg.Message,
+        error: BaseException | str,
+        attempt: int,
+        ticket: str,
+        *,
+        final: bool,
+    ) -> None:
+        waiting, events = self.store.tables.waiting, self.store.events
+        is_that_failure = waiting.c.ticket == ticket
+
+        def put_off(connection: sa.Connection) -> None:
+            later = self._update(row).where(is_that_failure, waiting.c.state == PARKING)
+            events.lock(connection, [turn.lane])
+            connection.execute(later.values(due_ms=Now() + to_ms(_COPY_MARGIN)))
+
+        def park(connection: sa.Connection) -> None:
+            parking = self._update(row).where(is_that_failure, waiting.c.lane.is_not(None))
+            events.lock(connection, [turn.lane])
+            is_parked = connection.execute(parking.values(state=PARKED, due_ms=None)).rowcount
+            if is_parked and (row.event_key is None or not self.holds_parked):
+                events.release(connection, [row.fingerprint])
+
+        try:
+            if self.channel.connection.is_blocked:  # waiting for it would tie up every worker
+                raise amqpg.NotSent("the broker has paused publishers")
+            queue = self.parking.set_aside(
+                _WithTicket(self.channel, ticket), original, error, attempt, final=final
+            )
+        except amqpg.Error as trouble:
+            if self.stopping is None:
+                raise
+            log.warning("cannot copy event %r yet: %r", original.message_id, describe(trouble))
+            with contextlib.suppress(sa.exc.SQLAlchemyError):
+                self.store.write(put_off)
+            return
+        if queue == self.parking.dead_queue:
+            self.store.write(park)
+
+    def _update(self, row: sa.Row[Any]) -> sa.Update:
+        waiting = self.store.tables.waiting
+        is_that_event = (self.store.events.is_ours, waiting.c.fingerprint == row.fingerprint)
+        return waiting.update().where(*is_that_event)
+
+    def _record(self, result: str) -> None:
+        self.results += 1
+        telemetry.record_result(self.store.name, result)
+
+
+class _WithTicket(NamedTuple):
+    """Parking's calls, with a short time-out and the ticket, unless no header of ours has room."""
+
+    channel: amqpg.Channel
+    ticket: str
+
+    def declare_queue(
+        self, name: str, *, arguments: Mapping[str, Any] | None = None, passive: bool = False
+    ) -> None:
+        self.channel.declare_queue(
+            name, arguments=arguments, passive=passive, timeout=_COPY_TIMEOUT
+        )
+
+    def publish_copy(
+        self,
+        delivery: Original,
+        exchange: str,
+        routing_key: str,
+        *,
+        headers: Mapping[str, Any] | None = None,
+        drop_headers: Iterable[str] = (),
+    ) -> None:
+        self.channel.publish_copy(
+            delivery,
+            exchange,
+            routing_key,
+            headers={**headers, message.TICKET: self.ticket} if headers else None,
+            drop_headers=(*drop_headers, message.TICKET),
+            timeout=_COPY_TIMEOUT,
+        )
