@@ -14,6 +14,8 @@ from amqpg.broker import AlarmEvent, Broker, Event, Kind
 
 _LONG_COLLECTION = 0.01
 _SECONDS_BETWEEN_THAWS = 600
+#: Most memory alarms clear sooner than this. A longer one may be waiting for frozen garbage.
+_LONG_ALARM = 5
 
 
 class Collector:
@@ -24,21 +26,21 @@ class Collector:
         self._began = 0.0
         #: When objects were first frozen since the last thaw.
         self._grown_at: float | None = None
-        self._short_of_memory = False
+        #: When the memory alarm was raised, if it is on.
+        self._alarm_at: float | None = None
         broker.subscribe(self._on_alarm, [Kind.ALARM_RAISED, Kind.ALARM_CLEARED])
+        gc.freeze()  # the modules alone make a collection long
         gc.callbacks.append(self._on_collection)
 
     def tick(self) -> None:
-        grown_at = self._grown_at
-        due = grown_at is not None and time.monotonic() - grown_at > _SECONDS_BETWEEN_THAWS
-        if due or self._short_of_memory:
+        if _age(self._grown_at) > _SECONDS_BETWEEN_THAWS or _age(self._alarm_at) > _LONG_ALARM:
             gc.unfreeze()
             gc.collect()
             self._grown_at = None
 
     def _on_alarm(self, event: Event) -> None:
         if isinstance(event, AlarmEvent) and event.alarm == "memory":
-            self._short_of_memory = event.kind is Kind.ALARM_RAISED
+            self._alarm_at = time.monotonic() if event.kind is Kind.ALARM_RAISED else None
 
     def _on_collection(self, phase: str, about: dict[str, int]) -> None:
         if about["generation"] < 2:
@@ -48,3 +50,7 @@ class Collector:
         elif time.thread_time() - self._began > _LONG_COLLECTION:
             gc.freeze()
             self._grown_at = self._grown_at or time.monotonic()
+
+
+def _age(moment: float | None) -> float:
+    return 0.0 if moment is None else time.monotonic() - moment

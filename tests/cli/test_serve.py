@@ -81,10 +81,11 @@ def test_a_slow_collection_freezes_its_survivors_until_memory_is_short(monkeypat
             self.itself = self
 
     monkeypatch.setattr(garbage, "_LONG_COLLECTION", 0)
-    callbacks, cycle = gc.callbacks[:], Cycle()
-    alive, broker = weakref.ref(cycle), Broker.in_memory(port=0, memory_limit=1)
+    monkeypatch.setattr(garbage, "_LONG_ALARM", 0)
+    callbacks, broker = gc.callbacks[:], Broker.in_memory(port=0, memory_limit=1)
     try:
         collector = garbage.Collector(broker)
+        alive = weakref.ref(cycle := Cycle())
         gc.collect()
         del cycle
         gc.collect()

@@ -43,7 +43,7 @@ class Outcome:
             ("Confirmed publishes, all accounted for", f"{self.confirmed:,}"),
             ("Deliveries", f"{self.deliveries:,}"),
             (
-                f"Peak memory of {MEMORY_LIMIT / 1e6:.0f} MB allowed",
+                "Peak memory, MB",
                 f"{self.peak_memory / 1e6:.0f}",
             ),
             ("A bystander's longest wait, ms of CPU", f"{max(self.waits) * 1e3:.1f}"),
