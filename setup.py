@@ -83,6 +83,7 @@ setup(
         "opentelemetry-api>=1.30",
         "prometheus_client>=0.20",
         "psutil>=5.9",
+        "python-rapidjson>=1.16",
         "regex>=2023.12.25",
         "tqdm>=4.66",
     ],

@@ -13,10 +13,15 @@ from gevent.lock import Semaphore
 
 from amqpg.broker.access.control import AccessControl, Authenticator, Authorizer
 from amqpg.broker.access.users import User
-from amqpg.broker.definitions import Definitions, Source, declare, export, read, rehearse
+from amqpg.broker.definitions import Definitions, Source, read
 from amqpg.broker.model.events import Event, Kind
+from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.registry import Registry
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier, Subscription
+from amqpg.broker.operations import loading
+from amqpg.broker.operations.operator import wait_for_sync
 from amqpg.broker.settings import Settings
 from amqpg.broker.stats import Stats
 from amqpg.broker.tls import BrokerTLS
@@ -81,12 +86,12 @@ class Broker:
         self.status_port = status_port
         self._status_host = status_host
         self._status_names = _names(status_names)
-        self._definitions = Definitions() if definitions is None else read(definitions)
-        self._vhosts = [*_names(vhosts), *self._definitions.vhosts]
-        self._users = self._definitions.users_with(users)
-        self._access = AccessControl(
-            self._users, authenticator, authorizer, self.settings.handshake_timeout
-        )
+        self._source = definitions
+        self._vhosts = _names(vhosts)
+        self._users = None if users is None else list(users)
+        #: Read now, so that a bad file fails early. Later starts read it again.
+        self._given: Definitions | None = self._read_given()
+        self._judges = authenticator, authorizer
         self._tls = tls
         self._io_thread = io_thread
         self._on_recovery = on_recovery
@@ -142,10 +147,11 @@ class Broker:
         with self._starting_or_stopping:
             if self._node is not None:
                 raise BrokerError("the broker is running already")
-            node = Node(io, self.settings, self._access, self._notifier.emitter)
+            given, self._given = self._given or self._read_given(), None
+            access = AccessControl(Registry(), *self._judges, self.settings.handshake_timeout)
+            node = Node(io, self.settings, access, self._notifier.emitter)
             try:
-                node.recover(self.data_dir, self._vhosts, self._report_recovery)
-                self._declare_definitions(node)
+                node.recover(self.data_dir, given, self._report_recovery)
                 if self.status_port is not None:
                     self._open_status(node, self.status_port)
                 if self.tls_port is not None:
@@ -164,11 +170,21 @@ class Broker:
         if self._on_recovery is not None:
             call_elsewhere(spawn_worker, partial(self._on_recovery, done, total))
 
-    def _declare_definitions(self, node: Node) -> None:
-        wanted = self._definitions.topology
-        if wanted.exchanges or wanted.queues or wanted.bindings:
-            rehearse(wanted, node.context.vhosts, node.services.store.topology())
-            declare(wanted, node.context.vhosts)
+    def _read_given(self, pause: Pause = no_pause) -> Definitions:
+        from_file = Definitions() if self._source is None else read(self._source, pause)
+        return from_file.with_options(self._vhosts, self._users)
+
+    def reload_definitions(self) -> None:
+        """Read the definitions file again, as a start would. A bad one changes nothing."""
+
+        def reload(node: Node) -> None:
+            loading.reload(node.administration, self._read_given(node.give_way), node.give_way)
+            try:
+                wait_for_sync(node.services.store)
+            except Refusal as refusal:
+                raise BrokerError(refusal.detail) from None
+
+        self._on_hub(reload)
 
     def _open_status(self, node: Node, port: int) -> None:
         from amqpg.broker.http.site import StatusServer  # HTTP and Prometheus cost megabytes
@@ -237,12 +253,17 @@ class Broker:
         return self._on_hub(lambda node: Stats(node, self._notifier).snapshot())
 
     def export_definitions(self) -> dict[str, Any]:
-        """Vhosts, users and topology as data for `json.dump`, in RabbitMQ's format.
+        """Vhosts, users, policies and topology as data for `json.dump`, in RabbitMQ's format.
 
         The guest that stands in when no users are given is left out: an import would reset the
         password of RabbitMQ's own guest.
         """
-        return self._on_hub(lambda node: export(node.context.vhosts.values(), self._users or ()))
+
+        def export(node: Node) -> dict[str, Any]:
+            sections = loading.export_all(node.administration, False, node.give_way)
+            return {name: list(entries) for name, entries in sections.items()}
+
+        return self._on_hub(export)
 
     def peek(self, queue: str, vhost: str = "/") -> list[QueuedMessage]:
         """A queue's ready messages, front first, left as they are. It loads them all."""

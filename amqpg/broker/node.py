@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,29 +12,35 @@ import gevent
 from gevent.pool import Group
 
 from amqpg.broker.access.control import AccessControl
+from amqpg.broker.access.quotas import Quotas
 from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources, default_memory_limit
+from amqpg.broker.definitions import Definitions
 from amqpg.broker.listener import Listener, listen
 from amqpg.broker.model.budget import Budget
 from amqpg.broker.model.events import Emitter, Kind, StoreEvent
+from amqpg.broker.model.pausing import Pause, paced
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import Store
 from amqpg.broker.model.timers import Timers
 from amqpg.broker.model.vhost import VirtualHost
+from amqpg.broker.operations import loading
+from amqpg.broker.operations.administration import Administration, Clients
+from amqpg.broker.operations.operator import Operator
 from amqpg.broker.protocol.connection import Connection
 from amqpg.broker.protocol.context import Context
 from amqpg.broker.settings import Settings
 from amqpg.broker.store import open_store
 from amqpg.broker.tls import BrokerTLS
 from amqpg.codec.replies import Reply
-from amqpg.net.hub import IOHub
+from amqpg.net.hub import IOHub, let_others_run
 from amqpg.net.timer import LoopTimer
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
 
-class Node:
+class Node(Clients):
     def __init__(
         self, io: IOHub, settings: Settings, access: AccessControl, events: Emitter
     ) -> None:
@@ -55,12 +61,14 @@ class Node:
         budget = Budget(self._memory_limit)
         self.services = Services(Store(), timers, events, settings.max_queue_length, budget)
         self.alarms = Alarms(events, self._on_alarm)
-        self.context = Context(settings, access, self.services, self.alarms, self._is_full)
+        quotas = Quotas(access.registry)
+        self.context = Context(settings, access, self.services, self.alarms, self._is_full, quotas)
+        self.administration = Administration(self.services, access, self.context.vhosts, self)
 
     def recover(
         self,
         directory: Path | None,
-        vhosts: Iterable[str],
+        given: Definitions,
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
         settings = self.context.settings
@@ -77,10 +85,7 @@ class Node:
         # monotonic, and the store notes how far from it the time of day has been set.
         self._epoch = time.time() - time.monotonic() + self.services.store.clock_lead / 1000
         found = self.services.store.topology()
-        stored = [spec.vhost for specs in (found.exchanges, found.queues) for spec in specs]
-        for name in dict.fromkeys([*vhosts, *stored, *(spec.vhost for spec in found.bindings)]):
-            self.context.vhosts[name] = VirtualHost(name, self.services)
-            self.context.vhosts[name].restore(found)
+        loading.start(self.administration, given, found)
         self.resources = Resources(
             self.alarms, self._memory_limit, directory, settings.disk_free_limit
         )
@@ -111,13 +116,41 @@ class Node:
             listener.is_full for listener in self._listeners
         )
 
-    def close_connections(self, reason: str) -> None:
+    def give_way(self) -> None:
+        """For long work outside any connection."""
+        if self.services.scheduler.is_overdue():
+            let_others_run()
+            self.services.scheduler.begin_slice()
+
+    def operator(self, user: str, give_way: Pause) -> Operator:
+        return Operator(self.administration, user, give_way)
+
+    def close_connections(
+        self,
+        reason: str,
+        *,
+        id: int | None = None,
+        user: str | None = None,
+        vhost: str | None = None,
+    ) -> None:
         refusal = Refusal(Reply.CONNECTION_FORCED, reason)
-        connections = list(self.connections.values())
+        connections = [
+            each
+            for each in self.connections.values()
+            if id in (None, each.client.id)
+            and user in (None, each.client.user)
+            and (vhost is None or (each.client.opened and each.client.vhost.name == vhost))
+        ]
         for connection in connections:  # first, or one's messages would be delivered to the next
             connection.client.closing = True
         for connection in connections:
             connection.close(refusal)
+
+    def check_timeouts(self, vhost: VirtualHost, pause: Pause) -> None:
+        for connection in paced(self.connections.values(), pause):
+            if connection.client.opened and connection.client.vhost is vhost:
+                for channel in paced(connection.channels.values(), pause):
+                    channel.deliveries.check_timeouts()
 
     def stop(self) -> None:
         # Publishers that left during an alarm cannot be told to send their messages again.

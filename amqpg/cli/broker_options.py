@@ -89,7 +89,7 @@ content_options = _together(
     option(
         "--definitions",
         type=FILE,
-        help="A definitions.json in RabbitMQ's format: vhosts, users, exchanges, queues, bindings.",
+        help="A definitions.json in RabbitMQ's format: vhosts, users, policies and topology.",
     ),
     option("--vhost", "vhosts", multiple=True, metavar="NAME", help="A virtual host beside /."),
     option(
@@ -166,7 +166,7 @@ def take_users(flags: dict[str, Any]) -> list[User] | None:
         raise click.UsageError("a password was given without --user")
     if name is not None and not password:
         raise click.UsageError(f"--user needs a password, in {PREFIX}PASSWORD or --password-file")
-    return None if name is None else [User(name, password)]
+    return None if name is None else [User(name, password, tags=("administrator",))]
 
 
 def take_tls(flags: dict[str, Any]) -> BrokerTLS | None:

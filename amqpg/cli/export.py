@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from amqpg.broker import definitions
+from amqpg.broker.operations.loading import export_stopped
 from amqpg.broker.store import stored_topology
 from amqpg.cli import broker_options
 from amqpg.cli.terminal import Failure, log_to_stderr, reading_progress
@@ -27,8 +28,8 @@ from amqpg.cli.terminal import Failure, log_to_stderr, reading_progress
 def export(data_dir: Path, vhosts: tuple[str, ...], output: Path | None, **flags: Any) -> None:
     """Write a stopped broker's definitions in RabbitMQ's format.
 
-    Exchanges, queues and bindings come from the data directory, which is not changed. Users are
-    not kept there, so give the --definitions or --user that `amqpg serve` is given.
+    They come from the data directory, which is not changed. Users and policies that a file or a
+    flag gives are not kept there, so give the --definitions or --user that `amqpg serve` is given.
 
     \b
     Example:
@@ -40,13 +41,10 @@ def export(data_dir: Path, vhosts: tuple[str, ...], output: Path | None, **flags
     log_to_stderr("warning")
     file = flags["definitions"]
     given = definitions.Definitions() if file is None else definitions.read(file)
-    users = given.users_with(broker_options.take_users(flags)) or []
+    given = given.with_options(["/", *vhosts], broker_options.take_users(flags))
     with reading_progress() as on_progress:
         stored = stored_topology(data_dir, on_progress)
-    specs: list[Any] = [*stored.exchanges, *stored.queues, *stored.bindings]
-    names = ["/", *vhosts, *given.vhosts, *(spec.vhost for spec in specs)]
-    model = definitions.rehearse(given.topology, dict.fromkeys(names), stored)
-    text = json.dumps(definitions.export(model.values(), users), indent=2)
+    text = json.dumps(export_stopped(given, stored), indent=2)
     if output is None:
         click.echo(text)
     elif output.exists():

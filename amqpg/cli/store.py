@@ -72,5 +72,8 @@ def _show(report: storage.Report, verb: str) -> None:
         f"{verb}: exchanges {report.exchanges}, bindings {report.bindings},"
         f" queues {len(report.queues)}, messages {sum(q.messages for q in report.queues)}"
     )
+    if report.definitions:
+        counts = (f"{name.replace('_', ' ')} {count}" for name, count in report.definitions.items())
+        click.echo(f"  {', '.join(counts)}")
     for queue in report.queues:  # repr, since clients choose the names
         click.echo(f"  queue {queue.name!r} in vhost {queue.vhost!r}: {queue.messages}")

@@ -89,6 +89,10 @@ def test_the_export_of_one_vhost_loads_into_it(start):
     assert [(q["vhost"], q["name"]) for q in broker.stats()["queues"]] == [("shop", "q")]
 
 
+def policy(definition):
+    return {"vhost": "/", "name": "p", "pattern": "", "definition": definition}
+
+
 def binding(source, destination="emails", kind="queue"):
     return {"vhost": "shop", "source": source, "destination": destination, "destination_type": kind}
 
@@ -96,27 +100,15 @@ def binding(source, destination="emails", kind="queue"):
 @pytest.mark.parametrize(
     ("section", "entry", "complaint"),
     [
-        (
-            "policies",
-            {"vhost": "/", "name": "ttl"},
-            r"policies\[0\] \(name 'ttl', vhost '/'\): not",
-        ),
-        ("operator_policies", {"name": "cap"}, "operator_policies.*'cap'"),
+        ("policies", {"vhost": "/", "name": "p"}, r"policies\[0\] \(name 'p', vhost '/'\): 'patt"),
+        ("policies", policy({"message-ttl": "1"}), "'p'.*'1' is not a valid message TTL"),
+        ("policies", policy({"shards-per-node": 2}), "'p'.*sharding"),
         ("parameters", {"component": "shovel", "name": "out"}, "'shovel', name 'out'"),
-        ("topic_permissions", {"user": "till", "exchange": "amq.topic"}, "topic_permissions.*till"),
-        ("global_parameters", {"name": "mqtt_default_vhosts"}, "mqtt_default_vhosts"),
-        ("users", {"name": "u", "limits": {"max-channels": 1}}, "'u'.*max-channels"),
-        ("users", {"name": "till"}, "'till'.*twice"),
-        ("users", {"name": "u", "password_hash": "secret!"}, "'u'.*not base64"),
-        ("users", {"name": "u", "hashing_algorithm": "bcrypt"}, "'u'.*bcrypt"),
-        ("vhosts", {"name": "v", "limits": [["max-queues", 5]]}, "'v'.*max-queues"),
-        ("vhosts", {"name": "v", "metadata": {"default_queue_type": "quorum"}}, "'v'.*quorum"),
-        ("permissions", {"user": "nobody"}, "'nobody'.*not among"),
-        (
-            "permissions",
-            {"user": "till", "vhost": "/", "configure": "[[:alpha:]", "write": "", "read": ""},
-            "'till'.*alpha",
-        ),
+        ("parameters", {"component": "federation-upstream", "name": "up"}, "name 'up'"),
+        ("global_parameters", {"name": "g", "value": json.loads("[" * 40 + "]" * 40)}, "'g'.*deep"),
+        ("vhosts", {"name": "v", "limits": [["max-queues", "5"]]}, "'v'.*an integer"),
+        ("vhosts", {"name": "v", "metadata": {"default_queue_type": "stream"}}, "'v'.*stream"),
+        ("exchanges", {"vhost": "/", "name": "x", "type": "x-recent-history"}, "'x'.*x-recent"),
         ("exchanges", {"vhost": "/", "name": "x", "type": "x-delayed-message"}, "'x'.*x-delayed"),
         ("queues", {"vhost": "/", "name": "s", "type": "stream"}, "'s'.*stream"),
         ("queues", {"vhost": "/", "name": "q", "durable": "no"}, "'q'.*'durable' must be true or"),
@@ -125,7 +117,8 @@ def binding(source, destination="emails", kind="queue"):
         ("queues", {"vhost": "typo", "name": "q"}, "vhost 'typo'"),
         ("queues", {"name": "q"}, "'q'.*'vhost' is missing"),
         ("queues", "q", "'queues' must be a list of objects"),
-        ("bindings", binding("amq.rabbitmq.event"), "no exchange 'amq.rabbitmq.event'"),
+        ("bindings", binding(""), "the default exchange"),
+        ("bindings", binding("amq.match") | {"arguments": {"x-match": "some"}}, "'some'"),
         ("bindings", binding("orders", "inner", "exchange"), "no exchange 'inner'.*internal"),
     ],
 )
@@ -149,7 +142,7 @@ def test_one_error_names_every_refusal(document):
         (b"", "not valid JSON"),
         (b'{"queues": [{"name": "caf\xe9"}]}', "not valid JSON.*utf-8"),
         (b"[" * 100_000, "not valid JSON"),
-        (b'{"queues": [], "queues": []}', "'queues' stands twice"),
+        (b'{"queues": [{"name": "q"}], "queues": []}', "'queues' stands twice"),
         (b"[]", "not a JSON object"),
         (b'{"name": "another-kind-of-file"}', "it has none of vhosts"),
         (None, "No such file"),

@@ -8,6 +8,8 @@ from pika.spec import Connection
 
 from amqpg.broker import Access, BrokerError, Login, Permissions, User
 from amqpg.broker.access.control import AccessControl
+from amqpg.broker.definitions.entries import define_user
+from amqpg.broker.model.registry import Origin, Registry
 from tests.support.peer import ChannelClosed, ConnectionClosed
 
 
@@ -54,7 +56,9 @@ def test_bad_users_are_refused_at_once():
 )
 @pytest.mark.parametrize("authenticator", [None, lambda login: True])
 def test_guest_works_only_from_loopback(host, admitted, authenticator):
-    access = AccessControl(None, authenticator, None, timeout=30)
+    registry = Registry()
+    registry.put(*define_user(User("guest", "guest"), Origin.GIVEN))
+    access = AccessControl(registry, authenticator, None, timeout=30)
     assert access.admits(Login("guest", "guest", host)) is admitted
 
 

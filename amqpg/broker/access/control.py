@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ipaddress
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from amqpg.broker.access.users import User
+from amqpg.broker.access.users import HASHING, User
 from amqpg.broker.bounded_log import BoundedLog
+from amqpg.broker.model.patterns import compile_pattern
+from amqpg.broker.model.registry import Registry
 from amqpg.net.hub import Signal, spawn_worker
 
 Action = Literal["connect", "configure", "write", "read"]
@@ -45,33 +48,35 @@ Authorizer = Callable[[Access], bool]
 
 
 class AccessControl:
-    """Decides on logins and access, from the list of users or by asking the application."""
+    """Decides on logins and access, from the definitions as they are now or by asking."""
 
     def __init__(
         self,
-        users: Iterable[User] | None,
-        authenticator: Authenticator | None,
-        authorizer: Authorizer | None,
-        timeout: float,
+        registry: Registry,
+        authenticator: Authenticator | None = None,
+        authorizer: Authorizer | None = None,
+        timeout: float = 0,
     ) -> None:
-        if users is None:
-            users = [] if authenticator else [User("guest", "guest")]
-        self.users = {user.name: user for user in users}
+        self.registry = registry
+        self.has_authenticator = authenticator is not None
         self._authenticator = authenticator
         self._authorizer = authorizer
         self._timeout = timeout
         self._log = BoundedLog()
-        self._nobody = User("", os.urandom(16).hex())
+        self._nobody = User("", os.urandom(16).hex()).password_hash
 
     def admits(self, login: Login) -> bool:
         if login.username == "guest" and not is_loopback(login.host):
             return False
         if self._authenticator is not None:
             return self._ask(self._authenticator, login)
+        entry = self.registry.entry("users", login.username)
         if login.password is None:
-            return login.username in self.users
+            return bool(entry)
         # An unknown name costs as much as a known one, so that timing does not tell them apart.
-        return self.users.get(login.username, self._nobody).has_password(login.password)
+        salted = entry.get("password_hash", self._nobody)
+        algorithm = entry.get("hashing_algorithm", "sha256").removeprefix(HASHING)
+        return User("", password_hash=salted, algorithm=algorithm).has_password(login.password)
 
     def accepts_new_secret(self, login: Login) -> bool:
         """As in RabbitMQ, a stored password does not expire, so there is nothing to check."""
@@ -80,20 +85,35 @@ class AccessControl:
     def allows(self, access: Access) -> bool:
         if self._authorizer is not None:
             return self._ask(self._authorizer, access)
-        user = self.users.get(access.username)
-        if user is None or user.permissions is None:  # None: the authenticator vouched for them
+        user = self.registry.entry("users", access.username)
+        if not user:  # the authenticator has vouched for them, or they were deleted
+            return self.has_authenticator
+        patterns = self.registry.entry("permissions", access.vhost, access.username)
+        if not patterns:
+            return bool(user.get("unrestricted"))
+        if access.action == "connect":
             return True
-        permissions = user.permissions.get(access.vhost)
-        if permissions is None:
-            return False
+        return self._matches(patterns[access.action], access.name, access)
+
+    def allows_key(self, access: Access, key: str) -> bool:
+        """Whether the user's topic permission on the exchange, which must exist, allows a key."""
+        entry = self.registry.entry("topic_permissions", access.vhost, access.username, access.name)
+        names = {"{username}": access.username, "{vhost}": access.vhost}
+        pattern = re.sub(
+            r"\{(username|vhost)\}", lambda found: re.escape(names[found[0]]), entry[access.action]
+        )
+        return self._matches(pattern, key, access)
+
+    def _matches(self, pattern: str, name: str, access: Access) -> bool:
         try:
-            return access.action == "connect" or permissions.allow(access.action, access.name)
-        except TimeoutError:
-            self._log.error("refusing %r, because the user's pattern backtracks too much", access)
+            return bool(pattern) and compile_pattern(pattern).is_found_in(name)
+        except (TimeoutError, ValueError) as error:
+            why = "backtracks too much" if isinstance(error, TimeoutError) else f"fails: {error}"
+            self._log.error("refusing %r, because the user's pattern %s", access, why)
             return False
 
     def may_impersonate(self, username: str) -> bool:
-        return username in self.users and "impersonator" in self.users[username].tags
+        return "impersonator" in self.registry.entry("users", username).get("tags", ())
 
     def _ask(self, judge: Callable[[Any], bool], question: Login | Access) -> bool:
         """Ask in a worker, since it may block. Anything but a timely True is a no."""

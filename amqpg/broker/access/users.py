@@ -13,6 +13,8 @@ from typing import Literal
 from amqpg.broker.model.patterns import compile_pattern
 from amqpg.errors import BrokerError
 
+#: What RabbitMQ puts before the name of a hash algorithm.
+HASHING = "rabbit_password_hashing_"
 _SALT_SIZE = 4
 
 
@@ -31,11 +33,6 @@ class Permissions:
             except ValueError as error:
                 raise BrokerError(f"the {action} pattern {pattern!r} is invalid: {error}") from None
 
-    def allow(self, action: str, name: str) -> bool:
-        """Raises TimeoutError if the pattern takes too long over the name."""
-        pattern = getattr(self, action)
-        return bool(pattern and compile_pattern(pattern).is_found_in(name))
-
 
 @dataclass(frozen=True)
 class User:
@@ -48,7 +45,7 @@ class User:
     algorithm: Literal["sha256", "sha512", "md5"] = "sha256"
     #: By virtual host. None allows everything, everywhere.
     permissions: Mapping[str, Permissions] | None = None
-    #: Only `impersonator` has an effect: it lifts the check of the `user_id` property.
+    #: RabbitMQ's tags for the management API; and `impersonator`, which may set any `user_id`.
     tags: tuple[str, ...] = ()
 
     def __post_init__(self, password: str | None) -> None:

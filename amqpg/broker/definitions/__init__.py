@@ -1,7 +1,13 @@
-"""RabbitMQ's definitions.json: reading it, declaring what it holds, and writing it."""
+"""RabbitMQ's definitions.json. `operations.loading` puts what is read into a broker.
 
-from amqpg.broker.definitions.declaring import declare, rehearse
+- parsing, reading: from bytes to a document, and from that to definitions and specs
+- entries, fields: one entry, of a file or of a request
+- checking: whether the specs can be declared beside what exists
+- writing: the export
+"""
+
+from amqpg.broker.definitions.parsing import parse
 from amqpg.broker.definitions.reading import Definitions, Source, read
-from amqpg.broker.definitions.writing import export, export_lazily
+from amqpg.broker.definitions.writing import Sections, export
 
-__all__ = ["Definitions", "Source", "declare", "export", "export_lazily", "read", "rehearse"]
+__all__ = ["Definitions", "Sections", "Source", "export", "parse", "read"]

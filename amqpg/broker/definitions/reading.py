@@ -1,204 +1,256 @@
-"""From a file to users and specs.
+"""From a document to definitions and specs.
 
-What only describes (versions, tags, the cluster's name and id) is passed over. What would change
-behaviour and cannot be honoured is refused by name, all of it in one error.
+What is inert is passed over, and an unusable user or permission shuts out only that user. What
+would change where messages go and cannot be honoured is refused by name, all of it in one error.
 """
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from amqpg.broker.access.users import Permissions, User
-from amqpg.broker.definitions.terms import HASHING, is_server_named, refuse
+from amqpg.broker.access.users import User
+from amqpg.broker.definitions import fields
+from amqpg.broker.definitions.entries import LIMITS, define, define_user, unknown_keys
+from amqpg.broker.definitions.fields import Entry
+from amqpg.broker.definitions.parsing import COMMENT, parse
+from amqpg.broker.definitions.terms import is_server_named, refuse
+from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.broker.model.registry import Definition, Key, Origin
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
-from amqpg.codec.tables import encode_short_string, encode_table
+from amqpg.codec.tables import encode_table
 from amqpg.errors import BrokerError, EncodeError
 
 log = logging.getLogger("amqpg.broker")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_LABELS = ("cluster_name", "cluster_tags", "internal_cluster_id", "imported_definition_hash_value")
-_KINDS = {str: "text", bool: "true or false", dict: "an object", list: "a list"}
+#: Parameters that move messages to or from other brokers.
+_MOVERS = ("shovel", "federation-upstream")
+#: Global parameters that only the cluster which wrote them can use.
+_INTERNAL = ("internal_cluster_id", "imported_definition_hash_value")
+_OF_A_VHOST = ("policies", "operator_policies", "parameters", "exchanges", "queues", "bindings")
 
 
 @dataclass(frozen=True)
 class Definitions:
-    vhosts: list[str] = field(default_factory=list)
-    users: list[User] = field(default_factory=list)
+    #: By section and key.
+    entries: dict[tuple[str, Key], Definition] = field(default_factory=dict)
     topology: Topology = field(default_factory=Topology)
+    #: Whether users are given, even if none, so that there is no default guest.
+    names_users: bool = False
 
-    def users_with(self, others: Iterable[User] | None) -> list[User] | None:
-        """These users and `others`. None if there are neither, which leaves guest."""
-        if others is None:
-            return self.users or None
-        users = [*self.users, *others]
-        for user in users[len(self.users) :]:
-            if any(user.name == defined.name for defined in self.users):
+    def with_options(self, vhosts: Iterable[str], users: Iterable[User] | None) -> Definitions:
+        """These, and what a broker's options give."""
+        bare = (define("vhosts", {"name": name}, Origin.IMPLIED) for name in vhosts)
+        entries = {("vhosts", definition.key): definition for definition in bare} | self.entries
+        for user in users or ():
+            if ("users", (user.name,)) in self.entries:
                 raise BrokerError(f"user {user.name!r} is in the definitions too; give it once")
-        return users
+            entries |= {(d.section, d.key): d for d in define_user(user, Origin.GIVEN)}
+        return Definitions(entries, self.topology, self.names_users or users is not None)
 
 
-def read(source: Source) -> Definitions:
-    """Read a file, or what `json.load` made of one."""
-    action = "load the definitions"
-    document: Any = source
-    if not isinstance(source, Mapping):
-        action += f" in {os.fspath(source)}"
-        try:
-            document = json.loads(Path(source).read_bytes(), object_pairs_hook=_without_repeats)
-        except OSError as error:
-            refuse(action, [str(error.strerror)])
-        except (ValueError, RecursionError) as error:
-            refuse(action, [f"it is not valid JSON: {error}"])
-    if not isinstance(document, Mapping):
-        refuse(action, ["it is not a JSON object"])
-    reader = _Reader(document)
-    refuse(action, reader.problems)
-    return Definitions(reader.vhosts, list(reader.users.values()), reader.topology)
+def read(source: Source, pause: Pause = no_pause) -> Definitions:
+    """Read a broker's own file, or what `json.load` made of one."""
+    if isinstance(source, Mapping):
+        return _Reader(Origin.GIVEN, pause).read(source, None, "load the definitions")
+    action = f"load the definitions in {os.fspath(source)}"
+    try:
+        document = parse(Path(source).read_bytes(), pause)
+    except (OSError, BrokerError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise BrokerError(f"cannot {action}: {why}") from None
+    return _Reader(Origin.GIVEN, pause).read(document, None, action)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"the key {key!r} stands twice in one object")
-    return table
-
-
-def _get(entry: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
-    """A field's value, which is required unless it has a default."""
-    value = default if entry.get(key) is None else entry[key]
-    if value is None:
-        raise BrokerError(f"{key!r} is missing")
-    if not isinstance(value, kind):
-        raise BrokerError(f"{key!r} must be {_KINDS[kind]}")
-    return value
-
-
-def _name(entry: Mapping[str, Any], key: str, default: str | None = None) -> str:
-    name: str = _get(entry, key, str, default)
-    encode_short_string(name, repr(key))
-    return name
-
-
-def _arguments(entry: Mapping[str, Any]) -> dict[str, Any]:
-    if entry.get("arguments") == []:  # how Erlang writes an empty table
-        return {}
-    arguments = dict(_get(entry, "arguments", dict, {}))
-    encode_table(arguments)
-    return arguments
+def read_import(document: Any, vhost: str | None, pause: Pause) -> Definitions:
+    """Read what is to be stored. With `vhost`, only what lies inside one, and into that one."""
+    return _Reader(Origin.STORED, pause).read(document, vhost, "import the definitions")
 
 
 class _Reader:
-    def __init__(self, document: Mapping[str, Any]) -> None:
-        self.problems: list[str] = []
-        self.vhosts: list[str] = []
-        self.users: dict[str, User] = {}
-        self.topology = Topology()
-        self._permissions: dict[str, dict[str, Permissions]] = {}
-        # The export of a single vhost does not repeat its name in each entry.
-        self._only_vhost = None
-        if "vhosts" not in document:
-            self._only_vhost = document.get("original_vhost_name", "/")
-            self._section("vhosts", [{**document, "name": self._only_vhost}], self._vhost)
-        sections = {
+    def __init__(self, origin: Origin, pause: Pause) -> None:
+        self._origin = origin
+        self._pause = pause
+        self._problems: list[str] = []
+        self._entries: dict[tuple[str, Key], Definition] = {}
+        self._topology = Topology()
+        #: Fields for the entries that lack them, and fields that replace the entries' own.
+        self._defaults: Entry = {}
+        self._overrides: Entry = {}
+
+    def read(self, document: Any, vhost: str | None, action: str) -> Definitions:
+        if not isinstance(document, Mapping):
+            refuse(action, ["it is not a JSON object"])
+        sections: dict[str, Callable[[Entry], object]] = {
             "vhosts": self._vhost,
             "users": self._user,
-            "permissions": self._permission,
+            "permissions": partial(self._permission, "permissions"),
+            "topic_permissions": partial(self._permission, "topic_permissions"),
+            "policies": partial(self._policy, "policies"),
+            "operator_policies": partial(self._policy, "operator_policies"),
+            "parameters": self._parameter,
+            "global_parameters": self._global_parameter,
             "exchanges": self._exchange,
             "queues": self._queue,
             "bindings": self._binding,
-            "global_parameters": self._global_parameter,
         }
+        if self._origin is Origin.GIVEN and not any(name in document for name in sections):
+            self._problems.append(f"it has none of {', '.join(sections)}")
         for name, entries in document.items():
-            if name not in sections and name != "limits" and isinstance(entries, list):
-                self._section(name, entries, self._unsupported)
+            known = name in sections or name == "limits" or COMMENT.search(name)
+            if entries and isinstance(entries, list) and not known:
+                log.warning("definitions: ignoring the unknown section %r", name)
+        if vhost is not None:
+            self._overrides = {"vhost": vhost}
+            sections = {name: sections[name] for name in _OF_A_VHOST}
+        elif "vhosts" not in document:  # the export of one vhost, which its entries do not name
+            self._defaults = {"vhost": document.get("original_vhost_name", "/")}
+            if "original_vhost_name" in document or "metadata" in document:
+                self._section(
+                    "vhosts", [{**document, "name": self._defaults["vhost"]}], self._vhost
+                )
+            elif self._origin is Origin.GIVEN:
+                self._keep(define("vhosts", {"name": "/"}, Origin.IMPLIED))
         for name, take in sections.items():
             self._section(name, document.get(name) or [], take)
-        if not any(name in document for name in sections):
-            self.problems.append(f"it has none of {', '.join(sections)}")
+        refuse(action, self._problems)
+        names_users = any(section == "users" for section, _ in self._entries)
+        return Definitions(self._entries, self._topology, names_users)
 
-    def _section(self, name: str, entries: Any, take: Callable[[Any], None]) -> None:
-        if not isinstance(entries, list) or not all(isinstance(e, Mapping) for e in entries):
-            self.problems.append(f"{name!r} must be a list of objects")
+    def _section(self, name: str, entries: Any, take: Callable[[Entry], object]) -> None:
+        if not isinstance(entries, list):
+            self._problems.append(f"{name!r} must be a list of objects")
             return
         for number, entry in enumerate(entries):
+            self._pause()
+            if not isinstance(entry, Mapping):
+                self._problems.append(f"{name!r} must be a list of objects, unlike item {number}")
+                continue
+            if all(map(COMMENT.search, entry)):
+                continue
             try:
-                take(entry)
+                take({**self._defaults, **entry, **self._overrides})
             except (BrokerError, EncodeError) as error:
                 keys = ("component", "name", "user", "exchange", "source", "destination", "vhost")
-                known = ", ".join(f"{key} {entry[key]!r}" for key in keys if key in entry)
-                self.problems.append(f"{name}[{number}]{known and f' ({known})'}: {error}")
+                known = ", ".join(f"{key} {entry[key]!r:.300}" for key in keys if key in entry)
+                self._problems.append(f"{name}[{number}]{known and f' ({known})'}: {error}")
 
-    def _unsupported(self, entry: Mapping[str, Any]) -> None:
-        raise BrokerError("not supported, so remove it")
+    def _keep(self, definition: Definition) -> Definition:
+        """As in RabbitMQ, the later of two entries holds."""
+        if (
+            definition.section,
+            definition.key,
+        ) in self._entries and "value" not in definition.entry:
+            log.warning("definitions: %r stands twice, and the later entry holds", definition)
+        self._entries[definition.section, definition.key] = definition
+        return definition
 
-    def _global_parameter(self, entry: Mapping[str, Any]) -> None:
-        if entry.get("name") not in _LABELS:
-            self._unsupported(entry)
+    def _take(self, section: str, entry: Entry) -> Definition:
+        return self._keep(define(section, entry, self._origin))
 
-    def _vhost(self, entry: Mapping[str, Any]) -> None:
-        self.vhosts.append(_name(entry, "name"))
-        _check_no_limits(entry)
-        for table in (entry, entry.get("metadata")):
-            kind = table.get("default_queue_type") if isinstance(table, Mapping) else None
-            if kind not in (None, "undefined", "classic", "rabbit_classic_queue"):
-                raise BrokerError(f"default_queue_type {kind!r} is not supported; use x-queue-type")
+    # Definitions
 
-    def _user(self, entry: Mapping[str, Any]) -> None:
-        name = _get(entry, "name", str)
-        if name in self.users:
-            raise BrokerError("the user stands twice")
-        tags = entry.get("tags")
-        tags = re.findall(r"[^,\s]+", tags) if type(tags) is str else _get(entry, "tags", list, [])
-        self._permissions[name] = {}
-        self.users[name] = User(
-            name,
-            _get(entry, "password", str, ""),
-            password_hash=_get(entry, "password_hash", str, ""),
-            algorithm=_get(entry, "hashing_algorithm", str, "sha256").removeprefix(HASHING),
-            permissions=self._permissions[name],
-            tags=tuple(map(str, tags)),
-        )
-        _check_no_limits(entry)
+    def _vhost(self, entry: Entry) -> None:
+        self._take("vhosts", entry)
+        self._limits("vhost_limits", {"vhost": entry["name"]}, fields.table(entry, "limits"))
 
-    def _permission(self, entry: Mapping[str, Any]) -> None:
-        user = _get(entry, "user", str)
-        if user not in self._permissions:
-            raise BrokerError("the user is not among the file's users")
-        patterns = [_get(entry, action, str) for action in ("configure", "write", "read")]
-        self._permissions[user][self._home(entry)] = Permissions(*patterns)
+    def _limits(self, section: str, owner: Entry, limits: Entry) -> None:
+        for name, value in limits.items():
+            if name in LIMITS[section]:
+                self._take(section, {**owner, "name": name, "value": value})
+            elif not COMMENT.search(name):
+                log.warning(
+                    "definitions: ignoring the unknown limit %r of %r", name, *owner.values()
+                )
 
-    def _exchange(self, entry: Mapping[str, Any]) -> None:
+    def _user(self, entry: Entry) -> None:
+        try:
+            self._take("users", entry)
+            self._limits("user_limits", {"user": entry["name"]}, fields.table(entry, "limits"))
+        except BrokerError as error:
+            # The name stays taken, so that neither guest nor an authenticator fills the gap.
+            locked = define("users", {"name": entry.get("name")}, self._origin)
+            self._entries["users", locked.key] = locked
+            log.warning("definitions: no password logs in as %r: %s", entry["name"], error)
+
+    def _permission(self, section: str, entry: Entry) -> None:
+        try:
+            self._take(section, entry)
+        except BrokerError as error:
+            if self._origin is Origin.STORED:
+                raise
+            denial = self._take(section, {**entry, "configure": "", "write": "", "read": ""})
+            log.warning("definitions: %r allows nothing: %s", denial, error)
+
+    def _policy(self, section: str, entry: Entry) -> None:
+        keys = fields.table(entry, "definition")
+        keys = {key: value for key, value in keys.items() if not COMMENT.search(key)}
+        if "shards-per-node" in keys:
+            raise BrokerError("sharding is not supported, so remove it")
+        policy = self._take(section, {**entry, "definition": keys})
+        if unknown := unknown_keys(policy):
+            if self._origin is Origin.STORED:
+                raise BrokerError(f"{unknown} are not recognised policy settings")
+            log.warning("definitions: %s mean nothing in %r", unknown, policy)
+
+    def _parameter(self, entry: Entry) -> None:
+        component = entry.get("component")
+        if component in _MOVERS:
+            raise BrokerError("it would move messages between brokers, which is not supported")
+        if component == "vhost-limits":
+            self._limits(
+                "vhost_limits", {"vhost": entry.get("vhost")}, fields.table(entry, "value")
+            )
+        elif component in ("policy", "operator_policy"):
+            section = "policies" if component == "policy" else "operator_policies"
+            self._policy(section, {**fields.table(entry, "value"), **entry})
+        else:
+            text = "definitions: ignoring the parameter %r of component %r"
+            log.warning(text, entry.get("name"), component)
+
+    def _global_parameter(self, entry: Entry) -> None:
+        if entry.get("name") not in _INTERNAL:
+            self._take("global_parameters", {"value": None, **entry})
+
+    # Topology
+
+    def _exchange(self, entry: Entry) -> None:
+        name = fields.name(entry, "name")
+        if not name or name.startswith("amq."):  # built in, here or in a plugin of RabbitMQ
+            return
         spec = ExchangeSpec(
-            self._home(entry),
-            _name(entry, "name"),
-            _name(entry, "type"),
-            _get(entry, "durable", bool, True),
-            _get(entry, "auto_delete", bool, False),
-            _get(entry, "internal", bool, False),
+            fields.name(entry, "vhost"),
+            name,
+            fields.name(entry, "type"),
+            fields.flag(entry, "durable", True),
+            fields.flag(entry, "auto_delete", False),
+            fields.flag(entry, "internal", False),
             _arguments(entry),
         )
         _warn_of_strays("exchange", entry, ExchangeSpec.__dataclass_fields__)
-        self.topology.exchanges.append(spec)
+        self._topology.exchanges.append(spec)
 
-    def _queue(self, entry: Mapping[str, Any]) -> None:
-        arguments = _arguments(entry)
-        if (kind := _get(entry, "type", str, "classic")) != "classic":
-            arguments.setdefault("x-queue-type", kind)
+    def _queue(self, entry: Entry) -> None:
+        vhost, arguments = fields.name(entry, "vhost"), _arguments(entry)
+        home = self._entries.get(("vhosts", (vhost,)))
+        usual = "quorum" if home and home.entry["default_queue_type"] == "quorum" else "classic"
+        kind = fields.typed(entry, "type", str, usual)
+        if kind != usual:
+            arguments.setdefault(
+                "x-queue-type", kind.removeprefix("rabbit_").removesuffix("_queue")
+            )
         spec = QueueSpec(
-            self._home(entry),
-            _name(entry, "name"),
-            durable=_get(entry, "durable", bool, True),
-            auto_delete=_get(entry, "auto_delete", bool, False),
+            vhost,
+            fields.name(entry, "name"),
+            durable=fields.flag(entry, "durable", True),
+            auto_delete=fields.flag(entry, "auto_delete", False),
             arguments=arguments,
         )
         if not spec.name:
@@ -206,30 +258,29 @@ class _Reader:
         known = ("vhost", "name", "type", "durable", "auto_delete", "arguments")
         _warn_of_strays("queue", entry, known)
         if not is_server_named(spec):  # it was some client's, and RabbitMQ passes over it too
-            self.topology.queues.append(spec)
+            self._topology.queues.append(spec)
 
-    def _binding(self, entry: Mapping[str, Any]) -> None:
-        kind = _get(entry, "destination_type", str)
+    def _binding(self, entry: Entry) -> None:
+        kind = fields.typed(entry, "destination_type", str)
         if kind not in ("queue", "exchange"):
             raise BrokerError("'destination_type' must be queue or exchange")
-        ends = _name(entry, "source"), _name(entry, "destination"), kind == "exchange"
-        key = _name(entry, "routing_key", "")
+        vhost, key = fields.name(entry, "vhost"), fields.name(entry, "routing_key", "")
+        ends = fields.name(entry, "source"), fields.name(entry, "destination"), kind == "exchange"
         known = ("vhost", "source", "destination", "destination_type", "routing_key", "arguments")
-        _warn_of_strays("binding", entry, known)
-        self.topology.bindings.append(BindingSpec(self._home(entry), *ends, key, _arguments(entry)))
-
-    def _home(self, entry: Mapping[str, Any]) -> str:
-        return _name(entry, "vhost", self._only_vhost)
+        _warn_of_strays("binding", entry, (*known, "properties_key"))
+        if ends[0] or ends != ("", key, False):  # or it is the one that every queue has
+            self._topology.bindings.append(BindingSpec(vhost, *ends, key, _arguments(entry)))
 
 
-def _check_no_limits(entry: Mapping[str, Any]) -> None:
-    if entry.get("limits"):
-        raise BrokerError(f"its limits {json.dumps(entry['limits'])} are not supported")
+def _arguments(entry: Entry) -> dict[str, Any]:
+    arguments = fields.table(entry, "arguments")
+    encode_table(arguments)
+    return arguments
 
 
-def _warn_of_strays(kind: str, entry: Mapping[str, Any], known: Collection[str]) -> None:
+def _warn_of_strays(kind: str, entry: Entry, known: Collection[str]) -> None:
     """RabbitMQ ignores these too, but they are mostly slips of the hand."""
     for key in entry:
-        if key not in known:
+        if key not in known and not COMMENT.search(key):
             name = entry.get("name", entry.get("destination"))
             log.warning("definitions: ignoring the unknown field %r of %s %r", key, kind, name)

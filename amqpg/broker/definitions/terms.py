@@ -1,4 +1,4 @@
-"""What reading, declaring and writing definitions have in common."""
+"""What reading, checking and writing definitions have in common."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from amqpg.broker.model.refusal import describe
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
 from amqpg.errors import BrokerError
 
-HASHING = "rabbit_password_hashing_"
 _MOST_LISTED = 20
 
 
 def refuse(action: str, problems: list[str]) -> None:
-    if problems:
+    if problems := list(dict.fromkeys(problems)):
         rest = len(problems) - _MOST_LISTED
         listed = "; ".join(problems[:_MOST_LISTED]) + (f"; and {rest} more" if rest > 0 else "")
         raise BrokerError(f"cannot {action}: {listed}")

@@ -5,30 +5,29 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterable, Iterator
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from amqpg.broker.access.users import Permissions, User
-from amqpg.broker.definitions.terms import HASHING, is_server_named, refuse, title
-from amqpg.broker.model.pausing import Pause, no_pause, paced
+from amqpg.broker.definitions.terms import is_server_named, refuse, title
+from amqpg.broker.model.exchange import Exchange
+from amqpg.broker.model.pausing import Pause, paced
+from amqpg.broker.model.registry import KEY_FIELDS, Definition
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.model.vhost import PREDECLARED, VirtualHost
 
+Sections = dict[str, Iterator[dict[str, Any]]]
 _Spec = ExchangeSpec | QueueSpec | BindingSpec
 _encode_strictly = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
-def export(vhosts: Collection[VirtualHost], users: Iterable[User]) -> dict[str, Any]:
-    """All but what belongs to one client: exclusive and server-named queues, and their bindings."""
-    return {name: list(rows) for name, rows in export_lazily(vhosts, users, no_pause).items()}
+def export(
+    vhosts: Collection[VirtualHost], definitions: Iterable[Definition], pause: Pause
+) -> Sections:
+    """All but what belongs to one client: exclusive and server-named queues, and their bindings.
 
-
-def export_lazily(
-    vhosts: Collection[VirtualHost], users: Iterable[User], pause: Pause
-) -> dict[str, Iterator[dict[str, Any]]]:
-    """Like `export`, but each entry is made when it is asked for, after a call of `pause`."""
-    names = [vhost.name for vhost in vhosts]
+    A spec's entry is made only when it is asked for.
+    """
     topology = Topology()
     for vhost in vhosts:
         _collect(vhost, topology, pause)
@@ -38,28 +37,37 @@ def export_lazily(
         "export the definitions",
         [f"{title(s)} has a name or argument that JSON cannot hold" for s in paced(odd, pause)],
     )
-    users = list(users)
     return {
-        "vhosts": ({"name": name} for name in names),
-        "users": (
-            {
-                "name": user.name,
-                "password_hash": user.password_hash,
-                "hashing_algorithm": HASHING + user.algorithm,
-                "tags": list(user.tags),
-            }
-            for user in users
-        ),
-        "permissions": (
-            {"user": user.name, "vhost": name, **asdict(permissions)}
-            for user in users
-            for name in names
-            if (permissions := _permissions(user, name))
-        ),
+        **{name: iter(entries) for name, entries in _sections(definitions, pause).items()},
         "exchanges": map(_entry, paced(topology.exchanges, pause)),
         "queues": map(_entry, paced(topology.queues, pause)),
         "bindings": map(_entry, paced(topology.bindings, pause)),
     }
+
+
+def _sections(definitions: Iterable[Definition], pause: Pause) -> dict[str, list[dict[str, Any]]]:
+    """RabbitMQ has a user's limits inside the user, and operators' settings as parameters."""
+    sections: dict[str, list[dict[str, Any]]] = {name: [] for name in KEY_FIELDS}
+    for definition in paced(definitions, pause):
+        sections[definition.section].append(deepcopy(dict(definition.entry)))
+    for vhost in sections["vhosts"]:
+        metadata = {key: vhost.pop(key) for key in ("description", "tags", "default_queue_type")}
+        if metadata := {k: v for k, v in metadata.items() if v and v != "undefined"}:
+            vhost["metadata"] = metadata
+    users = {user["name"]: user for user in sections["users"]}
+    for limit in sections.pop("user_limits"):
+        users[limit["user"]].setdefault("limits", {})[limit["name"]] = limit["value"]
+    limits: dict[str, dict[str, int]] = {}
+    for limit in sections.pop("vhost_limits"):
+        limits.setdefault(limit["vhost"], {})[limit["name"]] = limit["value"]
+    sections["parameters"] = [
+        {"vhost": vhost, "component": "vhost-limits", "name": "limits", "value": value}
+        for vhost, value in limits.items()
+    ] + [
+        {"vhost": p.pop("vhost"), "component": "operator_policy", "name": p.pop("name"), "value": p}
+        for p in sections.pop("operator_policies")
+    ]
+    return sections
 
 
 def _collect(vhost: VirtualHost, topology: Topology, pause: Pause) -> None:
@@ -67,15 +75,22 @@ def _collect(vhost: VirtualHost, topology: Topology, pause: Pause) -> None:
     exchanges = dict(vhost.exchanges)
     specs = (queue.spec for queue in paced(vhost.queues.values(), pause))
     queues = {q.name: q for q in specs if not q.exclusive and not is_server_named(q)}
-    topology.queues.extend(queues.values())
+    typed = vhost.default_queue_type == "quorum"
+    topology.queues.extend(_with_type(q) if typed else q for q in paced(queues.values(), pause))
     for exchange in paced(exchanges.values(), pause):
-        if exchange.spec.name not in PREDECLARED:
+        if exchange.spec.name not in PREDECLARED and not _is_marker(exchange):
             topology.exchanges.append(exchange.spec)
         for binding in paced(exchange.bindings.values(), pause):
             spec = binding.spec
             taken = spec.destination in (exchanges if spec.to_exchange else queues)
             if taken and not binding.destination.deleted:
                 topology.bindings.append(spec)
+
+
+def _is_marker(exchange: Exchange) -> bool:
+    """Whether it can take no message and does not last. Outbox relays know their broker by one."""
+    spec = exchange.spec
+    return spec.internal and not (spec.durable or exchange.bindings or exchange.incoming)
 
 
 def _entry(spec: _Spec) -> dict[str, Any]:
@@ -87,9 +102,9 @@ def _entry(spec: _Spec) -> dict[str, Any]:
     return entry
 
 
-def _permissions(user: User, vhost: str) -> Permissions | None:
-    everything = Permissions(".*", ".*", ".*")
-    return everything if user.permissions is None else user.permissions.get(vhost)
+def _with_type(spec: QueueSpec) -> QueueSpec:
+    """Where quorum is the default, an import must be told that a queue is classic."""
+    return replace(spec, arguments={"x-queue-type": "classic"} | spec.arguments)
 
 
 def _odd(spec: _Spec) -> bool:

@@ -95,9 +95,14 @@ class StatusServer(HTTPServer):
 
     def _definitions(self, vhosts: set[str]) -> _Content:
         visible = [host for name, host in self._node.context.vhosts.items() if name in vhosts]
+        registry = self._node.context.access.registry
+        # No user is among them, so no password's hash leaves by this port.
+        sections = ("vhosts", "policies", "operator_policies", "vhost_limits")
+        inside = [
+            d for each in sections for host in visible for d in registry.find(each, host.name)
+        ]
         try:
-            # No user is given, so no password's hash leaves by this port.
-            return _json(definitions.export_lazily(visible, (), self.give_way))
+            return _json(definitions.export(visible, inside, self.give_way))
         except BrokerError as error:
             raise HTTPError(HTTPStatus.CONFLICT, str(error)) from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -13,6 +13,7 @@ from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.storage import ExchangeSpec, QueueSpec
 from amqpg.codec.replies import Reply
 
+DELAYED = "x-delayed-message"
 UNLIMITED = 2**62
 #: Ten years, as in RabbitMQ.
 MAX_TTL = 315_360_000_000
@@ -118,6 +119,8 @@ class QueueOptions:
     dead_letter_key: str | None
     single_active_consumer: bool
     delivery_limit: int
+    #: Milliseconds, or 0 for the broker's own setting.
+    consumer_timeout: int
 
 
 def queue_options(spec: QueueSpec) -> QueueOptions:
@@ -126,6 +129,7 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
     untyped = spec.arguments.get("x-queue-type") in _NO_TYPE
     quorum = not untyped and arguments.choice("x-queue-type", "classic", "quorum") == "quorum"
     delivery_limit = arguments.number("x-delivery-limit", -1, least=-(2**63))
+    timeout = spec.arguments.get("x-consumer-timeout")
     options = QueueOptions(
         quorum=quorum,
         expires=arguments.number("x-expires", 0, 1, MAX_TTL),
@@ -140,6 +144,7 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
         ),
         single_active_consumer=bool(arguments.typed("x-single-active-consumer", bool)),
         delivery_limit=UNLIMITED if delivery_limit < 0 else delivery_limit,
+        consumer_timeout=min(timeout, MAX_TTL) if type(timeout) is int and timeout > 0 else 0,
     )
     # Checked, so that a typo shows before production does; and then ignored.
     arguments.number("x-queue-version", 1, 1, 2)
@@ -152,6 +157,20 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
     if options.quorum:
         _check_quorum_flags(spec, subject)
     return options
+
+
+def with_default_type(spec: QueueSpec, default: str, existing: QueueSpec | None) -> QueueSpec:
+    """Give a declaration its vhost's default type, if it names none and can have that one.
+
+    A classic queue that is older than the default can still be declared as it always was.
+    """
+    if default != "quorum" or spec.arguments.get("x-queue-type", "") not in _NO_TYPE:
+        return spec
+    if not spec.survives_restart or spec.auto_delete or spec.name.startswith("amq.gen-"):
+        return spec
+    if existing is not None and existing.arguments.get("x-queue-type") != "quorum":
+        return spec
+    return replace(spec, arguments=spec.arguments | {"x-queue-type": "quorum"})
 
 
 def wrong_queue_type(key: str, subject: str, quorum: bool) -> Refusal:
@@ -186,7 +205,8 @@ def check_same_queue(current: QueueSpec, received: QueueSpec) -> None:
 def check_same_exchange(current: ExchangeSpec, received: ExchangeSpec) -> None:
     subject = describe("exchange", current.name, current.vhost)
     _check_same_fields(current, received, ("type", "durable", "auto_delete", "internal"), subject)
-    _check_same_arguments(current.arguments, received.arguments, ("alternate-exchange",), subject)
+    keys = ["alternate-exchange", *(["x-delayed-type"] if current.type == DELAYED else [])]
+    _check_same_arguments(current.arguments, received.arguments, keys, subject)
 
 
 def _check_same_fields(current: Any, received: Any, names: Collection[str], subject: str) -> None:

@@ -2,6 +2,7 @@
 
 A discarded message stays in its queue's part of the log until the commit that republishes it, so a
 crash in between loses nothing. While it waits, no more of it need be in memory than its position.
+Delayed messages that are due take the same way.
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
+from amqpg.broker.model.delays import released
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.queue import OFFERS_AT_ONCE, Queue
-from amqpg.broker.model.router import Router
+from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.subqueue import Subqueue
@@ -138,14 +140,18 @@ class DeadLetters:
         queue, services = discarded.queue, self._services
         services.scheduler.spend(_STEPS)
         letter, targets = message, []
-        if queue.options.dead_letter_exchange is not None:
+        if queue.spec.delays_for:
+            letter, copies = released(message, services.timers.clock())
+            more_keys = [key for each in copies for key in routing_keys(each)]
+            targets = self._router.find_from(queue.spec.delays_for, letter, more_keys)
+        elif queue.options.dead_letter_exchange is not None:
             letter, more_keys, deaths = make_dead_letter(
                 message, queue.spec.name, queue.options, discarded.reason, services.timers.clock()
             )
             route = self._router.route(letter.address)
             found = self._router.find(route, letter, more_keys) if route else []
             targets = [target for target in found if not is_cycle(deaths, target.spec.name)]
-        if services.events.active:
+        if services.events.active and not queue.spec.delays_for:
             if discarded.reason == "expired":
                 self._report(Kind.MESSAGE_EXPIRED, queue, message, None)
             kind = Kind.MESSAGE_DEAD_LETTERED if targets else Kind.MESSAGE_DROPPED

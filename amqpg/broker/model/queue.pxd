@@ -11,6 +11,8 @@ cdef int _DYING_LIMIT
 @cython.final
 cdef class Queue:
     cdef readonly object spec, options, owner, incoming
+    cdef public object policy
+    cdef readonly long long consumer_timeout
     cdef readonly bint deleted, survives_restart
     cdef readonly Consumers consumers
     cdef readonly long long count, size, unacked, dying, buried, published, delivered, acked

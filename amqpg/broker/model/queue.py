@@ -16,6 +16,7 @@ from amqpg.broker.model.arguments import UNLIMITED, QueueOptions
 from amqpg.broker.model.consumers import Consumer, Consumers
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.policies import NO_POLICY
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.services import Services
@@ -67,10 +68,15 @@ class Queue:
         #: The bindings that lead to it.
         self.incoming: set[Binding] = set()
         self.survives_restart = spec.survives_restart
+        #: What its options follow, beside its arguments.
+        self.policy = NO_POLICY
         self._vhost = vhost
         self._services = services
 
-        self._backlog = services.store.open_queue(spec, self.advance)
+        if spec.delays_for:
+            self._backlog = services.store.open_schedule(spec, services.timers, self.advance)
+        else:
+            self._backlog = services.store.open_queue(spec, self.advance)
         self._subqueues: list[Subqueue] = []
         self._sort_subqueues()
         self.set_options(options)
@@ -109,7 +115,9 @@ class Queue:
         self.options = options
         # Copied out, because every message reads them.
         self._ttl = options.message_ttl
-        self._max_length = min(options.max_length, self._services.max_queue_length)
+        self.consumer_timeout = options.consumer_timeout
+        most = UNLIMITED if self.spec.delays_for else self._services.max_queue_length
+        self._max_length = min(options.max_length, most)
         self._max_bytes = options.max_bytes
         self._max_priority = options.max_priority
         self._drops_head = options.overflow == "drop-head"
@@ -397,7 +405,7 @@ class Queue:
             self._idle_timer.set_by(self._used_at + self.options.expires)
 
     def _expire_if_idle(self) -> None:
-        if self.consumers.all:
+        if self.consumers.all or not self.options.expires:
             return
         now, deadline = self._services.timers.clock(), self._used_at + self.options.expires
         if deadline > now:

@@ -11,6 +11,7 @@ class Refusal(Exception):
     def __init__(self, code: Reply, detail: str, *, fatal: bool = False) -> None:
         super().__init__(f"{code.name} - {detail}")
         self.code = code
+        self.detail = detail
         self.closes_connection = fatal or code.closes_connection
         #: The class and method that were refused, in wire form, once the protocol layer knows.
         self.method_id = b""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from amqpg.broker.model.delays import delay_of
 from amqpg.broker.model.exchange import Exchange
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.pausing import Pause, no_pause
-from amqpg.codec.properties import decode_header
+from amqpg.codec.properties import Properties, decode_header
 from amqpg.codec.tables import Encoded
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # the queues finds them there. A route to many queues counts as several.
 _SPARE_ROUTES = 4096
 _QUEUES_PER_ROUTE = 32
+_UNREAD = Properties()
 
 
 def routing_keys(value: Encoded | None) -> list[str]:
@@ -76,16 +78,18 @@ class Router:
         """Each queue that the message reaches, once. `more_keys` are those of CC and BCC."""
         if route.queues is not None and not more_keys:
             return route.queues
-        headers: dict[str, Any] | None = None
+        properties = _UNREAD
         repeatable = not more_keys
         found: dict[Queue, None] = {}
         exchanges = [route.exchange]
         seen = {route.exchange}
         for exchange in exchanges:  # grows as bindings lead to further exchanges
-            repeatable &= exchange.spec.type not in ("headers", "x-local-random")
-            if exchange.spec.type == "headers" and headers is None:
-                headers = decode_header(message.header)[1].headers or {}
-            for destination in self._destinations(exchange, route.key, more_keys, headers, pause):
+            repeatable &= exchange.is_repeatable
+            if exchange.reads_properties and properties is _UNREAD:
+                properties = decode_header(message.header)[1]
+            for destination in self._destinations(
+                exchange, route.key, more_keys, properties, pause
+            ):
                 if not isinstance(destination, Exchange):
                     found[destination] = None
                 elif destination not in seen:
@@ -99,17 +103,31 @@ class Router:
             self._weight += len(queues) // _QUEUES_PER_ROUTE
         return queues
 
+    def find_from(self, name: str, message: Message, more_keys: list[str]) -> list[Queue]:
+        """Route on from an exchange that has held the message, if that still exists."""
+        exchange = self._exchanges.get(name)
+        if exchange is None:
+            return []
+        return self.find(
+            Route(message.address, exchange, message.routing_key, -1), message, more_keys
+        )
+
     def _destinations(
         self,
         exchange: Exchange,
         key: str,
         more_keys: list[str],
-        headers: dict[str, Any] | None,
+        properties: Properties,
         pause: Pause,
     ) -> list[Exchange | Queue]:
         if not exchange.spec.name:
             return [self._queues[name] for name in (key, *more_keys) if name in self._queues]
-        bindings = exchange.matcher.match(key, headers or {}, more_keys, pause)
+        if exchange.reads_properties:
+            if exchange.waiting is not None and delay_of(properties.headers):
+                return [exchange.waiting]
+            if exchange.hash_source is not None:
+                key = exchange.hash_source.key(properties)
+        bindings = exchange.matcher.match(key, properties.headers or {}, more_keys, pause)
         matched = [b.destination for b in bindings if not b.destination.deleted]
         if not matched and exchange.alternate in self._exchanges:
             matched.append(self._exchanges[exchange.alternate])

@@ -16,7 +16,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from amqpg.broker.model.delays import Schedule
+from amqpg.broker.model.registry import Definition
 from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.timers import Timers
+
+#: With an exchange's name after it, the name of the queue in which its delayed messages wait.
+DELAY_QUEUE = "amq.delayed."
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +51,13 @@ class QueueSpec:
 
     @property
     def keeps_transient(self) -> bool:
-        """A quorum queue keeps every message across a restart, whatever its delivery mode."""
-        return bool(self.arguments.get("x-queue-type") == "quorum")
+        """Whether it keeps every message across a restart, whatever its delivery mode."""
+        return bool(self.arguments.get("x-queue-type") == "quorum" or self.delays_for)
+
+    @property
+    def delays_for(self) -> str:
+        """The exchange whose delayed messages it holds, if any."""
+        return self.name.removeprefix(DELAY_QUEUE) if self.name.startswith(DELAY_QUEUE) else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +75,8 @@ class Topology:
     exchanges: list[ExchangeSpec] = field(default_factory=list)
     queues: list[QueueSpec] = field(default_factory=list)
     bindings: list[BindingSpec] = field(default_factory=list)
+    #: The stored vhosts, users, policies and so on.
+    definitions: list[Definition] = field(default_factory=list)
 
 
 class Backlog:
@@ -108,6 +121,15 @@ class Store:
     def open_queue(self, spec: QueueSpec, on_loaded: Callable[[], None]) -> Backlog:
         """Return a recovered queue's backlog, or record a new queue. Transient ones come too."""
         return Backlog()
+
+    def open_schedule(self, spec: QueueSpec, timers: Timers, on_due: Callable[[], None]) -> Backlog:
+        """The same for a queue of delayed messages. Its one subqueue is a `Schedule`."""
+        backlog = Backlog()
+        backlog.subqueues[0] = Schedule(timers, on_due)
+        return backlog
+
+    def replace_definition(self, old: Definition | None, new: Definition | None) -> None:
+        """Forget one and record the other. They have the same section and key."""
 
     def add_exchange(self, spec: ExchangeSpec) -> None:
         """Record a durable exchange. The predeclared ones never come here."""

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 
-from amqpg.broker.model.arguments import check_same_exchange, check_same_queue, queue_options
+from amqpg.broker.model.arguments import (
+    DELAYED,
+    check_same_exchange,
+    check_same_queue,
+    queue_options,
+    with_default_type,
+)
 from amqpg.broker.model.dead_letters import DeadLetters
 from amqpg.broker.model.exchange import Binding, Exchange, binding_key
-from amqpg.broker.model.pausing import Pause
+from amqpg.broker.model.pausing import Pause, paced
+from amqpg.broker.model.policies import Policies
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.registry import Registry
 from amqpg.broker.model.router import Router
 from amqpg.broker.model.services import Services
-from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
+from amqpg.broker.model.storage import DELAY_QUEUE, BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.model.timers import Timer
 from amqpg.codec.replies import Reply
 
@@ -34,13 +43,13 @@ _UNBINDS_AT_ONCE = 250
 class VirtualHost:
     """A `client` argument identifies a connection, as the owner of exclusive queues."""
 
-    def __init__(self, name: str, services: Services) -> None:
+    def __init__(self, name: str, services: Services, registry: Registry) -> None:
         self.name = name
         self.services = services
-        self.exchanges = {
-            exchange: Exchange(ExchangeSpec(name, exchange, kind, internal="rabbitmq" in exchange))
-            for exchange, kind in PREDECLARED.items()
-        }
+        self.deleted = False
+        self._registry = registry
+        self._policies = Policies(registry, name)
+        self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.router = Router(self.exchanges, self.queues)
         self.dead_letter = DeadLetters(self.router, services).post
@@ -48,23 +57,87 @@ class VirtualHost:
         #: Deleted queues and exchanges that may still have bindings.
         self._deleted: list[Exchange | Queue] = []
         self._unbinding = Timer(services.timers, self.unbind_deleted)
+        for exchange, kind in PREDECLARED.items():
+            spec = ExchangeSpec(name, exchange, kind, internal="rabbitmq" in exchange)
+            self._add_exchange(Exchange(spec))
 
     def restore(self, recovered: Topology) -> None:
         """Take this host's share of what the store recovered."""
         for exchange in recovered.exchanges:
             if exchange.vhost == self.name:
-                self.exchanges[exchange.name] = Exchange(exchange)
+                self._add_exchange(Exchange(exchange))
         for queue in recovered.queues:
-            if queue.vhost == self.name:
+            if queue.vhost == self.name and not queue.delays_for:
                 self._add_queue(queue, None)
         for binding in recovered.bindings:
             if binding.vhost == self.name:
                 self._binding(binding, None).attach()
-        for restored in self.queues.values():
-            restored.advance()
+
+    def resume(self) -> None:
+        """Expire and release what fell due while the broker was stopped."""
+        waiting = [each.waiting for each in self.exchanges.values() if each.waiting is not None]
+        for queue in [*self.queues.values(), *waiting]:
+            queue.advance()
 
     def _not_found(self, kind: str, name: str) -> Refusal:
         return Refusal(Reply.NOT_FOUND, f"no {describe(kind, name, self.name)}")
+
+    def remove_everything(self, pause: Pause) -> None:
+        for queue in paced(self.queues.values(), pause):
+            if not queue.deleted:
+                self.remove_queue(queue)
+        for exchange in paced(self.exchanges.values(), pause):
+            if not exchange.deleted and exchange.spec.name not in PREDECLARED:
+                self._remove_exchange(exchange)
+        for exchange in self.exchanges.values():  # the predeclared may be bound to each other
+            exchange.deleted = True
+            self._deleted.append(exchange)
+        while self.unbind_deleted():
+            pause()
+
+    # Policies and limits
+
+    @property
+    def default_queue_type(self) -> str:
+        return str(self._registry.entry("vhosts", self.name).get("default_queue_type"))
+
+    def check_room_for(self, new: list[QueueSpec]) -> None:
+        limit = self._registry.limit("vhost_limits", self.name, "max-queues")
+        if len(self.queues) + len(new) > limit:
+            text = f"queue limit in vhost '{self.name}' ({limit}) is reached"
+            raise Refusal(
+                Reply.PRECONDITION_FAILED, f"cannot declare queue '{new[-1].name}': {text}"
+            )
+
+    def follow_policies(self, pause: Pause) -> bool:
+        """Apply the policies anew if they have changed. Return whether a consumer time-out has."""
+        timeouts_changed = False
+        if self._policies.refresh():
+            for exchange in paced(self.exchanges.values(), pause):
+                self._apply_exchange_policy(exchange)
+            for queue in paced(self.queues.values(), pause):
+                before = queue.options
+                if not queue.deleted and self._apply_queue_policy(queue):
+                    timeouts_changed |= queue.options.consumer_timeout != before.consumer_timeout
+                    self.services.scheduler.defer(queue.advance)
+        return timeouts_changed
+
+    def _apply_queue_policy(self, queue: Queue) -> bool:
+        """Return whether its policy has changed."""
+        spec, before = queue.spec, queue.options
+        policy = self._policies.matching(spec.name, "quorum" if before.quorum else "classic")
+        if policy == queue.policy:
+            return False
+        queue.policy = policy
+        queue.set_options(policy.applied_to(queue_options(spec), spec.arguments))
+        if queue.options.expires != before.expires:
+            queue.renew()
+        return True
+
+    def _apply_exchange_policy(self, exchange: Exchange) -> None:
+        if exchange.spec.name:
+            exchange.set_policy(self._policies.matching(exchange.spec.name, "exchange"))
+        self.router.forget_routes()
 
     # Exchanges
 
@@ -81,10 +154,17 @@ class VirtualHost:
         if spec.name in self.exchanges:
             check_same_exchange(self.exchanges[spec.name].spec, spec)
             return
-        self.exchanges[spec.name] = exchange
-        self.router.forget_routes()
         if spec.durable:
             self.services.store.add_exchange(spec)
+        self._add_exchange(exchange)
+
+    def _add_exchange(self, exchange: Exchange) -> None:
+        self.exchanges[exchange.spec.name] = exchange
+        self._apply_exchange_policy(exchange)
+        if exchange.spec.type == DELAYED:
+            spec = QueueSpec(self.name, DELAY_QUEUE + exchange.spec.name, exchange.spec.durable)
+            options = replace(queue_options(spec), dead_letter_exchange=exchange.spec.name)
+            exchange.waiting = Queue(self, self.services, spec, options, None)
 
     def delete_exchange(self, name: str, if_unused: bool) -> Exchange | None:
         check_not_default(name)
@@ -103,6 +183,8 @@ class VirtualHost:
         del self.exchanges[exchange.spec.name]
         exchange.deleted = True
         self._deleted.append(exchange)
+        if exchange.waiting is not None:
+            exchange.waiting.destroy()
         if exchange.spec.durable:
             self.services.store.remove_exchange(exchange.spec)
 
@@ -117,7 +199,9 @@ class VirtualHost:
         return queue
 
     def declare_queue(self, spec: QueueSpec, client: object) -> Queue:
-        if spec.name not in self.queues:
+        existing = self.queues.get(spec.name)
+        spec = with_default_type(spec, self.default_queue_type, existing.spec if existing else None)
+        if existing is None:
             return self._add_queue(spec, client if spec.exclusive else None)
         queue = self.queue(spec.name, client)
         if queue.spec.exclusive != spec.exclusive:
@@ -128,6 +212,7 @@ class VirtualHost:
 
     def _add_queue(self, spec: QueueSpec, owner: object) -> Queue:
         queue = Queue(self, self.services, spec, queue_options(spec), owner)
+        self._apply_queue_policy(queue)
         self.queues[spec.name] = queue
         self.router.forget_routes()
         if owner is not None:

@@ -9,7 +9,7 @@ cdef class Client:
     cdef readonly object context, id, host, peer
     cdef readonly Services services
     cdef readonly Transport transport
-    cdef public object user, name, product, capabilities, vhost
+    cdef public object user, name, product, capabilities, vhost, permits
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
     cdef public bint opened, closing, alarmed, blocked, has_published, holds_something
     cdef readonly set slow_callers
@@ -18,7 +18,7 @@ cdef class Client:
     cdef long long _tasks
     cdef readonly list owed_confirms
     cdef readonly object stalled
-    cdef object _permits, _changed, _deadline
+    cdef object _changed, _deadline
 
     cpdef reply(self, bytes frames)
     cpdef end_batch(self)

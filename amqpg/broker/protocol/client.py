@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 from gevent.event import Event
 
-from amqpg.broker.access.control import Access, Action, Resource
+from amqpg.broker.access.control import Action, Resource
+from amqpg.broker.access.permits import Permits
 from amqpg.broker.model.queue import Queue
-from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.protocol.context import Context
@@ -31,7 +32,6 @@ REPLY_BUFFER = 16 * 1024 * 1024
 #: Seconds for which a direct reply-to caller that reads nothing may hold up its responders.
 CALLER_PATIENCE = 30.0
 
-_MAX_PERMITS = 1024
 #: How often a paused connection looks whether its client still lives.
 _POLL = 1.0
 
@@ -66,7 +66,8 @@ class Client:
         self.product: str | None = None
         self.capabilities: frozenset[str] = frozenset()
         self.frame_max = self.channel_max = self.heartbeat = 0
-        self.vhost: VirtualHost  # only once `opened`
+        self.vhost: VirtualHost  # these two only once `opened`
+        self.permits: Permits
         self.opened = False
 
         self.closing = False
@@ -94,7 +95,6 @@ class Client:
         self._await_drain: set[Client] = set()
         self._gone = False
         self._tasks = 0
-        self._permits: set[Access] = set()
         self._changed: Event | None = None
         self._deadline: LoopTimer | None = None
 
@@ -289,24 +289,14 @@ class Client:
 
     def permit(self, action: Action, kind: Resource, name: str) -> None:
         """Refuse what the user may not do. It may yield, so ask before looking into the model."""
-        if kind == "exchange" and not name:
-            name = "amq.default"
-        assert self.user is not None
-        access = Access(self.user, self.vhost.name, action, kind, name)
-        if access in self._permits:
-            return
-        self.end_batch()
-        allowed = self.context.access.allows(access)
-        if self.closing:
-            raise Interrupted
-        if not allowed:
-            subject = describe(kind, name, self.vhost.name)
-            text = f"access to {subject} refused for user '{self.user}'"
-            raise Refusal(Reply.ACCESS_REFUSED, text)
-        if len(self._permits) >= _MAX_PERMITS:
-            self._permits.clear()
-        self._permits.add(access)
-        self.now = self.services.timers.clock()
+        if not self.permits.has(action, kind, name):
+            self.end_batch()
+            try:
+                self.permits.check(action, kind, name)
+            finally:
+                if self.closing:
+                    raise Interrupted
+            self.now = self.services.timers.clock()
 
     # Cutting off
 

@@ -14,6 +14,7 @@ cdef class Connection:
     cdef readonly dict channels
     cdef readonly object greenlet
     cdef object _context, _reason
+    cdef bint _released
     cdef FrameParser _parser
 
     @cython.locals(client=Client, parser=FrameParser, channel=Channel)

@@ -33,6 +33,7 @@ class Connection:
         self._parser = FrameParser(context.settings.max_login_frame, lends=True)
         #: Why it is closing.
         self._reason: str | None = None
+        self._released = False
 
     def serve(self, tls: Any, by_certificate: bool) -> None:
         client, context = self.client, self._context
@@ -112,7 +113,7 @@ class Connection:
                 if channel is None:
                     self._on_frame(parser.kind, parser.channel, parser.payload)
                 elif not channel.on_frame(parser):
-                    self.channels.pop(parser.channel, None)
+                    self._drop_channel(parser.channel)
                 if client.replies > REPLY_BUFFER:
                     client.wait_for_reader()
                 if channel is None or channel.publisher.expects == METHOD:
@@ -153,8 +154,14 @@ class Connection:
             raise Refusal(Reply.NOT_ALLOWED, f"{text} ({self.client.channel_max})")
         if not isinstance(method, methods.ChannelOpen):
             raise Refusal(Reply.CHANNEL_ERROR, "expected 'channel.open'")
+        self._context.quotas.add_channel(str(self.client.user))
         self.channels[number] = Channel(self.client, number)
         self.client.send(number, methods.ChannelOpenOk())
+
+    def _drop_channel(self, number: int) -> Channel | None:
+        if number in self.channels:
+            self._context.quotas.remove_channel(str(self.client.user))
+        return self.channels.pop(number, None)
 
     def _update_secret(self, secret: bytes) -> None:
         client = self.client
@@ -227,9 +234,12 @@ class Connection:
         client = self.client
         client.closing = True
         client.stalled.clear()
+        if client.opened and not self._released:  # at once, so that it can connect again
+            self._context.quotas.remove_connection(str(client.user), client.vhost.name)
+        self._released = True
         client.begin_slice()
         for number in list(self.channels):
-            if channel := self.channels.pop(number, None):  # or another greenlet has released it
+            if channel := self._drop_channel(number):  # or another greenlet has released it
                 channel.release()
                 client.give_way()
         if client.opened and not self._context.stopping:

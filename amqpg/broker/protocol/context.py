@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from amqpg.broker.access.control import AccessControl
+from amqpg.broker.access.quotas import Quotas
 from amqpg.broker.alarms import Alarms
 from amqpg.broker.bounded_log import BoundedLog
 from amqpg.broker.model.message import Message
@@ -30,6 +31,7 @@ class Context:
     alarms: Alarms
     #: Whether a new client would find no place now.
     is_full: Callable[[], bool]
+    quotas: Quotas
     log: BoundedLog = field(default_factory=BoundedLog)
     vhosts: dict[str, VirtualHost] = field(default_factory=dict)
     #: Direct reply-to consumers, by virtual host and routing key.

@@ -1,13 +1,15 @@
-"""The exchange and queue methods. An answer about something durable waits until it is on disk."""
+"""The exchange and queue methods, from their frames to `operations.topology` and back."""
 
 from __future__ import annotations
 
-import secrets
 from typing import TYPE_CHECKING
 
+from amqpg.broker.access.control import Action, Resource
 from amqpg.broker.model.refusal import Refusal, describe
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
-from amqpg.broker.model.vhost import check_not_default, check_not_reserved
+from amqpg.broker.model.vhost import check_not_default
+from amqpg.broker.operations import topology
 from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.codec import methods
 from amqpg.codec.method import Method
@@ -29,20 +31,31 @@ def _one_line(name: str) -> str:
     return name.replace("\n", "").replace("\r", "")
 
 
-def _sync(channel: Channel, request: Method, durable: bool) -> None:
-    if durable and not getattr(request, "no_wait", False):
-        channel.client.wait_for_sync()
+class _Request:
+    """A client as the actor of one request."""
 
+    def __init__(self, channel: Channel, request: Method) -> None:
+        self.vhost = channel.client.vhost
+        self.permits = channel.client.permits
+        self.owner: object = channel.client
+        self._channel = channel
+        self._is_answered = not getattr(request, "no_wait", False)
 
-def _sync_absence(channel: Channel, request: Method) -> None:
-    """What is not there may have been deleted a moment ago, by a commit not yet synced."""
-    _sync(channel, request, channel.client.services.store.failure is None)
+    def permit(self, action: Action, kind: Resource, name: str) -> None:
+        self._channel.permit(action, kind, name)
 
+    def note(self, deed: str, *names: str) -> None:
+        """Clients declare all the time, so that is not logged."""
 
-def _finish_unbinding(channel: Channel) -> None:
-    """So that auto-delete exchanges which lose their last binding are gone before the answer."""
-    while channel.client.vhost.unbind_deleted():
-        channel.client.give_way()
+    def give_way(self) -> None:
+        self._channel.client.give_way()
+
+    def complete(self, task: Task) -> None:
+        self._channel.client.complete(task)
+
+    def wait_for_sync(self) -> None:
+        if self._is_answered:
+            self._channel.client.wait_for_sync()
 
 
 # Exchanges
@@ -50,29 +63,19 @@ def _finish_unbinding(channel: Channel) -> None:
 
 def declare_exchange(channel: Channel, request: methods.ExchangeDeclare) -> Method:
     vhost, name = channel.client.vhost, _one_line(request.exchange)
-    check_not_default(name)
     if request.passive:
+        check_not_default(name)
         vhost.exchange(name)
-        return methods.ExchangeDeclareOk()
-    channel.permit("configure", "exchange", name)
-    if isinstance(alternate := request.arguments.get("alternate-exchange"), str):
-        channel.permit("read", "exchange", name)
-        channel.permit("write", "exchange", alternate)
-    flags = request.durable, request.auto_delete, request.internal
-    vhost.declare_exchange(ExchangeSpec(vhost.name, name, request.type, *flags, request.arguments))
-    _sync(channel, request, request.durable)
+    else:
+        flags = request.durable, request.auto_delete, request.internal
+        spec = ExchangeSpec(vhost.name, name, request.type, *flags, request.arguments)
+        topology.declare_exchange(_Request(channel, request), spec)
     return methods.ExchangeDeclareOk()
 
 
 def delete_exchange(channel: Channel, request: methods.ExchangeDelete) -> Method:
     name = _one_line(request.exchange)
-    channel.permit("configure", "exchange", name)
-    exchange = channel.client.vhost.delete_exchange(name, request.if_unused)
-    _finish_unbinding(channel)
-    if exchange is None:
-        _sync_absence(channel, request)
-    else:
-        _sync(channel, request, exchange.spec.durable)
+    topology.delete_exchange(_Request(channel, request), name, request.if_unused)
     return methods.ExchangeDeleteOk()
 
 
@@ -90,70 +93,46 @@ def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
         queue = vhost.queue(name, channel.client)
         queue.renew()
     else:
-        check_not_reserved("queue", name)
-        name = name or f"amq.gen-{secrets.token_urlsafe(16)}"
-        channel.permit("configure", "queue", name)
-        if isinstance(dead := request.arguments.get("x-dead-letter-exchange"), str):
-            channel.permit("read", "queue", name)
-            channel.permit("write", "exchange", dead)
         flags = request.durable, request.exclusive, request.auto_delete
         spec = QueueSpec(vhost.name, name, *flags, request.arguments)
-        queue = vhost.declare_queue(spec, channel.client)
+        queue = topology.declare_queue(_Request(channel, request), spec)
         channel.client.holds_something |= request.exclusive
-        _sync(channel, request, queue.survives_restart)
     channel.last_queue = queue.spec.name
     queue.advance()  # the count leaves out what has just expired
     return methods.QueueDeclareOk(queue.spec.name, queue.count, len(queue.consumers.all))
 
 
 def delete_queue(channel: Channel, request: methods.QueueDelete) -> Method:
-    vhost, name = channel.client.vhost, queue_name(channel, _one_line(request.queue))
-    channel.permit("configure", "queue", name)
-    if name not in vhost.queues:
-        _sync_absence(channel, request)
-        return methods.QueueDeleteOk(0)
-    queue = vhost.queue(name, channel.client)
-    count = queue.count
-    if request.if_empty and count:
-        raise Refusal(Reply.PRECONDITION_FAILED, f"{queue} not empty")
-    if request.if_unused and queue.consumers.all:
-        raise Refusal(Reply.PRECONDITION_FAILED, f"{queue} in use")
-    vhost.remove_queue(queue)
-    _finish_unbinding(channel)
-    _sync(channel, request, queue.survives_restart)
+    name, actor = queue_name(channel, _one_line(request.queue)), _Request(channel, request)
+    count = topology.delete_queue(actor, name, request.if_unused, request.if_empty)
     return methods.QueueDeleteOk(count)
 
 
 def purge_queue(channel: Channel, request: methods.QueuePurge) -> Method:
     name = queue_name(channel, request.queue)
-    channel.permit("read", "queue", name)
-    queue = channel.client.vhost.queue(name, channel.client)
-    count = queue.count
-    channel.client.complete(queue.purge())
-    _sync(channel, request, queue.survives_restart)
-    return methods.QueuePurgeOk(count)
+    return methods.QueuePurgeOk(topology.purge_queue(_Request(channel, request), name))
 
 
 # Bindings
 
 
 def bind_queue(channel: Channel, request: methods.QueueBind) -> Method:
-    _bind(channel, request, _queue_binding(channel, request))
+    topology.bind(_Request(channel, request), _queue_binding(channel, request))
     return methods.QueueBindOk()
 
 
 def unbind_queue(channel: Channel, request: methods.QueueUnbind) -> Method:
-    _unbind(channel, request, _queue_binding(channel, request))
+    topology.unbind(_Request(channel, request), _queue_binding(channel, request))
     return methods.QueueUnbindOk()
 
 
 def bind_exchange(channel: Channel, request: methods.ExchangeBind) -> Method:
-    _bind(channel, request, _exchange_binding(channel, request))
+    topology.bind(_Request(channel, request), _exchange_binding(channel, request))
     return methods.ExchangeBindOk()
 
 
 def unbind_exchange(channel: Channel, request: methods.ExchangeUnbind) -> Method:
-    _unbind(channel, request, _exchange_binding(channel, request))
+    topology.unbind(_Request(channel, request), _exchange_binding(channel, request))
     return methods.ExchangeUnbindOk()
 
 
@@ -162,8 +141,6 @@ def _queue_binding(
 ) -> BindingSpec:
     source, name = _one_line(request.exchange), queue_name(channel, _one_line(request.queue))
     key = request.routing_key if request.queue or request.routing_key else name
-    channel.permit("write", "queue", name)
-    channel.permit("read", "exchange", source)
     return BindingSpec(channel.client.vhost.name, source, name, False, key, request.arguments)
 
 
@@ -171,20 +148,5 @@ def _exchange_binding(
     channel: Channel, request: methods.ExchangeBind | methods.ExchangeUnbind
 ) -> BindingSpec:
     source, name = _one_line(request.source), _one_line(request.destination)
-    channel.permit("write", "exchange", name)
-    channel.permit("read", "exchange", source)
     vhost = channel.client.vhost.name
     return BindingSpec(vhost, source, name, True, request.routing_key, request.arguments)
-
-
-def _bind(channel: Channel, request: Method, spec: BindingSpec) -> None:
-    _sync(channel, request, channel.client.vhost.bind(spec, channel.client).survives_restart)
-
-
-def _unbind(channel: Channel, request: Method, spec: BindingSpec) -> None:
-    binding = channel.client.vhost.unbind(spec, channel.client)
-    _finish_unbinding(channel)
-    if binding is None:
-        _sync_absence(channel, request)
-    else:
-        _sync(channel, request, binding.survives_restart)

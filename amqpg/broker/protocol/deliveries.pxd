@@ -41,7 +41,7 @@ cdef class Deliveries:
 
     @cython.locals(client=Client, address=bytes, body=bytes)
     cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
-    @cython.locals(services=Services)
+    @cython.locals(services=Services, queue=Queue, timeout=cython.longlong)
     cdef track(self, WireConsumer consumer, Entry entry)
     @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)
     cpdef ack(self, tag, bint multiple)

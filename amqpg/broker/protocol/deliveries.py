@@ -135,7 +135,7 @@ class Deliveries:
         self._lowest_tag = 1
         self._close = close
         self._timeout = int((client.context.settings.consumer_timeout or 0) * 1000)
-        self._timer = Timer(client.services.timers, self._check_timeout)
+        self._timer = Timer(client.services.timers, self.check_timeouts)
         self._retry = Timer(client.services.timers, self.wake_all)
 
     # Consumers
@@ -240,23 +240,37 @@ class Deliveries:
         self._unsettled[self._last_tag] = entry
         if entry.stored and services.budget.taken > services.budget.cache_limit:
             entry.subqueue.evict(entry)
-        if self._timeout:
-            entry.delivered_at = services.timers.clock()
-            self._timer.set_by(entry.delivered_at + self._timeout)
+        queue = consumer.queue
+        timeout = queue.consumer_timeout or self._timeout
+        entry.delivered_at = services.timers.clock() if timeout else 0
+        if timeout:
+            self._timer.set_by(entry.delivered_at + timeout)
 
-    def _check_timeout(self) -> None:
-        if not self._unsettled:
-            return
-        deadline = self._unsettled[min(self._unsettled)].delivered_at + self._timeout
-        if deadline > self.client.services.timers.clock():
-            self._timer.set_by(deadline)
-        else:
-            text = (
-                f"delivery acknowledgement on channel {self.number} timed out. "
-                f"Timeout value used: {self._timeout} ms. This timeout value can be "
-                "configured, see consumers doc guide to learn more"
-            )
-            self._close(Refusal(Reply.PRECONDITION_FAILED, text))
+    def check_timeouts(self) -> None:
+        if self._unsettled:
+            self.client.services.scheduler.start(self._timing_out())
+
+    def _timing_out(self) -> Task:
+        """A delivery that had no time-out when it went out counts from now."""
+        now = self.client.services.timers.clock()
+        for tag in list(self._unsettled):
+            entry = self._unsettled.get(tag)
+            if entry is not None and isinstance(entry.consumer, WireConsumer) and not self.released:
+                timeout = entry.consumer.queue.consumer_timeout or self._timeout
+                entry.delivered_at = (entry.delivered_at or now) if timeout else 0
+                if timeout and entry.delivered_at + timeout <= now:
+                    self._time_out(timeout)
+                elif timeout:
+                    self._timer.set_by(entry.delivered_at + timeout)
+            yield None
+
+    def _time_out(self, timeout: int) -> None:
+        text = (
+            f"delivery acknowledgement on channel {self.number} timed out. "
+            f"Timeout value used: {timeout} ms. This timeout value can be "
+            "configured, see consumers doc guide to learn more"
+        )
+        self._close(Refusal(Reply.PRECONDITION_FAILED, text))
 
     # Settling
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from amqpg.broker.access.control import Access, Login
+from amqpg.broker.access.permits import Permits
 from amqpg.broker.model.events import ConnectionEvent, Kind
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.protocol.client import Client, Interrupted
@@ -150,19 +151,22 @@ class Handshake:
     def _open(self) -> None:
         client, context = self._client, self._context
         name = self._expect(methods.ConnectionOpen).virtual_host
+        user = client.user
+        assert user is not None
+        access = Access(user, name, "connect", "vhost", name)
+        allowed = name in context.vhosts and context.access.allows(access)
+        self._check_still_open()
         if name not in context.vhosts:
             raise Refusal(Reply.NOT_ALLOWED, f"vhost {name} not found")
-        assert client.user is not None
-        allowed = context.access.allows(Access(client.user, name, "connect", "vhost", name))
-        self._check_still_open()
         if not allowed:
-            text = f"access to vhost '{name}' refused for user '{client.user}'"
-            raise Refusal(Reply.NOT_ALLOWED, text)
+            raise Refusal(Reply.NOT_ALLOWED, f"access to vhost '{name}' refused for user '{user}'")
         if context.opened >= self._settings.max_connections:
             text = f"connection limit ({self._settings.max_connections}) is reached"
             raise Refusal(Reply.NOT_ALLOWED, f"connection refused: {text}")
+        context.quotas.add_connection(user, name)
         context.opened += 1
         client.vhost = context.vhosts[name]
+        client.permits = Permits(context.access, user, name)
         client.opened = True
         client.send(0, methods.ConnectionOpenOk())
         identity = client.id, client.peer, client.user, name, client.name

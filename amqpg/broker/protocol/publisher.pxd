@@ -22,11 +22,11 @@ cdef class Publisher:
     cdef public Confirms confirms
     cdef public object transaction, reply_key
     cdef Client _client
-    cdef object _number, _permitted, _give_way
+    cdef object _number, _permitted, _give_way, _registry, _revision
     cdef Router _router
     cdef unsigned long long _max_size
     cdef bytes _method, _address
-    cdef bint _mandatory
+    cdef bint _mandatory, _checks_keys
     cdef Route _route
     cdef HeaderSummary _summary
     cdef Assembly _body

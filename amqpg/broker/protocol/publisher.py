@@ -52,8 +52,12 @@ class Publisher:
         self._route: Route | None = None
         self._summary = HeaderSummary(client.context.settings.max_table_depth)
         self._body = Assembly()
-        #: The exchange that passed the checks last.
+        #: The exchange that passed the checks last, and under which revision of the definitions.
         self._permitted: object = None
+        self._registry = client.context.access.registry
+        self._revision = 0
+        #: Whether the user has a topic permission on it.
+        self._checks_keys = False
 
     def release(self) -> None:
         self._body.clear()
@@ -124,6 +128,9 @@ class Publisher:
         more_keys = _NO_KEYS
         if summary.may_have_copies or summary.wants_direct_reply:
             more_keys = self._rewrite(message)
+            for key in more_keys if self._checks_keys else _NO_KEYS:
+                self._client.permits.check_key("write", route.exchange.spec, key)
+                self._give_way()
         queues = self._router.find(route, message, more_keys, self._give_way)
         if self.transaction is not None:
             self.transaction.publish(message, route, more_keys, queues, self._mandatory)
@@ -166,14 +173,18 @@ class Publisher:
 
     def _find_route(self) -> Route:
         route = self._router.route(self._address)
-        if route is not None and route.exchange is self._permitted:
+        revision = self._registry.revision
+        if route is not None and route.exchange is self._permitted and revision == self._revision:
+            if self._checks_keys:
+                self._client.permits.check_key("write", route.exchange.spec, route.key)
             return route
         name = self._address[1 : 1 + self._address[0]].decode("utf-8", "surrogateescape")
         self._client.permit("write", "exchange", name)
         exchange = self._client.vhost.exchange(name)
         if exchange.spec.internal:
             raise Refusal(Reply.ACCESS_REFUSED, f"cannot publish to internal {exchange}")
-        self._permitted = exchange
+        self._permitted, self._revision = exchange, revision
+        self._checks_keys = self._client.permits.restricts_keys(exchange.spec)
         return self._find_route()
 
     def _check_user_id(self, user_id: bytes) -> None:
@@ -229,7 +240,7 @@ class Publisher:
         """Whether the message would have to be stored, and cannot be now."""
         if self._client.services.store.refusal is not None:
             for queue in queues:
-                if queue.survives_restart and (message.persistent or queue.options.quorum):
+                if queue.survives_restart and (message.persistent or queue.spec.keeps_transient):
                     return True
         return False
 

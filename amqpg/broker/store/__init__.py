@@ -1,6 +1,6 @@
 """The log on disk. docs/storage.md gives the format and the ordering argument.
 
-- disk, paging: what the model calls: the store, and subqueues that page
+- disk, schedule, paging: what the model calls: the store, and subqueues that page
 - cache, outline: reading back within the budget, and dropping without reading
 - journal, recording, changes, commit: group commit on the hub
 - steps: how the hub does all that in slices

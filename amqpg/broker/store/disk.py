@@ -8,6 +8,7 @@ from pathlib import Path
 
 from amqpg.broker.model.arguments import UNLIMITED
 from amqpg.broker.model.budget import Budget
+from amqpg.broker.model.registry import Definition, Key
 from amqpg.broker.model.storage import (
     Backlog,
     BindingSpec,
@@ -17,6 +18,7 @@ from amqpg.broker.model.storage import (
     Topology,
 )
 from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.timers import Timers
 from amqpg.broker.store import records
 from amqpg.broker.store.directory import Directory, make_directory
 from amqpg.broker.store.errors import StoreError
@@ -25,7 +27,10 @@ from amqpg.broker.store.log_state import TRANSIENT, LogState
 from amqpg.broker.store.paging import PagedSubqueue
 from amqpg.broker.store.recovery import Recovery
 from amqpg.broker.store.scan import FoundSubqueue, OnProgress, Scan
+from amqpg.broker.store.schedule import PagedSchedule
 from amqpg.net.hub import IOHub, let_others_run
+
+_Paged = PagedSubqueue | PagedSchedule
 
 
 def open_store(
@@ -74,7 +79,7 @@ class DiskStore(Store):
         recovery = Recovery(directory, scan, max_bytes)
         self._catalog = recovery.catalog
         self._next_id = self._catalog.next_id
-        self._subqueues: set[PagedSubqueue] = set()
+        self._subqueues: set[_Paged] = set()
         self._topology = scan.topology()
         #: Exchanges and bindings, by their encoded form.
         self._ids: dict[tuple[int, bytes], int] = {}
@@ -85,20 +90,36 @@ class DiskStore(Store):
                 self._unopened[spec.vhost, spec.name] = identity, scan.subqueues.get(identity, {})
             else:
                 self._ids[records.encode_spec(spec)] = identity
+        self._entry_ids: dict[tuple[str, Key], int] = {
+            (each.section, each.key): identity for identity, each in scan.definitions.items()
+        }
         self._journal = Journal(self, io, directory, recovery, budget, on_flush)
 
     def topology(self) -> Topology:
         return self._topology
 
     def open_queue(self, spec: QueueSpec, on_loaded: Callable[[], None]) -> Backlog:
-        found: dict[int, FoundSubqueue] = {}
-        if not spec.survives_restart:
-            identity = TRANSIENT
-        elif (spec.vhost, spec.name) in self._unopened:
-            identity, found = self._unopened.pop((spec.vhost, spec.name))
-        else:
-            identity = self._define(spec)
+        identity, found = self._identify(spec)
         return DiskBacklog(self, identity, spec.keeps_transient, found, on_loaded)
+
+    def _identify(self, spec: QueueSpec) -> tuple[int, dict[int, FoundSubqueue]]:
+        """A queue's id, and what recovery found of it. A new one is recorded."""
+        if not spec.survives_restart:
+            return TRANSIENT, {}
+        return self._unopened.pop((spec.vhost, spec.name), None) or (self._define(spec), {})
+
+    def open_schedule(self, spec: QueueSpec, timers: Timers, on_due: Callable[[], None]) -> Backlog:
+        identity, subqueues = self._identify(spec)
+        found = subqueues.get(0)
+        if found is None or not found.count:
+            found = FoundSubqueue(self.new_log_state(identity, 0))
+        found.log_state.keeps_below = UNLIMITED
+        schedule = PagedSchedule(self._journal, found.log_state, timers, on_due)
+        schedule.count, schedule.size = found.count, found.size
+        schedule.timetable = found.timetable or schedule.timetable
+        self._catalog.log_states.add(found.log_state)
+        self._subqueues.add(schedule)
+        return ScheduleBacklog(self, identity, schedule)
 
     def open_subqueue(
         self, found: FoundSubqueue, backlog: Backlog, on_loaded: Callable[[], None]
@@ -118,7 +139,7 @@ class DiskStore(Store):
         log_state.settle([0, log_state.placed_below])
         return log_state
 
-    def close_subqueue(self, subqueue: PagedSubqueue) -> None:
+    def close_subqueue(self, subqueue: _Paged) -> None:
         """It is empty, and the last seal has recorded that."""
         log_state = subqueue.log_state
         self._catalog.log_states.remove(log_state)
@@ -126,13 +147,20 @@ class DiskStore(Store):
         self._subqueues.remove(subqueue)
         self._journal.cache.remove(subqueue)
 
-    def delete_queue(self, identity: int, subqueues: list[PagedSubqueue]) -> None:
+    def delete_queue(self, identity: int, subqueues: list[_Paged]) -> None:
         for subqueue in subqueues:
             subqueue.on_loaded = _ignore
             subqueue.recorder.on_emptied = partial(self.close_subqueue, subqueue)
             subqueue.recorder.touch()
         if identity != TRANSIENT:
             self._delete(identity)
+
+    def replace_definition(self, old: Definition | None, new: Definition | None) -> None:
+        if old is not None:
+            self._delete(self._entry_ids.pop((old.section, old.key)))
+        if new is not None:
+            identity = self._entry_ids[new.section, new.key] = self._new_id()
+            self._journal.define(identity, records.encode_entry(identity, new))
 
     def add_exchange(self, spec: ExchangeSpec) -> None:
         self._ids[records.encode_spec(spec)] = self._define(spec)
@@ -146,8 +174,12 @@ class DiskStore(Store):
     def remove_binding(self, spec: BindingSpec) -> None:
         self._delete(self._ids.pop(records.encode_spec(spec)))
 
+    def _new_id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
     def _define(self, spec: records.Spec) -> int:
-        identity, self._next_id = self._next_id, self._next_id + 1
+        identity = self._new_id()
         self._journal.define(identity, records.encode_definition(identity, spec))
         return identity
 
@@ -189,7 +221,8 @@ class DiskStore(Store):
         if self._journal.closing:
             return
         for subqueue in self._subqueues:
-            subqueue.recorder.note_stop(subqueue.cursor)
+            if isinstance(subqueue, PagedSubqueue):
+                subqueue.recorder.note_stop(subqueue.cursor)
         self._journal.close()
         self._directory.close()
 
@@ -235,6 +268,17 @@ class DiskBacklog(Backlog):
 
     def delete(self) -> None:
         self._store.delete_queue(self._identity, list(self._opened.values()))
+
+
+class ScheduleBacklog(Backlog):
+    def __init__(self, store: DiskStore, identity: int, schedule: PagedSchedule) -> None:
+        super().__init__()
+        self._store = store
+        self._identity = identity
+        self._schedule = self.subqueues[0] = schedule
+
+    def delete(self) -> None:
+        self._store.delete_queue(self._identity, [self._schedule])
 
 
 def _ignore() -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"amqpglog"
 _FILE = struct.Struct("<8sI")  # magic, version; a checksum follows

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from amqpg.broker.model.arguments import DELAYED
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.store import framing, manifest
 from amqpg.broker.store.compaction import Compaction
@@ -36,6 +37,8 @@ class Report:
     exchanges: int
     bindings: int
     queues: list[QueueReport]
+    #: How many vhosts, users, policies and so on are stored, by section.
+    definitions: dict[str, int]
 
 
 def check(path: Path, on_progress: OnProgress | None = None) -> Report:
@@ -113,6 +116,16 @@ def _mend_topology(scan: Scan) -> None:
                 scan.subqueues.pop(earlier, None)
             named[type(spec), spec.vhost, spec.name] = identity
 
+    latest = {(each.section, each.key): at for at, each in sorted(scan.definitions.items())}
+    scan.definitions = {identity: scan.definitions[identity] for identity in latest.values()}
+
+    # Delayed messages whose exchange is lost go into a queue, as if their own definition were.
+    for identity, spec in list(scan.specs.items()):
+        if isinstance(spec, QueueSpec) and spec.delays_for:
+            exchange = scan.specs.get(named.get((ExchangeSpec, spec.vhost, spec.delays_for), 0))
+            if not isinstance(exchange, ExchangeSpec) or exchange.type != DELAYED:
+                del scan.specs[identity]
+
     bound = set()
     for identity, spec in list(scan.specs.items()):
         if isinstance(spec, BindingSpec):
@@ -141,4 +154,5 @@ def _report(scan: Scan, counts: Counter[int]) -> Report:
             for identity, spec in specs.items()
             if isinstance(spec, QueueSpec)
         ],
+        definitions=dict(Counter(each.section for each in scan.definitions.values())),
     )

@@ -7,8 +7,9 @@ cpdef list merged(bounds)
 
 @cython.final
 cdef class Ranges:
-    cdef list _bounds
-    cdef Py_ssize_t _merged
+    cdef object _bounds
+    cdef list _added
 
     cpdef add(self, bounds)
-    cpdef list bounds(self)
+    @cython.locals(added=list, at=Py_ssize_t, low=Py_ssize_t, high=Py_ssize_t)
+    cpdef bounds(self)

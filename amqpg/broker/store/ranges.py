@@ -6,8 +6,11 @@ its stop must not lie before its start.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+
+_MOST_UNMERGED = 2048
 
 
 def merged(bounds: Sequence[int]) -> list[int]:
@@ -24,24 +27,34 @@ def merged(bounds: Sequence[int]) -> list[int]:
 
 
 class Ranges:
-    __slots__ = ("_bounds", "_merged")
+    """Delayed messages leave in any order, so there may be a gap for every other position."""
+
+    __slots__ = ("_added", "_bounds")
 
     def __init__(self) -> None:
-        self._bounds: list[int] = []
-        #: How many bounds the last merge left. The rest were added since.
-        self._merged = 0
+        self._bounds = array("Q")
+        #: What is yet to be merged into them. A merge copies them all, so it waits for many.
+        self._added: list[int] = []
 
     def add(self, bounds: Sequence[int]) -> None:
-        """Merging waits until the bounds have doubled, so an add costs the same among many gaps."""
-        self._bounds += bounds
-        if len(self._bounds) > 2 * self._merged:
+        self._added += bounds
+        if len(self._added) > min(len(self._bounds), _MOST_UNMERGED):
             self.bounds()
 
-    def bounds(self) -> list[int]:
+    def bounds(self) -> array[int]:
         """Strictly rising."""
-        if len(self._bounds) != self._merged:
-            self._bounds = merged(self._bounds)
-            self._merged = len(self._bounds)
+        if self._added:
+            added, old, new, high = merged(self._added), self._bounds, array("Q"), 0
+            for at in range(0, len(added), 2):
+                low = bisect_left(old, added[at], high)
+                new += old[high:low]
+                high = bisect_right(old, added[at + 1], low)
+                if not low & 1:  # or it begins within an old range
+                    new.append(added[at])
+                if not high & 1:
+                    new.append(added[at + 1])
+            new += old[high:]
+            self._bounds, self._added = new, []
         return self._bounds
 
     def covers(self, start: int, stop: int) -> bool:

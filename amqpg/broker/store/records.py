@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import struct
+import sys
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
+from amqpg.broker.model.registry import Definition
+from amqpg.broker.model.storage import DELAY_QUEUE, BindingSpec, ExchangeSpec, QueueSpec
 from amqpg.broker.store.framing import record
 from amqpg.codec.tables import decode_table, encode_short_string, encode_table
 
@@ -15,10 +19,11 @@ PROGRESS = 3  # these positions of this subqueue are gone
 EXCHANGE = 4
 QUEUE = 5
 BINDING = 6
-DELETION = 7  # of an exchange, a queue or a binding
+DELETION = 7  # of an exchange, a queue, a binding or an entry
 STOP = 8  # the broker stopped cleanly
 FILES = 9  # in the manifest only
 CLOCK = 10  # stored times are this far ahead of the time of day
+ENTRY = 11  # a vhost, a user, a policy and so on
 
 Spec = ExchangeSpec | QueueSpec | BindingSpec
 
@@ -76,8 +81,11 @@ def encode_progress(
     queue: int, priority: int, delivered_below: int, bounds: Sequence[int], returns: dict[int, int]
 ) -> bytes:
     fields = _PROGRESS.pack(queue, priority, delivered_below, len(bounds), len(returns))
-    cells = struct.pack(f"<{len(bounds) + 2 * len(returns)}Q", *bounds, *returns, *returns.values())
-    return record(PROGRESS, fields + cells)
+    cells = array("Q", bounds)
+    cells.extend([*returns, *returns.values()])
+    if sys.byteorder == "big":
+        cells.byteswap()
+    return record(PROGRESS, fields + cells.tobytes())
 
 
 def decode_progress(body: bytes) -> Progress:
@@ -96,8 +104,8 @@ def encode_spec(spec: Spec) -> tuple[int, bytes]:
         kind, flags = EXCHANGE, spec.auto_delete | spec.internal << 1
         names = [spec.vhost, spec.name, spec.type]
     elif isinstance(spec, QueueSpec):
-        kind, flags = QUEUE, int(spec.auto_delete)
-        names = [spec.vhost, spec.name]
+        kind, flags = QUEUE, spec.auto_delete | bool(spec.delays_for) << 1
+        names = [spec.vhost, spec.delays_for or spec.name]
     else:
         kind, flags = BINDING, int(spec.to_exchange)
         names = [spec.vhost, spec.source, spec.destination, spec.routing_key]
@@ -124,10 +132,20 @@ def decode_definition(kind: int, body: bytes) -> tuple[int, Spec]:
     if kind == EXCHANGE:
         spec = ExchangeSpec(names[0], names[1], names[2], True, first, second, arguments)
     elif kind == QUEUE:
-        spec = QueueSpec(names[0], names[1], auto_delete=first, arguments=arguments)
+        name = DELAY_QUEUE + names[1] if second else names[1]
+        spec = QueueSpec(names[0], name, auto_delete=first, arguments=arguments)
     else:
         spec = BindingSpec(names[0], names[1], names[2], first, names[3], arguments)
     return decode_id(body), spec
+
+
+def encode_entry(identity: int, definition: Definition) -> bytes:
+    text = json.dumps([definition.section, definition.entry], separators=(",", ":"))
+    return record(ENTRY, _ID.pack(identity) + text.encode())
+
+
+def decode_entry(body: bytes) -> tuple[int, Definition]:
+    return decode_id(body), Definition(*json.loads(body[_ID.size :]))
 
 
 def encode_deletion(identity: int) -> bytes:

@@ -23,6 +23,8 @@ log = logging.getLogger("amqpg.broker.store")
 class Recovery:
     """It ends with a checkpoint. A crash at any step leaves a directory that recovers the same.
 
+    That checkpoint is also the whole migration from format 1, whose segments are read as they are.
+
     On a full disk the steps that are left go to the writer, ahead of any commit. Messages can be
     read and delivered meanwhile.
     """
@@ -69,6 +71,8 @@ def catalog_of(scan: Scan) -> Catalog:
     catalog.clock_lead = scan.clock_lead
     for identity, spec in scan.specs.items():
         catalog.apply(identity, records.encode_definition(identity, spec))
+    for identity, definition in scan.definitions.items():
+        catalog.apply(identity, records.encode_entry(identity, definition))
     for queue, floors in scan.floors.items():
         for priority, floor in floors.items():
             catalog.set_floor(queue, priority, floor)

@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from amqpg.broker.model.registry import Definition
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
+from amqpg.broker.model.timetable import Timetable
 from amqpg.broker.store import framing, manifest, records
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreDamaged, StoreTooNew
@@ -46,11 +48,14 @@ class FoundSubqueue:
     count: int = 0
     size: int = 0
     outline: Outline | None = None
+    #: Of delayed messages, in place of an outline.
+    timetable: Timetable | None = None
 
 
 class Scan:
     def __init__(self, directory: Directory, on_progress: OnProgress | None = None) -> None:
         self.specs: dict[int, records.Spec] = {}
+        self.definitions: dict[int, Definition] = {}
         self.next_id = 1
         #: By queue and priority. After damage, the queue's definition may be missing.
         self.subqueues: dict[int, dict[int, FoundSubqueue]] = {}
@@ -89,7 +94,7 @@ class Scan:
             )
 
     def topology(self) -> Topology:
-        found = Topology()
+        found = Topology(definitions=list(self.definitions.values()))
         for spec in self.specs.values():
             if isinstance(spec, ExchangeSpec):
                 found.exchanges.append(spec)
@@ -199,8 +204,13 @@ class Scan:
             identity, spec = records.decode_definition(kind, body)
             self.specs[identity] = spec
             self.next_id = max(self.next_id, identity + 1)
+        elif kind == records.ENTRY:
+            identity, definition = records.decode_entry(body)
+            self.definitions[identity] = definition
+            self.next_id = max(self.next_id, identity + 1)
         elif kind == records.DELETION:
             identity = records.decode_id(body)
+            self.definitions.pop(identity, None)
             self.specs.pop(identity, None)
             self.subqueues.pop(identity, None)
             self.floors.pop(identity, None)
@@ -294,13 +304,18 @@ class Scan:
         log_state.index.extend(positions, [segment.start + offset for offset in offsets], lengths)
         self._placed.append((log_state, offsets, lengths))
 
-        # With its first message outlined, an idle queue need not be read at all.
         spec = self.specs.get(queue)
-        limited = spec is not None and not _LIMITS.isdisjoint(spec.arguments)
-        outlined = len(positions) if limited or read_times(data, offsets[0])[1] >= 0 else 0
-        for at in range(outlined or not subqueue.count):
-            subqueue.outline = subqueue.outline or Outline()
-            subqueue.outline.add(positions[at], body_sizes[at], *read_times(data, offsets[at]))
+        if isinstance(spec, QueueSpec) and spec.delays_for:
+            timetable = subqueue.timetable = subqueue.timetable or Timetable()
+            for position, offset in zip(positions, offsets, strict=True):
+                timetable.add(read_times(data, offset)[0], position)
+        else:
+            # With its first message outlined, an idle queue need not be read at all.
+            limited = spec is not None and not _LIMITS.isdisjoint(spec.arguments)
+            outlined = len(positions) if limited or read_times(data, offsets[0])[1] >= 0 else 0
+            for at in range(outlined or not subqueue.count):
+                subqueue.outline = subqueue.outline or Outline()
+                subqueue.outline.add(positions[at], body_sizes[at], *read_times(data, offsets[at]))
         subqueue.count += len(positions)
         subqueue.size += sum(body_sizes)
 

@@ -22,11 +22,11 @@ def test_a_second_broker_is_refused_until_the_first_stops(path):
 
 def test_a_newer_format_is_refused_untouched(path):
     Driver(path).store.close()
-    header = b"amqpglog" + struct.pack("<I", 2)
+    header = b"amqpglog" + struct.pack("<I", 3)
     (path / "manifest").write_bytes(header + struct.pack("<I", zlib.crc32(header)) + b"anything")
     before = files(path)
     for attempt in (Driver, check):
-        with pytest.raises(StoreTooNew, match=r"has format version 2, .* up to 1; upgrade amqpg"):
+        with pytest.raises(StoreTooNew, match=r"has format version 3, .* up to 2; upgrade amqpg"):
             attempt(path)
     assert files(path) == before
 

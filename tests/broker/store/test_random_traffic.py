@@ -52,7 +52,7 @@ def test_ranges_behave_as_a_set(batches):
         ranges.add([bound for pair in pairs for bound in pair])
         members.update(position for pair in pairs for position in range(*pair))
     assert {position for position in range(38) if position in ranges} == members
-    assert ranges.bounds() == sorted(set(ranges.bounds()))
+    assert list(ranges.bounds()) == sorted(set(ranges.bounds()))
 
 
 @seed(1)

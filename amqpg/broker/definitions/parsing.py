@@ -1,0 +1,53 @@
+"""From the bytes of a definitions file to data."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.errors import BrokerError
+
+#: JSON has no comments, so people write them as keys, and often the same key twice.
+COMMENT = re.compile(r"^$|^[_/#$]|comment|^notes?$|^description$|^todo$", re.IGNORECASE)
+
+
+def parse(data: bytes, pause: Pause = no_pause) -> Any:
+    """JSON in UTF-8, -16 or -32, with comments and trailing commas. Or raise BrokerError."""
+    import rapidjson  # only a broker that is given definitions needs it
+
+    class Decoder(rapidjson.Decoder):
+        def start_object(self) -> list[tuple[str, Any]]:
+            return []
+
+        def end_object(self, pairs: Any) -> dict[str, Any]:
+            pause()
+            return _without_repeats(pairs)
+
+    lenient = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+    text = ""
+    try:
+        text = data.decode(json.detect_encoding(data))
+        return Decoder(parse_mode=lenient, number_mode=rapidjson.NM_NONE)(text)
+    except RecursionError:
+        raise BrokerError("it is not valid JSON: it is nested too deep") from None
+    except ValueError as error:
+        why = re.sub(
+            r"Parse error at offset (\d+)", lambda at: _place(text, int(at[1])), str(error)
+        )
+        raise BrokerError(f"it is not valid JSON: {why}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        for key, value in pairs:
+            if value != table[key] and not COMMENT.search(key):
+                raise ValueError(f"the key {key!r} stands twice in one object, with two values")
+    return table
+
+
+def _place(text: str, offset: int) -> str:
+    lines = text.encode()[:offset].decode(errors="ignore").split("\n")
+    return f"line {len(lines)}, column {len(lines[-1]) + 1}"
