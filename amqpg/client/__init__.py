@@ -8,7 +8,7 @@
     publishing/                       from a publish's arguments to its outcome
     recovery/                         reconnecting, restoring, and what a connection's parts share
     wire/                             one TCP connection and its channels, which die once
-    settings, url, tls, message, telemetry, closing, waiting, workers
+    settings, url, tls, message, telemetry, closing, children, waiting, workers
 
 Two rules keep it sound. Only the I/O hub changes this state, unless a docstring says "any
 thread": a caller hands its work over in one step and then only waits, so killing it tears

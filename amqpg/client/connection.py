@@ -209,7 +209,7 @@ class Connection:
             if self.is_closed if state is None else state.closing.phase >= Phase.FLUSHING:
                 raise Closed("the connection was closed")
             if state is None:
-                state = self._state = ConnectionState(self._settings)
+                state = self._state = ConnectionState(self, self._settings)
                 if self._closing.phase >= Phase.STOPPING:
                     state.request_stop()
             return state

@@ -16,6 +16,7 @@ from types import FrameType
 
 from amqpg.client.channel_context import ChannelHandle
 from amqpg.client.channel_state import ChannelState
+from amqpg.client.children import watch_child
 from amqpg.client.closing import Phase
 from amqpg.client.message import Returned
 from amqpg.client.publishing.confirmation import Outcomes
@@ -33,13 +34,14 @@ _MOST_LEFT_BEHIND = 100
 
 
 class ConnectionState:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, handle: object, settings: Settings) -> None:
         self._reconnector = Reconnector(settings)
         self.services = self._reconnector.services
         self.closing = self.services.closing
         self.channels: set[ChannelState] = set()
         #: The latest collected Channels' failures that nobody looked at, for `close` to raise.
         self._left_behind: deque[Outcomes] = deque(maxlen=_MOST_LEFT_BEHIND)
+        self._handle = weakref.ref(handle, lambda _: self._on_collected(None))
         process.add(self)
 
     # From any thread
@@ -47,14 +49,15 @@ class ConnectionState:
     def add_channel(
         self, handle: ChannelHandle, confirm: bool, on_return: Callable[[Returned], object] | None
     ) -> ChannelState:
-        def on_collected(reference: object) -> None:
-            """The collector may call this anywhere, so it takes no lock and never waits."""
-            if max(channel.closing.phase, self.closing.phase) < Phase.DRAINING:
-                self.services.io.call_soon(self.services.io.spawn, self._close_unwanted, channel)
-
-        channel = ChannelState(self.services, weakref.ref(handle, on_collected), confirm, on_return)
+        reference = weakref.ref(handle, lambda _: self._on_collected(channel))
+        channel: ChannelState = ChannelState(self.services, reference, confirm, on_return)
         self.channels.add(channel)
         return channel
+
+    def _on_collected(self, only: ChannelState | None) -> None:
+        """The collector may call this anywhere, so it takes no lock and never waits."""
+        if max((only or self).closing.phase, self.closing.phase) < Phase.DRAINING:
+            self.services.io.call_soon(self.services.io.spawn, self._close_unwanted, only)
 
     def request_stop(self) -> None:
         """Takes no lock and never waits, so a signal handler may call it."""
@@ -62,6 +65,12 @@ class ConnectionState:
         for channel in self.channels.copy():
             for subscription in channel.context.subscriptions.copy():
                 subscription.ask_to_stop()
+
+    def flush(self) -> None:
+        """Wait until the publishes so far have their outcomes, and the acks have left."""
+        if self.closing.phase < Phase.FLUSHING:
+            for error in self.services.io.run(self._flush):
+                log.error("a publish failed before the end of its task: %s", error)
 
     def drain(self, deadline: float) -> bool:
         self.request_stop()
@@ -77,7 +86,7 @@ class ConnectionState:
         deadline = monotonic() + seconds
         closing, channels = (only or self).closing, self._affected(only)
         closing.advance(Phase.DRAINING)
-        outcomes = [*(() if only else self._left_behind.copy()), *(c.outcomes for c in channels)]
+        outcomes = self._outcomes(only)
         close = partial(self._close, only, deadline, wait_for_handlers)
 
         def close_and_log() -> None:
@@ -99,6 +108,10 @@ class ConnectionState:
 
     def _affected(self, only: ChannelState | None) -> list[ChannelState]:
         return [only] if only else list(self.channels.copy())
+
+    def _outcomes(self, only: ChannelState | None) -> list[Outcomes]:
+        left_behind = () if only else self._left_behind.copy()
+        return [*left_behind, *(channel.outcomes for channel in self._affected(only))]
 
     # On the I/O hub
 
@@ -135,12 +148,30 @@ class ConnectionState:
             channel.closing.done.set()
         closing.done.set()
 
-    def _close_unwanted(self, channel: ChannelState) -> None:
+    def _close_unwanted(self, only: ChannelState | None) -> None:
         # Nobody is waiting for this close, so each publish may take its own time, outage or not.
-        channel.await_confirms(FOREVER)
-        if channel.outcomes.has_unseen:
-            self._left_behind.append(channel.outcomes)
-        self._close(channel, monotonic() + self.services.settings.timeout, True)
+        for channel in self._affected(only):
+            channel.await_confirms(FOREVER)
+        deadline = monotonic() + self.services.settings.timeout
+        if only is not None and only.outcomes.has_unseen:
+            self._left_behind.append(only.outcomes)
+        elif only is None and self.closing.phase < Phase.DRAINING:
+            if error := _take_unseen(self._outcomes(None)):
+                message = "a publish failed on a connection that was never closed: %s"
+                self.services.events.log(logging.ERROR, message, error)
+            self.services.events.catch_up(deadline)
+        (only or self).closing.advance(Phase.DRAINING)
+        self._close(only, deadline, True)
+
+    def _flush(self) -> list[Error]:
+        """Return the failures that nobody has looked at, and that no flush has returned before."""
+        services = self.services
+        for channel in self._affected(None):
+            channel.await_confirms(FOREVER)
+            channel.publisher.await_returns(monotonic() + services.settings.timeout)
+        if services.consuming.connection is not None:
+            services.consuming.connection.transport.flush()
+        return [error for each in self._outcomes(None) if (error := each.report_unseen())]
 
     def abandon(self) -> None:
         """In a forked child: drop the parent's sockets and work."""
@@ -162,15 +193,13 @@ class _Process:
         #: Held while a connection's or channel's state is made, so that racing uses share one.
         self.lock = native_rlock()
         self.connections: set[ConnectionState] = set()
-        self._finalizer_pid = 0
+        self._watched_pid = 0
 
     def add(self, state: ConnectionState) -> None:
         self.connections.add(state)
-        # A multiprocessing child leaves by os._exit, which runs its finalizers but no exit hook.
-        util = sys.modules.get("multiprocessing.util")
-        if util and self._finalizer_pid != os.getpid() and util.process.parent_process():
-            self._finalizer_pid = os.getpid()
-            util.Finalize(None, self.at_exit, exitpriority=0)
+        if self._watched_pid != os.getpid():
+            self._watched_pid = os.getpid()
+            watch_child(self.at_exit, self.after_task)
 
     def before_fork(self) -> None:
         queues = sorted(
@@ -191,6 +220,10 @@ class _Process:
         for state in inherited:
             state.abandon()
 
+    def after_task(self) -> None:
+        for state in self.connections.copy():
+            state.flush()
+
     def at_exit(self) -> None:
         started = monotonic()
         for state in self.connections.copy():
@@ -199,6 +232,7 @@ class _Process:
             was_closing = state.closing.phase >= Phase.DRAINING
             if error := state.close(seconds, wait_for_handlers=was_closing):
                 log.error("a publish failed before the program's exit: %s", error)
+            state.services.events.catch_up(started + state.services.settings.exit_timeout)
             if not was_closing:  # a later exit hook may publish again
                 state.closing.advance(Phase.DISCARDED)
 

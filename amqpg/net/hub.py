@@ -9,7 +9,9 @@ gevent's events, queues and locks must stay inside one thread. Only what is here
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +23,8 @@ from gevent import monkey
 from gevent._hub_local import get_hub_if_exists
 from gevent.hub import Hub, Waiter
 from greenlet import getcurrent
+
+from amqpg.errors import Closed
 
 if TYPE_CHECKING:
     from _thread import LockType, RLock
@@ -39,6 +43,7 @@ _start_thread: Callable[..., int] = monkey.get_original("_thread", "start_new_th
 INTERRUPTS = (KeyboardInterrupt, SystemExit)
 
 _LONGEST_WAIT = 1e9  # seconds; native locks refuse much more
+_HALT_TIMEOUT = 5.0
 
 
 class Signal:
@@ -223,6 +228,8 @@ def io_hub(io_thread: bool = False) -> IOHub:
     main = main_hub()
     if main is not None and not io_thread:
         return main
+    if sys.is_finalizing():  # a `__del__`, say, which would wait in vain
+        raise Closed("the program has ended, and its threads run no more")
     with _process.starting:
         if _process.private is None:
             _process.private = _start_private_hub()
@@ -345,5 +352,29 @@ def _start_afresh() -> None:
             greenlet.kill(block=False)
 
 
+class _HaltsPrivateHub:
+    """Stops the private thread for good when Python lets go of it, after the last exit hook.
+
+    Python ends a daemon thread that wakes during the exit, but an event loop's callback that comes
+    after the interpreter has gone is a segmentation fault. An exit hook would be too early, since
+    one that was registered before it may still publish.
+    """
+
+    def __del__(self) -> None:
+        if _process.private is not None:
+            halted, never = native_lock(), native_lock()
+            halted.acquire()
+            never.acquire()
+
+            def halt() -> None:
+                halted.release()
+                never.acquire()
+
+            _process.private.call_soon(halt)
+            _process.private = None
+            halted.acquire(True, _HALT_TIMEOUT)
+
+
+atexit.register(id, _HaltsPrivateHub())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

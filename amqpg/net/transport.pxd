@@ -7,6 +7,7 @@ cdef class Transport:
     cdef list _parts
     cdef bint _flushing
     cdef int _silent_ticks
+    cdef double _starved_at, _starved_until
     cdef long long _written_at_tick
     cdef public object cipher, error, on_drain
     cdef readonly long long pending, written

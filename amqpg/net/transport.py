@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import gevent
@@ -48,6 +49,8 @@ class Transport:
         "_reader",
         "_silent_ticks",
         "_socket",
+        "_starved_at",
+        "_starved_until",
         "_unsent",
         "_writable",
         "_written_at_tick",
@@ -75,6 +78,9 @@ class Transport:
         self._flushing = False
         self._silent_ticks = 0
         self._written_at_tick = 0
+        # When the next tick is overdue, and how long an overdue one may be what makes the peer go.
+        self._starved_at = float("inf")
+        self._starved_until = 0.0
         self.cipher: Cipher | None = None
         #: Why nothing more can be sent.
         self.error: OSError | None = None
@@ -232,8 +238,17 @@ class Transport:
         if period and self.error is None:
             self._heartbeats = self._loop.timer(period / 2, period / 2)
             self._heartbeats.start(self._tick, period)
+            self._starved_at = monotonic() + period
+
+    def was_starved(self) -> bool:
+        """Whether the hub was lately held for so long that heartbeats were missed."""
+        return not self._starved_until <= monotonic() <= self._starved_at
 
     def _tick(self, period: float) -> None:
+        now = monotonic()
+        if now > self._starved_at:
+            self._starved_until = now + 2 * period
+        self._starved_at = now + period
         if self.written == self._written_at_tick and not self.pending:
             self.write(HEARTBEAT_FRAME)
         self._written_at_tick = self.written

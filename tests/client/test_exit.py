@@ -1,6 +1,8 @@
 """How a program ends: a stop request from a signal handler, and the flush at exit."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -160,3 +162,56 @@ def test_no_signal_handler_is_installed(start):
         script.hear("True")
         script.process.terminate()
         assert script.process.wait(60) == -signal.SIGTERM
+
+
+SLOW_EXIT = """
+    import ctypes, resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    libc = ctypes.CDLL(None)  # An exit handler in C runs after the interpreter has gone.
+    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
+"""
+STILL_RUNNING = {
+    "consumer": """
+    channel.publish("", QUEUE)
+    started = []
+    channel.consume(QUEUE, lambda delivery: (started.append(1), time.sleep(600)))
+    until(lambda: started)
+    """,
+    "broker": """
+    from amqpg.broker import Broker
+    broker = Broker("data", port=0, io_thread=True)
+    broker.start()
+    import socket
+    client = socket.create_connection(("127.0.0.1", broker.port))
+    amqpg.Connection(broker.url).open().close()  # so the one before it has been accepted too
+    libc.__cxa_atexit(libc.close, ctypes.c_void_p(client.detach()), None)  # wakes the broker
+    """,
+}
+
+
+@pytest.mark.parametrize("what", STILL_RUNNING)
+@pytest.mark.parametrize("kind", ["memory"])
+def test_the_private_thread_does_not_outlive_the_interpreter(start, what):
+    with start(SLOW_EXIT + STILL_RUNNING[what], io_thread=True) as script:
+        script.finish()
+
+
+def test_an_exit_hook_from_before_the_import_may_publish(tmp_path, mode, url, take, queue):
+    source = f"""
+import atexit
+{"from gevent import monkey; monkey.patch_all()" if mode == "patched" else ""}
+atexit.register(lambda: channel.publish("", {queue!r}, "last"))
+import amqpg
+channel = amqpg.Connection({url!r}, io_thread=True).channel()
+channel.publish("", {queue!r}, "first")
+
+class Owner:
+    def __init__(self):
+        self.channel = amqpg.Connection({url!r}, io_thread=True).channel()
+    def __del__(self):
+        self.channel.close()
+
+owner = Owner()
+"""
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=20)
+    assert (done.returncode, done.stderr) == (0, b"") and take(queue) == ["first", "last"]

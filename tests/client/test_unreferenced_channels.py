@@ -1,4 +1,4 @@
-"""A channel that nothing refers to closes itself, and not before its work is done."""
+"""A channel or connection that nothing refers to closes itself, once its work is done."""
 
 import gc
 import weakref
@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 import amqpg
+from amqpg.codec.methods import ConnectionClose
 
 
 def test_a_channel_for_each_request_never_runs_out(connect, url, queue, ready):
@@ -88,3 +89,43 @@ def test_a_close_without_confirms_still_hears_of_returns(connect, name):
         for text in ("first", "last"):
             channel.publish("", name(), text)
     assert [each.text for each in returned] == ["first", "last"]
+
+
+def test_a_connection_for_each_request_leaves_no_socket(proxy, queue, ready, eventually):
+    for _ in range(5):
+        amqpg.Connection(proxy.url).open()
+        amqpg.Connection(proxy.url).channel().declare_queue(queue)
+        amqpg.Connection(proxy.url).channel().publish_nowait("", queue)
+        amqpg.Connection(proxy.url).channel(confirm=False).publish("", queue)
+    eventually(lambda: ready(queue) == 10 and proxy.open_connections == 0)
+    assert proxy.connections == 20
+    assert all(ConnectionClose.ID in link.sent for link in proxy.links)
+
+
+def test_a_dropped_connection_waits_out_an_outage_and_logs_a_failure(
+    proxy, queue, take, eventually, caplog
+):
+    proxy.refuse()
+    channel = amqpg.Connection(proxy.url, reconnect=amqpg.Backoff(initial=0.01)).channel()
+    channel.publish_nowait("", queue, "patient")
+    channel.publish_nowait("", "nowhere")
+    del channel
+    eventually(lambda: proxy.refused >= 2)
+    proxy.restore()
+    eventually(lambda: "never closed" in caplog.text and proxy.open_connections == 0)
+    assert take(queue) == ["patient"] and "nowhere" in caplog.text
+
+
+def test_a_consumer_or_a_delivery_keeps_its_connection(proxy, queue, fill, take, eventually):
+    fill(queue, ["fetched"])
+    seen = []
+    delivery = amqpg.Connection(proxy.url).channel().get(queue)
+    consumer = weakref.ref(amqpg.Connection(proxy.url).channel().consume(queue, seen.append))
+    gc.collect()
+    fill(queue, ["consumed"])
+    eventually(lambda: seen)
+    assert delivery.ack() and consumer().cancel()
+    seen.clear()
+    del delivery
+    eventually(lambda: gc.collect() >= 0 and proxy.open_connections == 0)
+    assert take(queue) == []

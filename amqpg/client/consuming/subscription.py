@@ -213,7 +213,9 @@ class Subscription:
         was_active, self.is_active, self._receiver = self.is_active, False, None
         if was_active and error is not None:
             self._drop_stale(error)
-        if was_active and not self.is_stopping:
+        if self.is_stopping:
+            receiver.close()
+        elif was_active:
             self.last_error = error = error or _cancelled(self.queue)
             if isinstance(error, ChannelError):
                 self._resuming_on = receiver.wire.connection

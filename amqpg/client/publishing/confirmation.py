@@ -183,6 +183,7 @@ class Outcomes:
         self._unseen = 0
         self._kept: dict[Confirmation, Error] = {}
         self._latest: Error | None = None
+        self._reported: Error | None = None
 
     def count_failure(self, confirmation: Confirmation, error: Error) -> None:
         with self._lock:
@@ -203,6 +204,13 @@ class Outcomes:
     @property
     def has_unseen(self) -> bool:
         return self._unseen > 0
+
+    def report_unseen(self) -> Error | None:
+        """The latest failure that nobody has looked at, only once. It still counts as unseen."""
+        latest = self._latest
+        is_new = self.has_unseen and latest is not self._reported
+        self._reported = latest
+        return latest if is_new else None
 
     def take_unseen(self) -> Error | None:
         """The first failure that nobody has looked at. The others count as seen too."""

@@ -6,7 +6,9 @@ lets nothing be published after a drop until the topology is back.
 
 from __future__ import annotations
 
+import errno
 import logging
+from collections import deque
 from contextlib import suppress
 from time import monotonic
 
@@ -18,13 +20,15 @@ from amqpg.client.recovery.services import ConnectionServices, SocketSlot
 from amqpg.client.settings import Settings, read_urls
 from amqpg.client.url import Address
 from amqpg.client.wire.connection import WireConnection
-from amqpg.client.wire.handshake import Handshake, is_hopeless
+from amqpg.client.wire.handshake import Endpoint, Handshake, is_hopeless, resolve
 from amqpg.errors import ChannelError, Closed, ConnectError, ConnectionLost, Error
 from amqpg.net.hub import INTERRUPTS, call_elsewhere, seconds_until, spawn_worker
 from amqpg.net.transport import Transport
 
 #: A socket that drops within this many seconds does not reset the backoff.
 _STEADY = 1.0
+_NOBODY_THERE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+_LONGEST_HEARTBEAT = 65535
 
 
 class Reconnector:
@@ -35,6 +39,8 @@ class Reconnector:
         self._is_dialling = False
         self._newest_transport: Transport | None = None
         self._replay: Replay | None = None
+        self._failed_endpoints: deque[Endpoint] = deque(maxlen=256)
+        self._least_heartbeat = 0
         self._connected_at = 0.0
         self._pauses = 0
 
@@ -68,21 +74,22 @@ class Reconnector:
 
     def _start_dialling(self) -> None:
         if not self._is_dialling:
-            self._is_dialling, self.services.failed_attempt = True, None
+            self._is_dialling = True
+            self.services.failed_attempt, self.services.failed_rounds = None, 0
             self.services.io.spawn(self._dial_until_done)
 
     def _dial_until_done(self) -> None:
         services = self.services
         self._dialler = gevent.getcurrent()  # type: ignore[assignment]
-        failures = 0
         try:
             while services.failure is None and any(slot.is_missing for slot in self._slots):
-                if failures or services.outage is not None:
+                if services.failed_rounds or services.outage is not None:
                     gevent.sleep(services.settings.backoff.pause(self._pauses))
                     self._pauses += 1
                 errors = self._try_each_address()
-                failures = failures + 1 if errors else 0
-                if errors and self._stops_after(errors, failures):
+                services.failed_rounds = services.failed_rounds + 1 if errors else 0
+                self._review()
+                if errors and self._stops_after(errors, services.failed_rounds):
                     break
         except INTERRUPTS:
             services.io.call_soon(self._start_dialling)
@@ -93,37 +100,59 @@ class Reconnector:
                 self._pauses = 0
 
     def _try_each_address(self) -> list[Error]:
-        """Return the errors, or none once an address has worked."""
-        services = self.services
+        """One round. Return the errors, or none once an address has worked."""
+        settings = self.services.settings
+        # The round goes on if its callers give up, or short calls would never get past a dead host.
+        wanted = [slot for slot in self._slots if slot.is_missing]
         errors = []
         try:
-            addresses = _addresses_to_try(services.settings, services.address)
+            addresses = _addresses_to_try(settings, self.services.address)
         except Error as error:
-            addresses = []
-            errors.append(self._attempt_failed(error))
+            return [self._attempt_failed(error)]
         for address in addresses:
             try:
-                for slot in self._slots * 2:  # twice, since opening one may drop the other
-                    if slot.is_missing and services.failure is None:
-                        self._open(slot, address)
-            except Exception as error:
+                endpoints = self._endpoints_to_try(address)
+            except Error as error:
+                endpoints = []
                 errors.append(self._attempt_failed(error))
-            else:
-                return []
+            for endpoint in endpoints:
+                try:
+                    for slot in self._slots * 2:  # twice, since opening one may drop the other
+                        is_due = slot.is_missing or (slot in wanted and not slot.is_ready)
+                        if is_due and self.services.failure is None:
+                            self._open(slot, address, endpoint)
+                    return []
+                except Exception as error:
+                    self._failed_endpoints.append(endpoint)
+                    # That `localhost` has no listener on ::1, say, is not worth a warning.
+                    is_unserved = getattr(error.__cause__, "errno", None) in _NOBODY_THERE
+                    if endpoint is endpoints[-1] or not is_unserved:
+                        errors.append(self._attempt_failed(error))
         return errors
 
-    def _open(self, slot: SocketSlot, address: Address) -> None:
+    def _endpoints_to_try(self, address: Address) -> list[Endpoint]:
+        """First that of the open socket, so that both meet there; last, the latest to fail."""
+        endpoints = resolve(address, self.services.settings)
+        failed_at = {endpoint: at for at, endpoint in enumerate(self._failed_endpoints)}
+        endpoints.sort(key=lambda endpoint: failed_at.get(endpoint, -1))
+        live = [slot.connection for slot in self._slots if slot.connection is not None]
+        in_use = [each.endpoint for each in live if str(each.address) == str(address)]
+        return list(dict.fromkeys([*in_use, *endpoints]))
+
+    def _open(self, slot: SocketSlot, address: Address, endpoint: Endpoint) -> None:
         services = self.services
         if slot.connection is not None:
             slot.connection.drop("opening it was interrupted")
-        handshake = Handshake(address, services.settings, slot.role)
+        handshake = Handshake(
+            address, endpoint, services.settings, slot.role, self._least_heartbeat
+        )
         handshake.run(self._note_transport)
         connection = slot.connection = WireConnection(handshake, self._on_change)
         services.io.spawn(connection.read)
         services.address = address
         services.events.log(logging.DEBUG, "opened the %s socket to %s", slot.role, address)
         other = services.consuming if slot is services.publishing else services.publishing
-        if other.connection is not None and str(other.connection.address) != str(address):
+        if other.connection is not None and other.connection.endpoint != endpoint:
             other.connection.drop(f"it takes no new connection, so both sockets move to {address}")
         if slot is services.publishing and other.was_ready and other.connection is None:
             connection.drop("the topology must be restored first")
@@ -193,9 +222,22 @@ class Reconnector:
             if slot.connection is connection and connection.error is not None:
                 was_in_use = slot.is_ready
                 slot.connection, slot.is_ready = None, False
+                if connection.transport.was_starved() and self.services.failure is None:
+                    self._lengthen_heartbeat(connection.heartbeat)
                 if was_in_use and self.services.failure is None:
                     self._dropped(connection.error)
         self._review()
+
+    def _lengthen_heartbeat(self, seconds: int) -> None:
+        """Or a handler that held the hub would get its message again, and so on for ever."""
+        longer = min(4 * seconds, _LONGEST_HEARTBEAT)
+        if longer > self._least_heartbeat:
+            self._least_heartbeat = longer
+            message = (
+                "code that does not yield kept the heartbeats from going out, so their period goes "
+                "from %d s to %d s; in a patched process, io_thread=True keeps them going"
+            )
+            self.services.events.log(logging.WARNING, message, seconds, longer)
 
     def _dropped(self, error: Error) -> None:
         services = self.services

@@ -6,6 +6,7 @@ socket, so with only one, the acks that could end the alarm would never arrive.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,6 +25,8 @@ from amqpg.net.hub import io_hub
 from amqpg.net.timer import LoopTimer
 
 T = TypeVar("T")
+
+_WATCHDOG_TICKS = 8
 
 
 class Resumable(Protocol):
@@ -72,6 +75,8 @@ class ConnectionServices:
         #: What began the present outage, and the latest failed attempt in it.
         self.outage: Error | None = None
         self.failed_attempt: Error | None = None
+        #: How often in a row every address has failed.
+        self.failed_rounds = 0
         #: Each new value fails the calls that wait at that moment. Later calls dial again.
         self.refusal: Error | None = None
         #: Why there will never be another socket.
@@ -114,8 +119,8 @@ class ConnectionServices:
     # For work on the I/O hub
 
     def is_down(self, slot: SocketSlot) -> bool:
-        """Whether `slot` is in an outage, as opposed to open or on its first attempt."""
-        return slot.is_missing and bool(self.failure or slot.was_ready or self.failed_attempt)
+        """Whether `slot` is in an outage, as opposed to open or in its first round of attempts."""
+        return slot.is_missing and bool(self.failure or slot.was_ready or self.failed_rounds)
 
     def acquire(self, slot: SocketSlot, deadline: float) -> WireConnection:
         """Wait for the slot's connection. Raises `Expired`, or the reason why there is none."""
@@ -146,8 +151,14 @@ class ConnectionServices:
     def watchdog(self, connection: WireConnection) -> Iterator[None]:
         """Drop the socket if a request of our own, which no caller times, gets no answer."""
         seconds = max(self.settings.timeout, self.settings.connect_timeout)
-        timer = LoopTimer(partial(connection.drop, f"no answer within {seconds:g} s"))
-        timer.start(seconds)
+        ticks = itertools.count(1)
+
+        def tick() -> None:  # counting ticks does not blame the broker for a stalled hub
+            if next(ticks) == _WATCHDOG_TICKS:
+                connection.drop(f"no answer within {seconds:g} s")
+
+        timer = LoopTimer(tick)
+        timer.start(seconds / _WATCHDOG_TICKS, repeat=True)
         try:
             yield
         finally:

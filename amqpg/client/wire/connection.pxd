@@ -7,7 +7,7 @@ from amqpg.net.transport cimport Transport
 
 @cython.final
 cdef class WireConnection:
-    cdef readonly object address, error, ended, blocked
+    cdef readonly object address, endpoint, heartbeat, error, ended, blocked
     cdef readonly Transport transport
     cdef readonly long long frame_max
     cdef readonly set exchanges

@@ -23,6 +23,8 @@ BACKLOG_LIMIT_FOR_REPLY = 64 * 2**20
 class WireConnection:
     __slots__ = (
         "address",
+        "endpoint",
+        "heartbeat",
         "transport",
         "frame_max",
         "error",
@@ -43,6 +45,8 @@ class WireConnection:
     def __init__(self, handshake: Handshake, on_change: Callable[[WireConnection], None]) -> None:
         """`on_change` is called when `blocked` or `error` changes."""
         self.address = handshake.address
+        self.endpoint = handshake.endpoint
+        self.heartbeat = handshake.tuning.heartbeat
         self.transport = handshake.transport
         self.frame_max = handshake.tuning.frame_max
         #: Why it ended; None while it lives.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import _socket
 import platform
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import gevent.socket
 
@@ -37,17 +38,33 @@ _CAPABILITIES = (
 )
 
 
+class Endpoint(NamedTuple):
+    """One of the IP addresses that a broker's host name stands for, with the port."""
+
+    family: int
+    socket_address: tuple[Any, ...]
+
+
 class Handshake:
     """One attempt. After `run`, a `WireConnection` takes `transport`, `parser` and `tuning`."""
 
     transport: Transport
     tuning: methods.ConnectionTuneOk
 
-    def __init__(self, address: Address, settings: Settings, role: str) -> None:
+    def __init__(
+        self,
+        address: Address,
+        endpoint: Endpoint,
+        settings: Settings,
+        role: str,
+        least_heartbeat: int,
+    ) -> None:
         self.address = address
+        self.endpoint = endpoint
         self.parser = frames.FrameParser(_FRAME_MAX, lends=True)
         self._settings = settings
         self._role = role
+        self._least_heartbeat = least_heartbeat
 
     def run(self, on_socket: Callable[[Transport], object]) -> None:
         """Connect or raise `ConnectError`. `on_socket` hears of the socket before it is used."""
@@ -56,7 +73,7 @@ class Handshake:
         seconds = address.connect_timeout or self._settings.connect_timeout
         try:
             with gevent.Timeout(seconds, TimeoutError(f"no answer within {seconds:g} s")):
-                self.transport = Transport(dial(address))
+                self.transport = Transport(dial(self.endpoint))
                 try:
                     on_socket(self.transport)
                     if tls is not None:
@@ -72,7 +89,9 @@ class Handshake:
         except (OSError, ValueError) as error:
             if _is_tls_refusal(error):
                 raise TLSError(f"TLS with {address} failed: {error}") from error
-            raise ConnectError(f"cannot connect to {address}: {error}") from error
+            ip = self.endpoint.socket_address[0]
+            where = "" if ip == address.host else f" (at {ip})"
+            raise ConnectError(f"cannot connect to {address}: {error}{where}") from error
 
     def _negotiate(self) -> None:
         self.transport.write(frames.PROTOCOL_HEADER)
@@ -115,10 +134,11 @@ class Handshake:
         if 0 < offer.frame_max < frames.MIN_FRAME_MAX:
             raise DecodeError(f"it offers frames of only {offer.frame_max} bytes")
         heartbeats = (address.heartbeat, self._settings.heartbeat, offer.heartbeat or _HEARTBEAT)
+        heartbeat = next(seconds for seconds in heartbeats if seconds is not None)
         return methods.ConnectionTuneOk(
             min(filter(None, (address.channel_max, offer.channel_max)), default=_CHANNEL_MAX),
             min(filter(None, (address.frame_max, offer.frame_max)), default=_FRAME_MAX),
-            next(seconds for seconds in heartbeats if seconds is not None),
+            heartbeat and max(heartbeat, self._least_heartbeat),
         )
 
     def _send(self, method: Method) -> None:
@@ -155,28 +175,26 @@ class Handshake:
         return ConnectError(f"{address} refused the connection: {reason}")
 
 
-def dial(address: Address) -> gevent.socket.socket:
-    """Connect to the first of the host's addresses that answers. The caller sets the deadline."""
-
-    def look_up() -> list[Any]:
-        return list(_socket.getaddrinfo(address.host, address.port, 0, _socket.SOCK_STREAM))
-
-    # Not gevent's resolver: its thread pool may be full of callers who wait for this connection,
-    # and it cannot be started once the interpreter has begun to exit.
-    *others, last = call_elsewhere(start_native_thread, look_up)
-    for family, *_, endpoint in others:
-        try:
-            return _connect(family, endpoint)
-        except OSError:
-            continue
-    return _connect(last[0], last[-1])
+def resolve(address: Address, settings: Settings) -> list[Endpoint]:
+    """The IP addresses of the broker's host, in the resolver's order. Raises `ConnectError`."""
+    seconds = address.connect_timeout or settings.connect_timeout
+    look_up = partial(_socket.getaddrinfo, address.host, address.port, 0, _socket.SOCK_STREAM)
+    try:
+        # Not gevent's resolver: its thread pool may be full of callers who wait for this
+        # connection, and it cannot be started once the interpreter has begun to exit.
+        found = call_elsewhere(start_native_thread, look_up, seconds)
+    except (OSError, ValueError) as error:
+        reason = str(error) or f"its name was not resolved within {seconds:g} s"
+        raise ConnectError(f"cannot connect to {address}: {reason}") from error
+    return list(dict.fromkeys(Endpoint(family, where) for family, *_, where in found))
 
 
-def _connect(family: int, endpoint: Any) -> gevent.socket.socket:
-    socket = gevent.socket.socket(family)
+def dial(endpoint: Endpoint) -> gevent.socket.socket:
+    """The caller sets the deadline."""
+    socket = gevent.socket.socket(endpoint.family)
     try:
         socket.settimeout(None)
-        socket.connect(endpoint)
+        socket.connect(endpoint.socket_address)
     except BaseException:
         socket.close()
         raise
