@@ -156,5 +156,7 @@ class _Soak:
                 self._progress[client], self._idle[client] = client.progress, 0
             elif client.has_work(channel):
                 self._idle[client] += 1
-                assert self._idle[client] < MOST_IDLE_LOOKS, f"{client} gets nowhere"
+                assert self._idle[client] < MOST_IDLE_LOOKS, (
+                    f"{client} gets nowhere. The log ends:\n{self._log.read_text()[-1500:]}"
+                )
         self._outcome.longest_idle = max(self._outcome.longest_idle, *self._idle.values())
