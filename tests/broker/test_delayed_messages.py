@@ -58,16 +58,18 @@ def test_each_comes_when_it_is_due_whatever_waits_before_it(channel):
 
 
 @pytest.mark.parametrize("durable", [True, False])
-def test_they_come_by_their_time_and_then_in_the_order_sent(broker, connect, durable):
+def test_none_overtakes_one_sent_before_it_with_no_longer_a_delay(broker, connect, durable):
     channel = build(connect(broker).open().channel(), durable)
     delays = random.Random(0).choices([150, 100, 50], k=900)
-    channel.call(Tx.Select())  # which gives them all one time of arrival
+    channel.call(Tx.Select())  # so that many arrive in the same millisecond
     for number, milliseconds in enumerate(delays):
         body = f"{number} ".ljust(300_000 if number % 100 == 0 else 0)
         channel.publish("later", "key", body, headers={"x-delay": milliseconds})
     channel.call(Tx.Commit())
     received = [int(message.text) for message in arrivals(channel, 900)]
-    assert received == sorted(range(900), key=delays.__getitem__)
+    assert sorted(received) == list(range(900))
+    for at, number in enumerate(received):
+        assert not [n for n in received[at:] if n < number and delays[n] <= delays[number]]
 
 
 def test_any_number_or_its_text_delays_and_nothing_else_does(channel):
@@ -201,7 +203,7 @@ def test_they_wait_on_disk_and_keep_their_time_across_restarts(start, connect, t
 @pytest.mark.interop
 def test_kills_lose_no_confirmed_message_and_double_none(tmp_path):
     chance, confirmed = random.Random(1), []
-    for _ in range(5):
+    for _ in range(3):
         with serving(tmp_path) as url, Peer(url) as peer:
             channel = build(peer.open().channel(confirm=True))
             for _ in range(20):

@@ -1,5 +1,6 @@
 """Every later version must open what this one wrote. Add directories; never change one."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import pytest
 
 from amqpg.broker import Broker
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
-from amqpg.broker.store import check, stored_topology
+from amqpg.broker.store import check, framing, repair, stored_topology
+from tests.broker.store.driver import Driver, files, logs, write_files
 from tests.support.peer import Peer, texts
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -58,3 +61,78 @@ def test_version_1_messages(version_1):
         channel.bind("jobs", "amq.direct", "hidden")  # the first order's BCC key
         channel.reject(channel.get("audit").tag, requeue=False)
         assert channel.bodies("jobs") == ["first"]
+
+
+def contents(path):
+    with Driver(path) as driver:
+        messages = {
+            name: [
+                entry.message.body for each in queue.subqueues.values() for entry in each.browse()
+            ]
+            for name, queue in driver.queues.items()
+        }
+        return driver.store.topology(), messages
+
+
+def test_a_crash_at_any_step_of_the_migration_loses_nothing(disk, version_1, tmp_path):
+    original = files(version_1)
+    disk.watch(version_1)
+    expected = contents(version_1)
+    disk.mark("the end")
+    moments = disk.moments
+    disk.watch(None)
+    assert sum(map(len, expected[1].values())) == 8
+    versions = set()
+    for moment in moments:
+        for image in moment.images(random.Random(0)):
+            versions.add(version := framing.version_of(image["manifest"]))
+            if version == 1:  # which 0.1.0 would open, so all that it names must be as it was
+                assert original.items() <= image.items(), moment.call
+            assert contents(write_files(tmp_path / "after", image)) == expected, moment.call
+    assert versions == {1, 2}
+
+
+def test_after_the_migration_the_manifest_turns_an_older_release_away(version_1):
+    """It reads the manifest's version before anything else, and stops at one above its own."""
+    before = files(version_1)
+    check(version_1)
+    assert files(version_1) == before
+    Driver(version_1).store.close()
+    assert framing.version_of(files(version_1)["manifest"]) == 2
+
+
+@pytest.fixture
+def version_2(path):
+    """It has each section of definitions, and two delayed messages that are long due."""
+    return shutil.copytree(Path(__file__).with_name("version-2"), path)
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+def test_version_2(version_2, tmp_path, repaired):
+    if repaired:
+        repair(version_2, version_2 := tmp_path / "repaired")
+    with Broker(version_2, port=0) as broker, Peer(broker.url) as peer:
+        found = broker.export_definitions()
+        channel = peer.open("shop", response=b"\0till\0secret").channel(confirm=True)
+        eventually(lambda: channel.depth("jobs") == 2)
+        assert channel.bodies("jobs") == ["first", "second"]
+        channel.fill("jobs", "123")
+        assert channel.bodies("jobs") == ["2", "3"]
+    assert {"name": "shop", "metadata": {"default_queue_type": "quorum"}} in found["vhosts"]
+    assert found["users"][0]["limits"] == {"max-channels": 4}
+    assert found["topic_permissions"][0]["write"] == "^a"
+    assert found["global_parameters"] == [{"name": "cluster_name", "value": "größe"}]
+    limits, operator_policy = (parameter["value"] for parameter in found["parameters"])
+    assert (limits, operator_policy["definition"]) == ({"max-queues": 3}, {"max-length": 5})
+
+
+def test_repair_salvages_delayed_messages_whose_exchange_is_lost(version_2, tmp_path):
+    (version_2 / "manifest").unlink()
+    for log in logs(version_2)[:-1]:
+        log.unlink()
+    report = repair(version_2, tmp_path / "repaired")
+    [queue] = report.queues
+    assert (queue.name.partition(".")[0], queue.messages) == ("recovered", 2)
+    with Broker(tmp_path / "repaired", port=0) as broker:
+        assert [message.body for message in broker.peek(queue.name)] == [b"second", b"first"]
+        assert broker.export_definitions()["policies"][0]["definition"] == {"max-length": 2}
