@@ -86,6 +86,7 @@ setup(
         "python-rapidjson>=1.16",
         "regex>=2023.12.25",
         "tqdm>=4.66",
+        "Werkzeug>=3.1.3",
     ],
     extras_require={
         "outbox": ["SQLAlchemy>=2.0.43"],

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import amqpg
+from tests.support.management import API
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
 PATCH_IN_WORKERS = """
@@ -115,6 +116,14 @@ def amqp_broker_options():
 @pytest.mark.amqp_broker(in_memory=True, vhosts=["marked"])
 def test_a_marker_overrides_the_suites_options(amqp_broker):
     assert (amqp_broker.data_dir, amqp_broker.stats()["vhosts"]) == (None, ["marked", "/"])
+
+
+def test_the_management_port_opens_for_tests_that_ask(amqp_management_url):
+    assert [queue["name"] for queue in API(amqp_management_url).get("queues")] == ["jobs"]
+
+
+def test_the_management_port_stays_shut_for_others(amqp_broker):
+    assert amqp_broker.management_port is None
 
 
 def test_a_wait_in_vain_says_what_it_found(amqp_broker, amqp_url):

@@ -32,7 +32,7 @@ from amqpg.net.hub import IOHub, after_fork_in_child, call_elsewhere, io_hub, sp
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from amqpg.broker.http.site import StatusServer
+    from amqpg.broker.http.server import HTTPServer
 
 T = TypeVar("T")
 
@@ -53,6 +53,7 @@ class Broker:
 
     `definitions` is a definitions.json in RabbitMQ's format, which every start declares.
     `status_port` opens the status page, to the host names in `status_names` and to bare addresses.
+    `management_port` opens RabbitMQ's management API, to the users whose tags allow it.
     `on_recovery(done, total)` is told how many bytes of the log a start has read.
     `settings` are the fields of `Settings`: host, port, and the limits.
     """
@@ -70,6 +71,8 @@ class Broker:
         status_port: int | None = None,
         status_host: str = "127.0.0.1",
         status_names: Iterable[str] = (),
+        management_port: int | None = None,
+        management_host: str = "127.0.0.1",
         io_thread: bool = False,
         on_recovery: Callable[[int, int], None] | None = None,
         **settings: Any,
@@ -78,12 +81,15 @@ class Broker:
         self.settings = Settings(**settings)
         if self.settings.port is None and tls is None:
             raise BrokerError("port=None leaves nothing to listen on; give a port, or tls=")
-        if status_port is not None and not (type(status_port) is int and 0 <= status_port < 2**16):
-            raise BrokerError(f"status_port must be from 0 to 65535, not {status_port!r}")
+        for name, port in ("status_port", status_port), ("management_port", management_port):
+            if port is not None and not (type(port) is int and 0 <= port < 2**16):
+                raise BrokerError(f"{name} must be from 0 to 65535, not {port!r}")
         #: The ports in use once started. A port picked for 0 is kept for later starts.
         self.port = self.settings.port
         self.tls_port = tls.port if tls else None
         self.status_port = status_port
+        self.management_port = management_port
+        self._management_host = management_host
         self._status_host = status_host
         self._status_names = _names(status_names)
         self._source = definitions
@@ -98,7 +104,8 @@ class Broker:
         self._notifier = Notifier(self.settings.event_buffer)
         self._io: IOHub | None = None
         self._node: Node | None = None
-        self._status: StatusServer | None = None
+        #: The open HTTP ports: "status" and "management".
+        self._http: dict[str, HTTPServer] = {}
         self._starting_or_stopping = Semaphore()  # taken on the hub only
 
     @classmethod
@@ -125,9 +132,18 @@ class Broker:
 
     @property
     def status_url(self) -> str:
-        if self._status is None:
-            raise BrokerError("no status page is open; give the broker status_port=, and start it")
-        return f"{self._status.scheme}://{_address(self._status_host, self._status.port)}/"
+        return self._http_url("status")
+
+    @property
+    def management_url(self) -> str:
+        """The API's paths follow it, from `api/` on. It holds no login."""
+        return self._http_url("management")
+
+    def _http_url(self, kind: str) -> str:
+        server = self._http.get(kind)
+        if server is None:
+            raise BrokerError(f"no {kind} port is open; give the broker {kind}_port=, and start it")
+        return f"{server.scheme}://{_address(server.host, server.port)}/"
 
     def _url(self, scheme: str, port: int) -> str:
         if not port:
@@ -158,8 +174,10 @@ class Broker:
                     self.tls_port = node.listen(self.tls_port, self._tls)
                 if self.port is not None:
                     self.port = node.listen(self.port)
+                if self.management_port is not None:
+                    self._open_management(node, self.management_port)
             except BaseException:
-                self._close_status()
+                self._close_http()
                 node.stop()
                 raise
             self._node = node
@@ -190,14 +208,22 @@ class Broker:
         from amqpg.broker.http.site import StatusServer  # HTTP and Prometheus cost megabytes
 
         host, names = self._status_host, self._status_names
-        self._status = StatusServer(node, self._notifier, host, port, names, self._tls)
-        self.status_port = self._status.port
+        self._http["status"] = StatusServer(node, self._notifier, host, port, names, self._tls)
+        self.status_port = self._http["status"].port
 
-    def _close_status(self) -> None:
-        status, self._status = self._status, None
-        if status is not None:
-            status.close()
-            status.join()
+    def _open_management(self, node: Node, port: int) -> None:
+        from amqpg.broker.http.api import ManagementServer
+
+        host, others = self._management_host, {"amqp": self.port, "amqp/ssl": self.tls_port}
+        self._http["management"] = ManagementServer(node, host, port, self._tls, others)
+        self.management_port = self._http["management"].port
+
+    def _close_http(self) -> None:
+        servers, self._http = self._http.values(), {}
+        for server in servers:
+            server.close()
+        for server in servers:
+            server.join()
 
     def stop(self) -> None:
         """Close every client with 320, sync the store and free the ports. Harmless when stopped."""
@@ -210,7 +236,7 @@ class Broker:
             if node is not None:
                 try:
                     node.context.log.info("stopping; open connections: %d", node.context.opened)
-                    self._close_status()
+                    self._close_http()
                     node.stop()
                     node.context.log.info("stopped")
                 finally:
@@ -232,9 +258,8 @@ class Broker:
     def _abandon(self) -> None:
         node, self._node, self._io = self._node, None, None
         self._starting_or_stopping = Semaphore()
-        if self._status is not None:
-            self._status.close()
-            self._status = None
+        while self._http:
+            self._http.popitem()[1].close()
         if node is not None:
             self._notifier.emitter.want(frozenset())
             self._notifier = Notifier(self.settings.event_buffer)

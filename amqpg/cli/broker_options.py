@@ -118,6 +118,16 @@ status_options = _together(
     ),
 )
 
+management_options = _together(
+    option("--management-port", type=PORT, metavar="N", help="Open RabbitMQ's management API."),
+    option(
+        "--management-host",
+        default="127.0.0.1",
+        metavar="HOST",
+        help="Its address. Every request needs the login of a user with a management tag.",
+    ),
+)
+
 hook_options = _together(
     option(
         "--authenticator",

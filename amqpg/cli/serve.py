@@ -28,6 +28,7 @@ _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and lo
 @option("--in-memory", is_flag=True, help="Write no file, and forget everything on stopping.")
 @broker_options.settings_options
 @broker_options.status_options
+@broker_options.management_options
 @broker_options.tls_options
 @broker_options.hook_options
 @option(
@@ -55,6 +56,8 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
         raise click.UsageError("--in-memory keeps no --data-dir; give one of the two")
     if flags["status_port"] is None and any(map(was_given, ["status_host", "status_names"])):
         raise click.UsageError("--status-host and --status-name need --status-port")
+    if flags["management_port"] is None and was_given("management_host"):
+        raise click.UsageError("--management-host needs --management-port")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # log rotators and closing terminals send it
     log_writer = LogWriter()
     click.get_current_context().call_on_close(log_writer.finish)
@@ -85,6 +88,8 @@ def _ready_line(broker: Broker) -> str:
     line += " (in memory)" if broker.data_dir is None else f" (data in {broker.data_dir})"
     if broker.status_port is not None:
         line += f", status at {broker.status_url}"
+    if broker.management_port is not None:
+        line += f", management at {broker.management_url}"
     return printable(line)
 
 
@@ -95,6 +100,7 @@ def _ready_json(broker: Broker) -> str:
             "port": broker.port,
             "tls_url": broker.tls_url if broker.tls_port else None,
             "status_url": broker.status_url if broker.status_port else None,
+            "management_url": broker.management_url if broker.management_port else None,
             "data_dir": broker.data_dir and str(broker.data_dir),
         }
     )

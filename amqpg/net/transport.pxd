@@ -10,7 +10,7 @@ cdef class Transport:
     cdef double _starved_at, _starved_until
     cdef long long _written_at_tick
     cdef public object cipher, error, on_drain
-    cdef readonly long long pending, written
+    cdef readonly long long pending, written, received
 
     cdef bytes _receive(self, size)
     cpdef write(self, data)

@@ -58,6 +58,7 @@ class Transport:
         "error",
         "on_drain",
         "pending",
+        "received",
         "written",
     )
 
@@ -90,6 +91,8 @@ class Transport:
         self.on_drain: Callable[[], None] | None = None
         #: Bytes ever written. The heartbeat timer tells by it whether we have been silent.
         self.written = 0
+        #: Bytes ever read.
+        self.received = 0
 
     # Reading
 
@@ -126,6 +129,7 @@ class Transport:
             if not data:
                 raise ConnectionResetError("the peer closed the socket")
             self._silent_ticks = 0
+            self.received += len(data)
             return data
 
     # Writing

@@ -39,6 +39,8 @@ def amqp_broker(
 
     # A thread of its own lets it serve clients that block, or that run another event loop.
     options = {"port": 0, "io_thread": True, "disk_free_limit": 0, **amqp_broker_options}
+    if "amqp_management_url" in request.fixturenames:
+        options.setdefault("management_port", 0)
     for marker in reversed(list(request.node.iter_markers("amqp_broker"))):
         options.update(marker.kwargs)
     with ExitStack() as stack:
@@ -52,3 +54,9 @@ def amqp_broker(
 def amqp_url(amqp_broker: FixtureBroker) -> str:
     """The URL of `amqp_broker`, for any AMQP 0-9-1 client."""
     return amqp_broker.url
+
+
+@pytest.fixture
+def amqp_management_url(amqp_broker: FixtureBroker) -> str:
+    """Where `amqp_broker` serves RabbitMQ's management API. Asking for it opens that port."""
+    return amqp_broker.management_url

@@ -4,6 +4,7 @@ Each case is a generator. It prepares until its `yield`, does the work that is m
 the outcome.
 """
 
+import base64
 import http.client
 import json
 import random
@@ -11,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 
 from pika.spec import Basic, Queue, Tx
 
@@ -19,6 +21,7 @@ from tests.benchmarks.programs import PATIENCE, served
 from tests.benchmarks.results import Delay
 from tests.benchmarks.rig import US
 from tests.support import bystander
+from tests.support.management import API, message
 from tests.support.peer import ChannelClosed, Peer, method_frame
 from tests.support.waiting import eventually
 
@@ -26,7 +29,9 @@ NESTED = r"^app\.([a-z0-9]+\.?)+$"
 EXPONENTIAL = "^(a|aa)+$"
 DEFINITIONS = {
     "vhosts": [{"name": "/"}],
-    "users": [{"name": name, "password": name, "tags": ""} for name in ("guest", "app")],
+    "users": [
+        {"name": name, "password": name, "tags": "administrator"} for name in ("guest", "app")
+    ],
     "permissions": [
         {"user": "guest", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"},
         {"user": "app", "vhost": "/", "configure": NESTED, "write": "", "read": EXPONENTIAL},
@@ -137,6 +142,46 @@ def status_port(broker, channel, sized):
         list(pool.map(fetch, ["/stats.json", "/metrics", "/definitions.json"]))
 
 
+def management_lists(broker, channel, sized):
+    api = API(broker.management_url, vhost="large")
+    names = [f"queue-{number}" for number in range(sized(20_000))]
+    ends = {"source": "amq.topic", "destination_type": "queue"}
+    definitions = {
+        "queues": [{"name": name, "durable": True} for name in names],
+        "bindings": [
+            {**ends, "destination": name, "routing_key": f"{name}.{number}"}
+            for name in names
+            for number in range(5)
+        ],
+    }
+    api.put("vhosts/{v}")
+    yield
+    api.post("definitions/{v}", definitions)
+    api.put("policies/{v}/all", {"pattern": "^queue", "definition": {"max-length": 9}})
+    last = f"queues/{{v}}?page=1&use_regex=true&name=^{names[-1]}$"
+    paths = "queues?sort=messages", "bindings", "definitions", last
+    with ThreadPoolExecutor(len(paths)) as pool:
+        for path, answer in zip(paths, pool.map(partial(api.request, "GET"), paths), strict=True):
+            verify(f"the last queue in {path}", names[-1].encode() in answer.data, True)
+    api.delete("vhosts/{v}")
+
+
+def management_bodies(broker, channel, sized):
+    api = API(broker.management_url)
+    payload = base64.b64encode(random.randbytes(sized(24_000_000))).decode()
+    password = "x" * 1_000_000
+    api.declare("jobs")
+    yield
+    publish = "exchanges/{v}/amq.default/publish"
+    api.post(publish, message("jobs", payload, payload_encoding="base64"))
+    verify("the large message", api.payloads("jobs") == [payload], True)
+    api.put("users/ann", {"password": password, "tags": ""})
+    for junk, count in product(("[]", '"x"'), (900_000, 8_000_000)):
+        body = f'{{"queues": [{",".join([junk] * sized(count))}]}}'
+        for path in (publish, "definitions"):
+            verify("the status of junk", api.request("POST", path, body).status, 400)
+
+
 def permission_patterns(broker, channel, sized):
     peer = _connect(broker, response=b"\0app\0app")
     yield
@@ -175,7 +220,7 @@ def waits_beside(case, sized):
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump(DEFINITIONS, file)
         file.flush()
-        with served("--status-port=0", "--definitions", file.name) as broker:
+        with served("--status-port=0", "--management-port=0", "--definitions", file.name) as broker:
             with _connect(broker) as peer:
                 steps = case(broker, peer.channel(), sized)
                 next(steps)
@@ -201,6 +246,8 @@ CASES = {
     "unbind": ("deleting a queue with 100,000 bindings", unbinding),
     "leave": ("closing with 20,000 exclusive queues and consumers", leaving),
     "http": ("declaring 20,000 queues and 100,000 bindings, and listing them", status_port),
+    "api-lists": ("importing, listing and deleting as many through the API", management_lists),
+    "api-bodies": ("API requests of 32 MB", management_bodies),
     "permissions": ("permission patterns that backtrack", permission_patterns),
 }
 ROWS = {f"delay-stall-{name}": partial(_row, *case) for name, case in CASES.items()}

@@ -18,6 +18,7 @@ from amqpg.broker import Broker, Settings
 from amqpg.cli import garbage
 from amqpg.cli import serve as serving
 from tests.broker.test_definitions import EXPORT, check_the_shop
+from tests.support.management import API
 from tests.support.peer import Peer
 
 
@@ -212,3 +213,13 @@ def test_a_long_recovery_shows_progress_and_can_be_stopped(tmp_path, capsys, mon
             broker.restart()
     with Broker(tmp_path, port=0) as broker:
         assert broker.peek("jobs") == []
+
+
+def test_the_user_of_the_flag_manages_it_and_changes_are_logged(serve, run):
+    flags = "--in-memory", "--management-port", 0, "--user", "ops"
+    process = serve(*flags, env={"AMQPG_SERVE_PASSWORD": "secret"})
+    api = API(process.ready["management_url"], login="ops:secret")
+    assert api.declare("jobs") == 201
+    assert api.using("guest:guest").request("GET", "whoami").status == 401
+    assert "user 'ops' has declared queue 'jobs'" in stop(process)
+    assert "needs --management-port" in run("serve", "--management-host", "::1", code=2)[1]

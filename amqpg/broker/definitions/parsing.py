@@ -11,6 +11,21 @@ from amqpg.errors import BrokerError
 
 #: JSON has no comments, so people write them as keys, and often the same key twice.
 COMMENT = re.compile(r"^$|^[_/#$]|comment|^notes?$|^description$|^todo$", re.IGNORECASE)
+_CHUNK = 16 * 1024
+
+
+class _Source:
+    """What the parser reads from. It is in C, and these reads are its pauses."""
+
+    def __init__(self, text: str, pause: Pause) -> None:
+        self._text = text
+        self._pause = pause
+        self._at = 0
+
+    def read(self, size: int) -> str:
+        self._pause()
+        self._at += size
+        return self._text[self._at - size : self._at]
 
 
 def parse(data: bytes, pause: Pause = no_pause) -> Any:
@@ -22,14 +37,14 @@ def parse(data: bytes, pause: Pause = no_pause) -> Any:
             return []
 
         def end_object(self, pairs: Any) -> dict[str, Any]:
-            pause()
             return _without_repeats(pairs)
 
     lenient = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
     text = ""
     try:
         text = data.decode(json.detect_encoding(data))
-        return Decoder(parse_mode=lenient, number_mode=rapidjson.NM_NONE)(text)
+        source: Any = _Source(text, pause)
+        return Decoder(parse_mode=lenient, number_mode=rapidjson.NM_NONE)(source, chunk_size=_CHUNK)
     except RecursionError:
         raise BrokerError("it is not valid JSON: it is nested too deep") from None
     except ValueError as error:

@@ -10,6 +10,7 @@ from amqpg.broker.model.matching import MATCHERS, Matcher
 from amqpg.broker.model.policies import NO_POLICY, Policy
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec
+from amqpg.broker.model.traffic import Traffic
 from amqpg.codec.replies import Reply
 from amqpg.codec.tables import encode_table
 
@@ -52,6 +53,7 @@ class Exchange:
         "policy",
         "reads_properties",
         "spec",
+        "traffic",
         "waiting",
     )
 
@@ -65,6 +67,7 @@ class Exchange:
         self.reads_properties = kind == "headers" or spec.type == DELAYED or bool(self.hash_source)
         #: Whether all messages with one routing key go the same way.
         self.is_repeatable = not self.reads_properties and kind != "x-local-random"
+        self.traffic = Traffic()
         self.set_policy(NO_POLICY)
         #: What holds the delayed messages of an x-delayed-message exchange.
         self.waiting: Queue | None = None

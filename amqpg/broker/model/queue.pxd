@@ -4,6 +4,7 @@ from amqpg.broker.model.consumers cimport Consumer, Consumers
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.services cimport Services
 from amqpg.broker.model.subqueue cimport Subqueue
+from amqpg.broker.model.traffic cimport Traffic
 
 cdef int _DYING_LIMIT
 
@@ -15,6 +16,7 @@ cdef class Queue:
     cdef readonly long long consumer_timeout
     cdef readonly bint deleted, survives_restart
     cdef readonly Consumers consumers
+    cdef readonly Traffic traffic
     cdef readonly long long count, size, unacked, dying, buried, published, delivered, acked
     cdef public int getters, paused
     cdef object _vhost, _backlog, _front_timer, _idle_timer, _tidy_timer, _used_at

@@ -23,6 +23,7 @@ from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import QueueSpec
 from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.model.timers import Timer
+from amqpg.broker.model.traffic import Traffic
 from amqpg.codec.replies import Reply
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Queue:
         self.published = 0
         self.delivered = 0
         self.acked = 0
+        self.traffic = Traffic()
         self.buried = 0
 
         #: How many `basic.get` requests are under way.

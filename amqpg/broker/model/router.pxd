@@ -1,11 +1,14 @@
 cimport cython
 
+from amqpg.broker.model.traffic cimport Traffic
+
 
 @cython.final
 cdef class Route:
     cdef readonly bytes address
     cdef readonly object exchange, key
     cdef readonly long long version
+    cdef readonly Traffic traffic
     cdef list queues
 
 

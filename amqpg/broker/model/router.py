@@ -30,11 +30,12 @@ def routing_keys(value: Encoded | None) -> list[str]:
 class Route:
     """What routing found for one address. It holds until the topology changes."""
 
-    __slots__ = ("address", "exchange", "key", "queues", "version")
+    __slots__ = ("address", "exchange", "key", "queues", "traffic", "version")
 
     def __init__(self, address: bytes, exchange: Exchange, key: str, version: int) -> None:
         self.address = address
         self.exchange = exchange
+        self.traffic = exchange.traffic
         self.key = key
         self.version = version
         #: None until it is known, and for ever if it differs from message to message.

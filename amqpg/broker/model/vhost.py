@@ -23,6 +23,7 @@ from amqpg.broker.model.router import Router
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import DELAY_QUEUE, BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.model.timers import Timer
+from amqpg.broker.model.traffic import Traffic
 from amqpg.codec.replies import Reply
 
 PREDECLARED = {
@@ -47,6 +48,7 @@ class VirtualHost:
         self.name = name
         self.services = services
         self.deleted = False
+        self.traffic = Traffic()
         self._registry = registry
         self._policies = Policies(registry, name)
         self.exchanges: dict[str, Exchange] = {}

@@ -14,6 +14,7 @@ cdef object _unpack_ack
 cdef class Channel:
     cdef readonly Client client
     cdef readonly object number
+    cdef readonly object traffic
     cdef readonly Deliveries deliveries
     cdef readonly Publisher publisher
     cdef public object last_queue

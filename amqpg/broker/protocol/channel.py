@@ -7,6 +7,7 @@ import struct
 from amqpg.broker.access.control import Action, Resource
 from amqpg.broker.model.events import ChannelEvent, Kind
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client, Interrupted
 from amqpg.broker.protocol.deliveries import Deliveries
 from amqpg.broker.protocol.publisher import Publisher
@@ -26,8 +27,9 @@ class Channel:
     def __init__(self, client: Client, number: int) -> None:
         self.client = client
         self.number = number
-        self.deliveries = Deliveries(client, number, self.close)
-        self.publisher = Publisher(client, number)
+        self.traffic = ChannelTraffic(client.vhost.traffic)
+        self.deliveries = Deliveries(client, number, self.traffic, self.close)
+        self.publisher = Publisher(client, number, self.traffic)
         #: The queue declared last, for which an empty name stands.
         self.last_queue = ""
         #: Whether its shared prefetch was asked for with the `global` flag.

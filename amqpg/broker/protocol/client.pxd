@@ -6,10 +6,11 @@ from amqpg.net.transport cimport Transport
 
 @cython.final
 cdef class Client:
-    cdef readonly object context, id, host, peer
+    cdef readonly object context, id, host, peer, connected_at
     cdef readonly Services services
     cdef readonly Transport transport
-    cdef public object user, name, product, capabilities, vhost, permits
+    cdef public object local_address
+    cdef public object user, name, product, mechanism, properties, capabilities, vhost, permits
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
     cdef public bint opened, closing, alarmed, blocked, has_published, holds_something
     cdef readonly set slow_callers

@@ -59,11 +59,18 @@ class Client:
         self.peer = (
             f"[{self.host}]:{address[1]}" if ":" in self.host else f"{self.host}:{address[1]}"
         )
+        #: Our end of its socket.
+        self.local_address = ("", 0)
+        #: Milliseconds since the epoch.
+        self.connected_at = self.services.timers.clock()
 
         # The handshake fills these in.
         self.user: str | None = None
         self.name: str | None = None
         self.product: str | None = None
+        self.mechanism = ""
+        #: Its client properties, as an encoded table. That takes far less memory than a dict.
+        self.properties = b""
         self.capabilities: frozenset[str] = frozenset()
         self.frame_max = self.channel_max = self.heartbeat = 0
         self.vhost: VirtualHost  # these two only once `opened`

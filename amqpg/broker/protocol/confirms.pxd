@@ -1,5 +1,6 @@
 cimport cython
 
+from amqpg.broker.model.traffic cimport ChannelTraffic
 from amqpg.broker.protocol.client cimport Client
 
 cdef int REFUSED, UNSYNCED
@@ -8,6 +9,7 @@ cdef int REFUSED, UNSYNCED
 @cython.final
 cdef class Confirms:
     cdef Client _client
+    cdef ChannelTraffic _traffic
     cdef object _number, _refused, _waiting
     cdef long long _published, _answered
     cdef bint _in_batch, _batch_is_recorded

@@ -11,6 +11,7 @@ import struct
 from collections import deque
 
 from amqpg.broker.model.queue import REFUSED, UNSYNCED
+from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client
 from amqpg.codec import methods
 
@@ -20,8 +21,9 @@ _pack_frame = struct.Struct(">BHI4sQBB").pack
 
 
 class Confirms:
-    def __init__(self, client: Client, number: int) -> None:
+    def __init__(self, client: Client, number: int, traffic: ChannelTraffic) -> None:
         self._client = client
+        self._traffic = traffic
         self._number = number
         self._published = 0
         self._answered = 0
@@ -43,6 +45,9 @@ class Confirms:
         if not self._in_batch:
             self._in_batch = True
             self._client.owed_confirms.append(self)
+
+    def unanswered(self) -> int:
+        return self._published - self._answered
 
     def end_batch(self) -> None:
         store = self._client.services.store
@@ -70,4 +75,6 @@ class Confirms:
         if tag > self._answered and not self.closed:
             multiple = tag > self._answered + 1
             self._client.reply(_pack_frame(1, self._number, 13, method_id, tag, multiple, 0xCE))
+            if method_id is _ACK:
+                self._traffic.count_confirms(tag - self._answered)
             self._answered = tag

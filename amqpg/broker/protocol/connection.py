@@ -26,7 +26,9 @@ _LINGER = 0.5
 
 class Connection:
     def __init__(self, context: Context, socket: Any, address: Any) -> None:
+        local_address = socket.getsockname()[:2]
         self.client = Client(context, Transport(socket), address)
+        self.client.local_address = local_address
         self.channels: dict[int, Channel] = {}
         self.greenlet = getcurrent()
         self._context = context

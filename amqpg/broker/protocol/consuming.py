@@ -68,6 +68,7 @@ def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
         raise wrong_queue_type("x-stream-offset", str(queue), queue.options.quorum)
     consumer = WireConsumer(deliveries, queue, tag, request.no_ack, exclusive)
     consumer.priority = Arguments(request.arguments, str(queue)).typed("x-priority", int) or 0
+    consumer.arguments = request.arguments or None
     deliveries.add(consumer)
     if not request.no_wait:
         channel.send(methods.BasicConsumeOk(tag))
@@ -95,6 +96,7 @@ def get(channel: Channel, request: methods.BasicGet) -> Method | None:
         _wait_for_front(channel, queue)
         entry = None if channel.client.transport.error else queue.get()  # it would go nowhere
         if entry is None:
+            channel.traffic.count_empty_get(queue.traffic)
             return methods.BasicGetEmpty()
         channel.client.holds_something |= not request.no_ack
         channel.deliveries.answer_get(queue, entry, request.no_ack)

@@ -4,6 +4,7 @@ from amqpg.broker.model.consumers cimport Consumer
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.services cimport Services
+from amqpg.broker.model.traffic cimport ChannelTraffic
 from amqpg.broker.protocol.client cimport Client
 
 cdef long long DELIVERY_BUFFER, OVERHEAD, PREFETCH_UNDER_PRESSURE
@@ -13,7 +14,8 @@ cdef class Deliveries
 
 
 cdef class WireConsumer(Consumer):
-    cdef Deliveries _deliveries
+    cdef readonly Deliveries deliveries
+    cdef public object arguments
     cdef readonly Queue queue
     cdef readonly bint no_ack
     cdef public long long prefetch
@@ -37,11 +39,12 @@ cdef class Deliveries:
     cdef public object transaction, direct_reply
     cdef long long held, _last_tag, _lowest_tag, _timeout
     cdef dict _unsettled
+    cdef ChannelTraffic _traffic
     cdef object over_prefetch, _close, _timer, _retry
 
     @cython.locals(client=Client, address=bytes, body=bytes)
     cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
-    @cython.locals(services=Services, queue=Queue, timeout=cython.longlong)
+    @cython.locals(services=Services, queue=Queue, timeout=cython.longlong, is_get=bint)
     cdef track(self, WireConsumer consumer, Entry entry)
     @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)
     cpdef ack(self, tag, bint multiple)

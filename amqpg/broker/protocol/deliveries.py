@@ -6,7 +6,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.consumers import Consumer
 from amqpg.broker.model.events import ConsumerEvent, Kind
@@ -15,6 +15,7 @@ from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.timers import Timer
+from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import DELIVERY_BUFFER, Client
 from amqpg.codec import methods
 from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
@@ -41,22 +42,23 @@ _RETRY_MILLISECONDS = 500
 class WireConsumer(Consumer):
     """A consumer on a channel. One that is never registered stands for a `basic.get`."""
 
-    __slots__ = ("_deliveries", "held", "no_ack", "prefetch", "prefix", "queue")
+    __slots__ = ("arguments", "deliveries", "held", "no_ack", "prefetch", "prefix", "queue")
 
     def __init__(
         self, deliveries: Deliveries, queue: Queue, tag: str, no_ack: bool, exclusive: bool = False
     ) -> None:
         Consumer.__init__(self, tag, exclusive)
         self.queue = queue
-        self._deliveries = deliveries
+        self.deliveries = deliveries
         self.no_ack = no_ack
+        self.arguments: dict[str, Any] | None = None
         #: How many unsettled deliveries it may hold (0 for any number), and holds.
         self.prefetch = 0 if no_ack else deliveries.prefetch
         self.held = 0
         self.prefix = deliver_prefix(tag)
 
     def has_room(self) -> bool:
-        deliveries = self._deliveries
+        deliveries = self.deliveries
         client = deliveries.client
         if client.closing or 0 < self.prefetch <= self.held:
             return False
@@ -74,7 +76,7 @@ class WireConsumer(Consumer):
         return True
 
     def deliver(self, entry: Entry) -> None:
-        deliveries = self._deliveries
+        deliveries = self.deliveries
         message = entry.message
         assert message is not None
         header = _counted_header(message, entry.returns) if entry.returns else message.header
@@ -88,7 +90,7 @@ class WireConsumer(Consumer):
         self.queue.wake(self)
 
     def on_queue_deleted(self) -> None:
-        deliveries = self._deliveries
+        deliveries = self.deliveries
         deliveries.forget(self)
         client = deliveries.client
         is_open = not client.closing and not deliveries.released
@@ -115,7 +117,9 @@ def _counted_header(message: Message, returns: int) -> bytes:
 
 
 class Deliveries:
-    def __init__(self, client: Client, number: int, close: Callable[[Refusal], None]) -> None:
+    def __init__(
+        self, client: Client, number: int, traffic: ChannelTraffic, close: Callable[[Refusal], None]
+    ) -> None:
         self.client = client
         self.number = number
         self.consumers: dict[str, WireConsumer] = {}
@@ -129,6 +133,7 @@ class Deliveries:
         self.direct_reply: DirectReply | None = None
         self.released = False
 
+        self._traffic = traffic
         self._last_tag = 0
         self._unsettled: dict[int, Entry] = {}
         #: No unsettled tag is lower. It keeps a `multiple` ack from searching.
@@ -230,17 +235,18 @@ class Deliveries:
         """Note that the entry went out under the last tag."""
         services = self.client.services
         services.delivered += 1
+        queue, is_get = consumer.queue, not consumer.registered
+        self._traffic.count_delivery(queue.traffic, is_get, consumer.no_ack, entry.redelivered)
         if services.events.active and entry.message is not None:
             entry.heading = entry.message.without_body()
-            self._report(Kind.MESSAGE_DELIVERED, consumer.queue, entry, False)
+            self._report(Kind.MESSAGE_DELIVERED, queue, entry, False)
         if consumer.no_ack:
-            consumer.queue.ack(entry)
+            queue.ack(entry)
             return
         entry.consumer = consumer
         self._unsettled[self._last_tag] = entry
         if entry.stored and services.budget.taken > services.budget.cache_limit:
             entry.subqueue.evict(entry)
-        queue = consumer.queue
         timeout = queue.consumer_timeout or self._timeout
         entry.delivered_at = services.timers.clock() if timeout else 0
         if timeout:
@@ -274,6 +280,9 @@ class Deliveries:
 
     # Settling
 
+    def unsettled_count(self) -> int:
+        return len(self._unsettled)
+
     def ack(self, tag: int, multiple: bool) -> None:
         if multiple or self.transaction is not None or self.client.services.events.active:
             self.settle(tag, multiple, Kind.MESSAGE_ACKED, False)
@@ -286,6 +295,7 @@ class Deliveries:
         queue = consumer.queue
         queue.ack(entry)
         self.client.services.acked += 1
+        self._traffic.count_ack(queue.traffic)
         if not consumer.in_line:
             queue.wake(consumer)
         if self.over_prefetch:
@@ -367,6 +377,7 @@ class Deliveries:
                 queue.requeue(entry)
             elif kind is Kind.MESSAGE_ACKED:
                 services.acked += 1
+                self._traffic.count_ack(queue.traffic)
                 queue.ack(entry)
             else:
                 queue.reject(entry)

@@ -15,7 +15,7 @@ from amqpg.codec import frames, methods
 from amqpg.codec.frames import FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
-from amqpg.codec.tables import decode_table
+from amqpg.codec.tables import decode_table, encode_table
 from amqpg.version import __version__
 
 M = TypeVar("M", bound=Method)
@@ -121,7 +121,8 @@ class Handshake:
                 "For details see the broker logfile.",
                 fatal=True,
             )
-        client.user = username
+        client.user, client.mechanism = username, answer.mechanism
+        client.properties = encode_table(about)
 
     def _credentials(self, answer: methods.ConnectionStartOk) -> tuple[str | None, str | None]:
         """The user's name, or None if the response is malformed; and the password."""

@@ -4,9 +4,10 @@ from amqpg.broker.model.message cimport Message
 from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.router cimport Route, Router
 from amqpg.broker.model.services cimport Services
+from amqpg.broker.model.traffic cimport ChannelTraffic
+from amqpg.broker.protocol.client cimport Client
 from amqpg.broker.protocol.confirms cimport Confirms
 from amqpg.broker.protocol.header_summary cimport HeaderSummary
-from amqpg.broker.protocol.client cimport Client
 from amqpg.codec.assembly cimport Assembly
 from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
@@ -21,6 +22,7 @@ cdef class Publisher:
     cdef readonly int expects
     cdef public Confirms confirms
     cdef public object transaction, reply_key
+    cdef readonly ChannelTraffic traffic
     cdef Client _client
     cdef object _number, _permitted, _give_way, _registry, _revision
     cdef Router _router

@@ -12,6 +12,7 @@ from amqpg.broker.model.queue import ACCEPTED, BEHIND, OFFERS_AT_ONCE, REFUSED, 
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.router import Route, routing_keys
 from amqpg.broker.model.scheduler import Task
+from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.confirms import Confirms
 from amqpg.broker.protocol.context import DeliverReply
@@ -32,8 +33,9 @@ _REPLY_PREFIX = DIRECT_REPLY.encode()
 
 
 class Publisher:
-    def __init__(self, client: Client, number: int) -> None:
+    def __init__(self, client: Client, number: int, traffic: ChannelTraffic) -> None:
         self._client = client
+        self.traffic = traffic
         self._number = number
         self._give_way = client.give_way  # bound once, since every publish passes it on
         self._router = client.vhost.router
@@ -135,6 +137,7 @@ class Publisher:
         if self.transaction is not None:
             self.transaction.publish(message, route, more_keys, queues, self._mandatory)
             return
+        self.traffic.count_publish(route.traffic, len(queues) > 0)
         if self.store_refuses(message, queues):
             why = self._client.services.store.refusal
             self._report(Kind.MESSAGE_REFUSED, message, False, why)
@@ -252,6 +255,8 @@ class Publisher:
         client = self._client
         deliver_reply = self._reply_target(message)
         self._report(Kind.MESSAGE_PUBLISHED, message, deliver_reply is None, None)
+        if deliver_reply is None or mandatory:
+            self.traffic.count_unroutable(mandatory)
         outcome = ACCEPTED if deliver_reply is None else deliver_reply(message, client)
         if mandatory:  # as in RabbitMQ, even a direct reply that was delivered
             exchange, key = message.exchange, message.routing_key

@@ -44,7 +44,7 @@ def _select_confirms(channel: Channel, request: methods.ConfirmSelect) -> Method
     if publisher.transaction is not None:
         raise Refusal(Reply.PRECONDITION_FAILED, "cannot switch from tx to confirm mode")
     if publisher.confirms is None:
-        publisher.confirms = Confirms(channel.client, channel.number)
+        publisher.confirms = Confirms(channel.client, channel.number, channel.traffic)
     return methods.ConfirmSelectOk()
 
 
