@@ -178,13 +178,10 @@ STILL_RUNNING = {
     until(lambda: started)
     """,
     "broker": """
-    from amqpg.broker import Broker
-    broker = Broker("data", port=0, io_thread=True)
-    broker.start()
-    import socket
-    client = socket.create_connection(("127.0.0.1", broker.port))
-    amqpg.Connection(broker.url).open().close()  # so the one before it has been accepted too
-    libc.__cxa_atexit(libc.close, ctypes.c_void_p(client.detach()), None)  # wakes the broker
+    from amqpg.broker import Broker, node
+    node.CHECK_INTERVAL = 1  # Its timer must first fire once the interpreter has gone.
+    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(700_000), None)
+    Broker("data", port=0, io_thread=True).start()
     """,
 }
 
