@@ -1,12 +1,13 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gevent
 import psutil
 import pytest
 from gevent.queue import Queue
-from pika.spec import Basic, Connection
+from pika.spec import Basic, Connection, Tx
 
 from amqpg.broker.alarms import available_memory
 from tests.support.peer import ConnectionClosed, Peer, texts
@@ -56,6 +57,23 @@ def test_a_paused_publisher_is_not_blamed_for_its_silence(start, connect):
     assert [peer.read_frame()[0] for _ in range(6)] == [8] * 6  # three heartbeat periods
     broker.clear_alarm()
     assert channel.receive(Basic.Ack).delivery_tag == 1
+
+
+def test_a_transaction_under_way_may_finish_during_a_memory_alarm(start, connect, monkeypatch):
+    broker = start()
+    channel = connect(broker).open().channel()
+    channel.call(Tx.Select())
+    channel.fill(channel.declare("jobs"), "a")
+    channel.sync()
+    raised = Queue()
+    broker.subscribe(raised.put, "alarm.raised")
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=2**60))
+    assert raised.get(timeout=30).alarm == "memory"
+    channel.fill("jobs", "b")
+    channel.call(Tx.Commit())
+    assert channel.depth("jobs") == 2
+    channel.fill("jobs", "c")
+    assert isinstance(channel.peer.read_method(), Connection.Blocked)
 
 
 def test_a_broker_stops_during_an_alarm(start, connect):

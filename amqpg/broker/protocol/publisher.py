@@ -82,7 +82,7 @@ class Publisher:
             self._address = payload[6:end]
             self._mandatory = payload[end] & 1 == 1
             self._route = None
-        if self._client.alarmed:
+        if self._client.alarmed and not (self.transaction and self.transaction.may_finish()):
             self._client.wait_out_alarm()
         self._client.has_published = True
         self.expects = HEADER

@@ -86,6 +86,12 @@ class Transaction:
         self._client.uncommitted += size
         self._work.publishes.append(_Publish(message, route, more_keys, queues, mandatory))
 
+    def may_finish(self) -> bool:
+        """Whether to go on in spite of an alarm. Only its end frees the memory that it holds."""
+        return bool(self._work.publishes) and self._client.context.alarms.raised.keys() == {
+            "memory"
+        }
+
     def _draw(self, cost: int) -> None:
         budget, work = self._client.services.budget, self._work
         limit = budget.uncommitted_limit
