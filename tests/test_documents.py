@@ -29,6 +29,10 @@ def test_the_broker_pages_code_runs(tmp_path):
     assert (tmp_path / "data").is_dir()
 
 
+def test_the_exchange_pages_code_runs(tmp_path):
+    assert run_code("docs/exchanges.md", tmp_path) == "b'call back' {'x-delay': -200}\n"
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 )

@@ -26,7 +26,8 @@ def rabbitmq():
             "management.sample_retention_policies.detailed.10 = 1\n"
             "management.sample_retention_policies.global.minute = 1"
         )
-        with RabbitMQ(config=config, plugins=["rabbitmq_management"]) as node:
+        plugins = ["rabbitmq_management", "rabbitmq_consistent_hash_exchange"]
+        with RabbitMQ(config=config, plugins=plugins) as node:
             eventually(lambda: is_listening(port))
             node.management_port, node.management_url = port, f"http://127.0.0.1:{port}/"
             yield node
