@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import time
+import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -23,6 +25,18 @@ FAILURES = (Exception, gevent.Timeout, SystemExit)
 inherited: list[object] = []
 
 OUTAGE = amqpg.Backoff(initial=0.05, maximum=2.0)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether it is meant for the worker or the program, and is no failure of the code it hit.
+
+    A signal handler's `sys.exit()` is raised in whichever greenlet happens to run.
+    """
+    if isinstance(error, SystemExit):
+        handlers = (signal.getsignal(number) for number in signal.valid_signals())
+        codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+        return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, KeyboardInterrupt | gevent.GreenletExit)
 
 
 class Background(amqpg.Service):

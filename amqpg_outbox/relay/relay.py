@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import gevent
 import sqlalchemy as sa
 
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox import telemetry, wakeups
-from amqpg_outbox.background import FAILURES, OUTAGE, Background
+from amqpg_outbox.background import FAILURES, OUTAGE, Background, is_interrupt
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.db.connections import PrivateConnection
@@ -138,9 +137,9 @@ class Relay(Background):
                 return
             try:
                 found = publisher.poll(stopping)
-            except (ConnectionEnded, gevent.GreenletExit, KeyboardInterrupt):
-                raise
             except BaseException as error:  # a sink or a listener may raise anything, or exit
+                if isinstance(error, ConnectionEnded) or is_interrupt(error):
+                    raise
                 self._note_pause(error)
                 stopping.wait(next(outage))
                 continue

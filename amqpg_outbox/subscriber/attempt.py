@@ -28,6 +28,7 @@ from sqlalchemy.orm import Session
 
 import amqpg
 from amqpg.errors import causes, describe
+from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import deadlines, dialects, marks, sqlite
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.errors import SetupError, TransactionEnded
@@ -204,7 +205,7 @@ class Attempts:
             pass
         if ended.is_set() or run.decide(may_commit=False):
             ended.wait()
-            return outcomes[0] if outcomes else Outcome(Ending.FAILED, KeyboardInterrupt())
+            return outcomes[0] if outcomes else Outcome(Ending.OUT_OF_TURN)  # as after Ctrl-C
         error = TimeoutError(f"the handler ran for longer than handler_timeout, {timeout:g} s")
         log.warning("event %r is out of time, at:\n%s", run.event.id, run.stack())
         if isinstance(run.greenlet, gevent.Greenlet):  # a thread cannot be interrupted
@@ -231,7 +232,8 @@ class Attempts:
                 raise SetupError("context() swallowed an exception")
             return Outcome(ending)
         except BaseException as error:  # sys.exit() in a library is one event's failure
-            if isinstance(error, KeyboardInterrupt) or os.getpid() != pid:
+            is_fatal = is_interrupt(error) and not isinstance(error, gevent.GreenletExit)
+            if is_fatal or os.getpid() != pid:  # a forked child kills the workers that it inherits
                 raise
             if ending is not None:
                 log.warning("after event %r, tidying up failed: %r", run.event.id, describe(error))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import amqpg
 from amqpg.errors import describe
-from amqpg_outbox.background import FAILURES, OUTAGE
+from amqpg_outbox.background import FAILURES, OUTAGE, is_interrupt
 from amqpg_outbox.subscriber.claims import Claims, Turn
 from amqpg_outbox.subscriber.turn import TURN_SECONDS, Turns
 from amqpg_outbox.wakeups import Sleeper
@@ -61,13 +61,18 @@ class Dispatcher:
                 break
             try:
                 found = self._step(stopping)
-            except FAILURES as error:
-                self._trouble = describe(error)
+            except BaseException as error:  # an engine's listener may raise anything
+                if is_interrupt(error):
+                    raise
+                if (trouble := describe(error)) != self._trouble:
+                    log.warning("%r pauses: %r", self._name, trouble)
+                self._trouble = trouble
                 self._claims.doubt()
-                log.warning("%r pauses: %r", self._name, self._trouble)
                 (self.sleeper.sleep if stopping.is_set() else stopping.wait)(next(pauses))
                 continue
-            self._trouble, pauses = None, OUTAGE.pauses()
+            if self._trouble is not None:
+                self._trouble, pauses = None, OUTAGE.pauses()
+                log.info("%r works again", self._name)
             rest = _SHORTEST_REST if found else min(2 * rest, _LONGEST_REST, self._claims.interval)
             self.sleeper.sleep(max(rest, _LOOKAHEAD_SECONDS) if self._in_hand else rest)
         try:

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg.errors import describe
-from amqpg_outbox.background import FAILURES
+from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import sqlite
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING
@@ -74,7 +74,9 @@ class Housekeeping:
         while True:
             try:
                 yield from job(term)
-            except FAILURES as error:
+            except BaseException as error:
+                if isinstance(error, GeneratorExit) or is_interrupt(error):
+                    raise
                 if not self._stopping.is_set():
                     log.warning("%r cannot %s: %r", self._store.name, what, describe(error))
             yield from _pause(_PAUSE_AFTER_ERROR)

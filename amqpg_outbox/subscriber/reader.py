@@ -22,8 +22,9 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg.errors import describe
-from amqpg_outbox.background import FAILURES, OUTAGE
+from amqpg_outbox.background import OUTAGE, is_interrupt
 from amqpg_outbox.db.clock import Now
+from amqpg_outbox.errors import SetupError
 from amqpg_outbox.subscriber.filing import Filing
 from amqpg_outbox.subscriber.queues import Topology
 from amqpg_outbox.subscriber.store import Store
@@ -109,11 +110,15 @@ class Reader:
                             self._store.write(lambda c: c.execute(self._electing(0)))
                 self._trouble, pauses, must_declare = None, OUTAGE.pauses(), False
                 stopping.wait(min(0.5, self._lease / 8))
-            except FAILURES as error:
+            except BaseException as error:  # an engine's listener may raise anything
+                if is_interrupt(error):
+                    raise
                 if stopping.is_set():
                     return
-                self._trouble, must_declare = describe(error), True
-                log.warning("%r pauses its reading: %r", self._store.name, self._trouble)
+                is_new = (trouble := describe(error)) != self._trouble
+                if is_new and not isinstance(error, SetupError):  # which the dispatcher reports
+                    log.warning("%r pauses its reading: %r", self._store.name, trouble)
+                self._trouble, must_declare = trouble, True
                 if time.monotonic() - began > self._lease:
                     pauses = OUTAGE.pauses()
                 stopping.wait(next(pauses))
@@ -288,7 +293,7 @@ class Term:
             if now >= self._next_look:
                 self._waiting, self._waiting_bytes = self._store.read(self._store.events.totals)
                 self._note_fullness(not self._is_within(0.9 if self.is_full else 0.99), now)
-        return 0 if self.is_full else self._max_waiting - self._waiting
+        return 0 if self.is_full else max(0, self._max_waiting - self._waiting)
 
     def _is_within(self, share: float) -> bool:
         return (

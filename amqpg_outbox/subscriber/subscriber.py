@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 import amqpg
 from amqpg_outbox import telemetry
-from amqpg_outbox.background import FAILURES, Background
+from amqpg_outbox.background import Background
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.errors import SetupError
@@ -230,7 +230,7 @@ def _check_existing_tables(store: Store) -> None:
             store.check_tables()
     except SetupError:
         raise
-    except FAILURES:
+    except Exception:
         pass  # the workers will meet it again, and say so
 
 

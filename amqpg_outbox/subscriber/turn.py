@@ -22,7 +22,7 @@ import amqpg
 from amqpg.client.consuming.parking import Original, Parking
 from amqpg.errors import describe
 from amqpg_outbox import message, telemetry
-from amqpg_outbox.background import FAILURES, OUTAGE
+from amqpg_outbox.background import OUTAGE, is_interrupt
 from amqpg_outbox.db import sqlite
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RETRYING
@@ -81,7 +81,9 @@ class Turns:
                     sqlite.let_waiters_pass()
                 if time.monotonic() > ends:
                     return
-        except FAILURES as error:
+        except BaseException as error:
+            if is_interrupt(error):
+                raise
             self._pause(error)
 
     def _may_go_on(self, turn: Turn) -> bool:

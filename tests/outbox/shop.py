@@ -119,6 +119,11 @@ class Bus:
         id = str(payload) if id is None else id
         self.channel.publish(self.exchange, "order.sent", json=payload, message_id=id, **properties)
 
+    def send_keyed(self, *payloads):
+        """Each payload is its own id, and its first letter is its key."""
+        for payload in payloads:
+            self.send(payload, headers={"event-key": payload[0]})
+
     def depth(self, queue=None):
         return self.channel.declare_queue(queue or self.queue, passive=True).message_count
 

@@ -4,47 +4,12 @@ import json
 import signal
 import subprocess
 import sys
-import textwrap
 
 import pytest
 from opentelemetry import trace
 
 from tests.outbox.conftest import on_our_broker, on_servers, on_sqlite
 from tests.support.scripts import Script
-
-PRELUDE = """
-import sqlalchemy as sa
-from amqpg_outbox import *
-
-EXCHANGE = {exchange!r}
-engine = sa.create_engine({database_url!r})
-metadata = sa.MetaData()
-outbox, inbox = Outbox(metadata), Inbox(metadata)
-relay = Relay(outbox, engine, AmqpSink(connection, EXCHANGE), retry_delays=[1000])
-
-def add(payload, type="a", **fields):
-    with engine.begin() as transaction:
-        outbox.add(transaction, type, payload, **fields)
-
-def record(session, event):
-    session.execute(sa.text("INSERT INTO effects (value) VALUES (:v)"), dict(v=str(event.payload)))
-
-def subscribe(handler, **options):
-    options = dict(queue=QUEUE, exchange=EXCHANGE, bindings=["a"], retry_delays=[]) | options
-    return Subscriber(inbox, engine, connection, handler, **options)
-"""
-
-
-@pytest.fixture
-def script(shop, bus, url, database_url, tmp_path):
-    shop.subscriber(bus, bindings=["a", "order.sent"], retry_delays=[0.01]).declare()
-    prelude = PRELUDE.format(database_url=database_url, exchange=bus.exchange)
-
-    def script(source, mode="patched"):
-        source = prelude + textwrap.dedent(source)
-        return Script(tmp_path, source, mode=mode, url=url, queue=bus.queue)
-
-    return script
 
 
 @on_our_broker
