@@ -1,8 +1,9 @@
-"""Kills relays, subscribers and the broker at random under load, and then audits the result.
+"""Kills and freezes the parts of an application under load, and then audits the effects.
 
     python -m tests.outbox.chaos --events 100000 --faults 60
 
-runs it on a throwaway PostgreSQL and prints the figures. The seed fixes the order of the faults.
+runs it on a throwaway PostgreSQL, with failovers, and prints the figures. The seed fixes the order
+of the faults.
 """
 
 if __name__ == "__main__":
@@ -13,25 +14,32 @@ if __name__ == "__main__":
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import random
+import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import gevent
+import psutil
 import sqlalchemy as sa
 
 import amqpg
+from amqpg_outbox.db import dialects
 from tests.outbox.shop import Shop, first_arrivals
-from tests.support.databases import PostgreSQL, fresh_database
+from tests.support.databases import MariaDBOrMySQL, PostgreSQL, fresh_database
 from tests.support.processes import ProcessGroup, reserved_port
+from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 EXCHANGE, QUEUE, AUDIT = "chaos.events", "chaos.work", "chaos.audit"
+FAULTS = ["kill relay", "kill subscriber", "kill broker", "freeze relay", "freeze subscriber"]
 KEYS = 200
 WRITERS = 4
+LEASE = 2
 PATIENCE = 100.0
 
 SUBSCRIBER = f"""
@@ -41,114 +49,210 @@ if sys.argv[3] == "patched":
 import logging, sqlalchemy as sa, amqpg, amqpg_outbox
 
 def handler(session, event):
-    value = " ".join(map(str, event.payload))
+    key, serial = event.payload
+    value = f"{{key}} {{serial}}"
     session.execute(sa.text("INSERT INTO effects (value) VALUES (:v)"), dict(v=value))
     time.sleep(0.001)
-    if event.attempt == 1 and event.id.endswith(("00", "01", "02", "03")):
+    if event.attempt <= (serial % 40 == 0) + (serial % 200 == 0):
         raise RuntimeError("staged")
 
 logging.disable(logging.WARNING)
 amqpg_outbox.Subscriber(
     amqpg_outbox.Inbox(sa.MetaData()), sa.create_engine(sys.argv[1]), amqpg.Connection(sys.argv[2]),
-    handler, queue={QUEUE!r}, exchange={EXCHANGE!r}, bindings=["#"], retry_delays=[0.1, 0.1],
+    handler, queue={QUEUE!r}, exchange={EXCHANGE!r}, bindings=["#"], retry_delays=[0.1] * 4,
+    lease={LEASE}, max_crashes=20,
 ).run()
 """
 
 
 class Victim:
-    """A process that is killed with SIGKILL and started again."""
+    """A process that is killed and started again, or frozen."""
 
     def __init__(self, log, *arguments):
         self._log, self._command = log, [sys.executable, *arguments]
         self.start()
 
     def start(self):
-        self._process = ProcessGroup(self._command, log=self._log)
+        self._logged_before = self._log.stat().st_size if self._log.exists() else 0
+        self._group = ProcessGroup(self._command, log=self._log)
 
     def kill(self):
-        self._process.kill()
+        self._group.kill()
+
+    def has_said(self, text):
+        """Whether it has since it last started."""
+        return text.encode() in self._log.read_bytes()[self._logged_before :]
+
+    def assert_running(self):
+        assert self._group.is_running, self._log.read_text()[-4000:]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        def programs():
+            children = psutil.Process(self._group.pid).children(recursive=True)
+            return [child for child in children if child.cmdline()[:1] == self._command[:1]]
+
+        [program] = eventually(programs)
+        program.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            program.send_signal(signal.SIGCONT)
+
+
+class ReplicatedPostgreSQL:
+    """A primary on one of two ports, and for each failover a new standby on the other."""
+
+    def __enter__(self):
+        with contextlib.ExitStack() as cleanup:
+            self._ports = [cleanup.enter_context(reserved_port()) for _ in range(2)]
+            self._primary = PostgreSQL(port=self._ports[0])
+            cleanup.enter_context(self._primary)
+            self._cleanup = cleanup.pop_all()
+        hosts = "".join(f"host=127.0.0.1:{port}&" for port in self._ports)
+        self.url = f"postgresql+psycopg://postgres@/postgres?{hosts}target_session_attrs=read-write"
+        return self
+
+    def __exit__(self, *exc_info):
+        self._cleanup.close()
+
+    def add_standby(self):
+        self.stream = self._cleanup.enter_context(Proxy(self._primary.url))
+        self._standby = PostgreSQL(standby_of=self.stream.url, port=self._ports[1])
+        self._cleanup.enter_context(self._standby)
+        with sa.create_engine(self._primary.url, poolclass=sa.NullPool).connect() as connection:
+            streaming = sa.text("SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'")
+            eventually(lambda: connection.rollback() or connection.scalar(streaming), PATIENCE)
+
+    def fail_over(self):
+        self._primary.crash()
+        self.stream.close()
+        self.stream.links.clear()  # they keep a record of all that passed
+        self._standby.promote()
+        self._primary = self._standby
+        self._ports.reverse()
 
 
 class Writers:
-    """Each transaction locks a key's row and adds some events. One in ten is rolled back."""
+    """Each transaction changes a key's row, and adds some events before or after that.
+
+    It also logs them, numbered by that row. So the log has the true order, and after a failover
+    has just the events that survived. One transaction in ten is rolled back.
+    """
 
     def __init__(self, shop, seed):
-        self.committed = collections.Counter()
-        self.rolled_back = 0
-        self._shop, self._random = shop, random.Random(seed)
+        self.rolled_back = set()
+        self.committed = set()  # of which a failover loses some
+        self._shop, self._random, self._serials = shop, random.Random(seed), itertools.count(1)
+        metadata = sa.MetaData()
         self._keys = sa.Table(
             "chaos_keys",
-            sa.MetaData(),
+            metadata,
             sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
             sa.Column("events", sa.Integer),
         )
+        columns = (sa.Column(name, sa.Integer) for name in ("key_id", "number", "serial"))
+        self.log = sa.Table("chaos_log", metadata, *columns)
         with shop.engine.begin() as connection:
-            self._keys.create(connection)
+            metadata.create_all(connection)
             connection.execute(self._keys.insert(), [{"id": n, "events": 0} for n in range(KEYS)])
 
     def write(self, events):
+        """It writes fewer if the database fails."""
         sizes = []
-        while left := events - sum(sizes):
+        while (left := events - sum(sizes)) > 0:
             sizes.append(min(left, self._random.randint(1, 6)))
         writers = 1 if self._shop.engine.name == "sqlite" else WRITERS
         gevent.joinall([gevent.spawn(self._work, sizes) for _ in range(writers)], raise_error=True)
 
+    def survivors(self):
+        """For each key, the serials of its events, in order."""
+        ordered = sa.select(self.log.c.key_id, self.log.c.serial).order_by(self.log.c.number)
+        with self._shop.engine.connect() as connection:
+            return first_arrivals(connection.execute(ordered))
+
     def _work(self, sizes):
         while sizes:
             size = sizes.pop()
-            if self._random.random() < 0.1:
-                self._transact(size, commit=False)
-            self._transact(size, commit=True)
+            try:
+                if self._random.random() < 0.1:
+                    self._transact(size, commit=False)
+                self._transact(size, commit=True)
+            except sa.exc.DBAPIError as error:
+                if not (error.connection_invalidated or dialects.is_from_connecting(error)):
+                    raise  # such as a deadlock
+                sizes.clear()
             gevent.sleep(0)
 
     def _transact(self, size, commit):
         keys, key = self._keys, int(KEYS * self._random.random() ** 3)  # a few keys are hot
-        row = keys.c.id == key
-        with self._shop.engine.connect() as connection:
+        serials = list(itertools.islice(self._serials, size))
+
+        def add():
+            for serial in serials:
+                self._shop.outbox.add(connection, "chaos", [key, serial], key=f"key-{key}")
+
+        def change():
+            row = keys.c.id == key
             connection.execute(keys.update().where(row).values(events=keys.c.events + size))
             end = connection.scalar(sa.select(keys.c.events).where(row))
-            for number in range(end - size, end):
-                payload = [key if commit else "rolled-back", number]
-                self._shop.outbox.add(connection, "chaos", payload, key=f"key-{key}")
+            numbered = enumerate(serials, end - size)
+            rows = [{"key_id": key, "number": n, "serial": serial} for n, serial in numbered]
+            connection.execute(self.log.insert(), rows)
+
+        with self._shop.engine.connect() as connection:
+            for step in self._random.sample([add, change], 2):
+                step()
+            (self.committed if commit else self.rolled_back).update(serials)
             if commit:
                 connection.commit()
-                self.committed[key] += size
-            else:
-                self.rolled_back += size
 
 
-def run(database_url, directory, *, events, faults, seed, rabbitmq=None):
-    """Raise AssertionError if a promise was broken. Otherwise return the figures."""
+def run(database, directory, *, events, faults, seed, rabbitmq=None):
+    """Raise AssertionError if a promise was broken. Otherwise return the figures.
+
+    `database` is a URL, or for failovers a `ReplicatedPostgreSQL`.
+    """
     started, chance = time.monotonic(), random.Random(seed)
+    kinds = FAULTS if isinstance(database, str) else [*FAULTS, "failover"]
+    plan = chance.sample((kinds * faults)[:faults], faults)
+    database_url = database if isinstance(database, str) else database.url
     options = {"connect_args": {"timeout": PATIENCE}} if database_url.startswith("sqlite") else {}
     shop = Shop(sa.create_engine(database_url, **options))
+    dialects.adapt(shop.engine)  # so that a wait for SQLite's lock lets us thaw its holder
     shop.metadata.create_all(shop.engine)
     writers = Writers(shop, seed)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(shop.engine.dispose)
         url, victims = _start(cleanup, database_url, directory, rabbitmq)
-        kinds = (["relay", "subscriber", "relay", "subscriber", "broker"] * faults)[:faults]
-        chance.shuffle(kinds)
-        for step, kind in enumerate(kinds):
+        for step, fault in enumerate(plan, 1):
+            if fault == "failover":
+                database.add_standby()
+                # The command exits if it finds no database when it starts.
+                eventually(lambda: all(r.has_said("relaying") for r in victims["relay"]), PATIENCE)
             # Each fault falls at a random point in the handling of a fresh share of the events.
-            written = writers.committed.total()
-            share = events * (step + 1) // faults - written
+            written = shop.count(writers.log)
+            share = events * step // (faults + 1) - written
             writing = gevent.spawn(writers.write, share)
             _await_effects(shop, written + chance.uniform(0.05, 0.6) * share)
-            victim = chance.choice(victims[kind])
-            victim.kill()
-            victim.start()
+            if fault == "failover":
+                _fail_over(database, shop, writers, writing)
+            else:
+                action, part = fault.split()
+                victim = chance.choice(victims[part])
+                if action == "kill":
+                    victim.kill()
+                    victim.start()
+                else:
+                    _freeze(victim, shop, writers, writing)
             writing.get()
-        _await_effects(shop, events)
-        eventually(lambda: not shop.status().pending, PATIENCE)
-        arrivals = _audit(url, shop, writers.committed)
-    return {
-        "committed": events,
-        "rolled back": writers.rolled_back,
-        "kills": dict(collections.Counter(kinds)),
-        "arrivals at the broker": arrivals,
-        "seconds": round(time.monotonic() - started, 1),
-    }
+        writers.write(events - shop.count(writers.log))
+        _await_all_effects(shop, writers)
+        figures = _audit(url, shop, writers)
+        for victim in victims["relay"] + victims["subscriber"]:
+            victim.assert_running()
+    seconds = round(time.monotonic() - started, 1)
+    return figures | {"faults": dict(collections.Counter(plan)), "seconds": seconds}
 
 
 def _start(cleanup, database_url, directory, rabbitmq):
@@ -169,15 +273,36 @@ def _start(cleanup, database_url, directory, rabbitmq):
         for queue in (QUEUE, AUDIT):
             channel.bind_queue(channel.declare_queue(queue), EXCHANGE, "#")
     relay = ["-m", "amqpg_outbox", "relay", "--database-url", database_url, "--amqp-url", url]
-    relay += ["--exchange", EXCHANGE, "--lease", 1, "--poll-interval", 0.1]
+    relay += ["--exchange", EXCHANGE, "--lease", LEASE, "--poll-interval", 0.1]
     return url, {
         "broker": [broker],
         "relay": [victim(f"relay-{number}", *relay) for number in range(3)],
         "subscriber": [
-            victim(mode, "-c", SUBSCRIBER, database_url, url, mode)
-            for mode in ("patched", "unpatched")
+            victim(f"subscriber-{number}", "-c", SUBSCRIBER, database_url, url, mode)
+            for number, mode in enumerate(["patched", "unpatched", "patched"])
         ],
     }
+
+
+def _freeze(victim, shop, writers, writing):
+    """Until the others have done all its work. On SQLite it may hold the only lock, though."""
+    with victim.frozen():
+        if shop.engine.name == "sqlite":
+            time.sleep(1.5 * LEASE)
+        else:
+            writing.get()
+            _await_all_effects(shop, writers)
+
+
+def _fail_over(database, shop, writers, writing):
+    """The standby misses some commits, and some effects."""
+    database.stream.hold()
+    effects = shop.count(shop.effects_table)
+    writers.write(20)
+    _await_effects(shop, effects + 10)
+    database.fail_over()
+    writing.get()
+    shop.engine.dispose()
 
 
 def _await_effects(shop, count):
@@ -187,7 +312,20 @@ def _await_effects(shop, count):
         eventually(lambda now=now: shop.count(shop.effects_table) > now, PATIENCE, interval=0.03)
 
 
-def _audit(url, shop, committed):
+def _await_all_effects(shop, writers):
+    wanted = {f"{key} {n}" for key, serials in writers.survivors().items() for n in serials}
+    _await_effects(shop, len(wanted))
+    while missing := wanted.difference(effects := shop.effects()):  # lost events have effects too
+        _await_effects(shop, len(effects) + len(missing))
+
+
+def _waiting(shop):
+    with shop.engine.connect() as connection:
+        return sum(status.waiting for status in shop.inbox.status(connection))
+
+
+def _audit(url, shop, writers):
+    eventually(lambda: not shop.status().pending, PATIENCE)
     with amqpg.Connection(url, timeout=PATIENCE) as connection:
         channel = connection.channel()
 
@@ -202,23 +340,45 @@ def _audit(url, shop, committed):
             if len(arrivals) == count:
                 break
         eventually(lambda: depth(f"{QUEUE}.retry.100") + depth(QUEUE) == 0, PATIENCE)
+        eventually(lambda: not _waiting(shop), PATIENCE)
         assert depth(f"{QUEUE}.dead") == 0
-    expected = {key: list(range(count)) for key, count in committed.items()}
-    assert first_arrivals(arrivals) == expected
-    once = {f"{key} {number}": 1 for key, numbers in expected.items() for number in numbers}
-    assert collections.Counter(shop.effects()) == once
+    expected = writers.survivors()
+    survived = {serial for serials in expected.values() for serial in serials}
+    effects = [tuple(map(int, effect.split())) for effect in shop.effects()]
+    assert [effect for effect, times in collections.Counter(effects).items() if times > 1] == []
+    for seen in (arrivals, effects):
+        assert {serial for _, serial in seen} <= writers.committed
+        assert first_arrivals(pair for pair in seen if pair[1] in survived) == expected
     assert shop.status().dead == 0
-    return len(arrivals)
+    return {
+        "committed": len(survived),
+        "rolled back": len(writers.rolled_back),
+        "commits that failovers lost": len(writers.committed - survived),
+        "of those, had left and took effect": len(effects) - len(survived),
+        "second copies at the broker": len(arrivals) - len({serial for _, serial in arrivals}),
+    }
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=10_000)
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--seed", type=int, default=1)
-    with (
-        PostgreSQL() as server,
-        fresh_database(server) as database_url,
-        tempfile.TemporaryDirectory() as directory,
-    ):
-        print(json.dumps(run(database_url, Path(directory), **vars(parser.parse_args()))))
+    parser.add_argument(
+        "--database", choices=["postgresql", "mariadb", "sqlite"], default="postgresql"
+    )
+    options = vars(parser.parse_args())
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        kind = options.pop("database")
+        if kind == "postgresql":
+            database = stack.enter_context(ReplicatedPostgreSQL())
+        elif kind == "mariadb":
+            database = stack.enter_context(fresh_database(stack.enter_context(MariaDBOrMySQL())))
+        else:
+            database = f"sqlite:///{directory}/shop.db"
+        print(json.dumps(run(database, directory, **options)))
+
+
+if __name__ == "__main__":
+    main()

@@ -55,10 +55,10 @@ def test_savepoints_keep_their_fate_and_order_in_an_overtaken_transaction(shop, 
         shop.outbox.add(slow, "a", 1, key="k")
         with slow.begin_nested():
             shop.outbox.add(slow, "a", 2, key="k")
+        shop.add(0, key="k")
         with contextlib.suppress(KeyError), slow.begin_nested():
             shop.outbox.add(slow, "a", "undone", key="k")
             raise KeyError
-        shop.add(0, key="k")
         for number in range(3, 120):
             shop.outbox.add(slow, "a", number, key="k")
         slow.commit()

@@ -47,6 +47,10 @@ class ProcessGroup:
             )
 
     @property
+    def pid(self):
+        return self._guard.pid
+
+    @property
     def is_running(self):
         return self._guard.poll() is None
 
