@@ -87,13 +87,13 @@ class Publisher:
 
     def poll(self, stopping: amqpg.Signal) -> bool:
         """Give each lane a turn, and say if any had work. An outage raises."""
+        self._outcomes.write()
+        if not (self._sink_works or self._open_sink(stopping)):
+            return False
         if self._unchecked:
             with self._database.read() as connection:
                 upgrades.check(connection, self._unchecked)
             self._unchecked.clear()
-        self._outcomes.write()
-        if not (self._sink_works or self._open_sink(stopping)):
-            return False
         self._balance()
         self._poller.restart()
         found = False

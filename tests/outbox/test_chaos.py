@@ -4,7 +4,7 @@ from tests.outbox import chaos
 from tests.outbox.conftest import on_mariadb, on_sqlite
 from tests.support.rabbitmq import RabbitMQ
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.interop, pytest.mark.timeout(400)]
 
 
 @on_sqlite
@@ -16,7 +16,6 @@ def test_each_keys_events_take_effect_once_and_in_order_through_kills_and_freeze
     assert figures["rolled back"] > 0
 
 
-@pytest.mark.interop
 def test_the_same_holds_through_a_failover_to_a_standby_that_lags(tmp_path):
     with chaos.ReplicatedPostgreSQL() as database:
         figures = chaos.run(database, tmp_path, events=700, faults=6, seed=1)
