@@ -91,7 +91,8 @@ class Database:
         context.with_resource(deadline(_STATEMENT_SECONDS))
         context.call_on_close(engine.dispose)
         try:
-            engine.connect().close()
+            with engine.connect() as connection:  # which the pool keeps for the command
+                dialects.suit_pooler(connection)
         except sa.exc.SQLAlchemyError:
             raise
         except Exception as error:  # drivers raise what they like at a parameter that they dislike

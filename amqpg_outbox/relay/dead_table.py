@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from amqpg_outbox.db.clock import to_datetime
 from amqpg_outbox.db.commit_order import burn_cached_ids
 from amqpg_outbox.db.deadlines import deadline
-from amqpg_outbox.db.dialects import adapt
+from amqpg_outbox.db.dialects import adapt, suit_pooler
 from amqpg_outbox.db.statements import (
     Identity,
     delete_events,
@@ -67,6 +67,7 @@ class DeadTable:
         total = 0
         for batch in self._batches(chosen):
             with deadline(_SCAN_SECONDS), self._engine.begin() as connection:
+                suit_pooler(connection)
                 if replay:
                     burn_cached_ids(connection, events)
                     content = sa.select(*dead.c[CONTENT]).where(is_one_of(connection, dead, batch))
@@ -97,4 +98,5 @@ class DeadTable:
 
     def _fetch(self, query: sa.Select[Any]) -> Sequence[Any]:
         with deadline(_SCAN_SECONDS), self._engine.connect() as connection:
+            suit_pooler(connection)
             return connection.execute(query).all()

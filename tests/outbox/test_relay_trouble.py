@@ -9,9 +9,11 @@ import sys
 import gevent
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 
 import amqpg
 from amqpg_outbox import AmqpSink, Relay
+from amqpg_outbox.cli import main
 from amqpg_outbox.db import deadlines
 from amqpg_outbox.db.connections import PrivateConnection
 from tests.outbox.conftest import on_our_broker, on_postgresql, on_servers, on_sqlite
@@ -189,6 +191,8 @@ def test_adding_and_relaying_work_through_pgbouncer(shop, sink, database_url, ca
             gevent.joinall(writers, raise_error=True)
             eventually(lambda: not shop.pending())
         pooled.engine.dispose()
+        for command in ["create-tables", "status"] * 4:
+            assert CliRunner().invoke(main, [command, "--database-url", url]).exit_code == 0
     assert len(sink.confirmed) == 60
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
 

@@ -45,7 +45,9 @@ for quorum in (False, True):
     with Broker.in_memory(port=0) as broker, amqpg.Connection(broker.url) as connection:
         subscriber = Subscriber(
             *(inbox, engine, connection, fail),
-            queue="QUEUE", exchange="events", bindings=["#"],
+            queue="QUEUE",
+            exchange="events",
+            bindings=["#"],
             retry_delays=[0.5],
             quorum=quorum,
         )
