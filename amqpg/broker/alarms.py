@@ -15,6 +15,7 @@ log = logging.getLogger("amqpg.broker")
 
 CHECK_INTERVAL = 0.2
 _MEMORY_SHARE = 0.6
+_M_ARENA_MAX = -8
 
 
 class Alarms:
@@ -92,6 +93,18 @@ def available_memory(root: Path = Path("/")) -> int:
             if file.exists() and (text := file.read_text().strip()).isdigit():
                 limits.append(int(text))
     return min(limits)
+
+
+def use_one_heap() -> None:
+    """For a process that is only a broker. Call it before any thread starts.
+
+    glibc gives each thread a heap, and `malloc_trim` leaves the top of all but the first. Tens of
+    megabytes can stay there, which under a small limit would hold the alarm up for ever.
+    """
+    import ctypes
+
+    if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def _return_freed_memory() -> None:

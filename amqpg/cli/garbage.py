@@ -30,6 +30,7 @@ class Collector:
         self._alarm_at: float | None = None
         broker.subscribe(self._on_alarm, [Kind.ALARM_RAISED, Kind.ALARM_CLEARED])
         gc.freeze()  # the modules alone make a collection long
+        gc.set_threshold(*gc.get_threshold()[:2], 4)  # so that fewer gather between two full ones
         gc.callbacks.append(self._on_collection)
 
     def tick(self) -> None:

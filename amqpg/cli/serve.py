@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from amqpg.broker import Broker
+from amqpg.broker.alarms import use_one_heap
 from amqpg.cli import broker_options
 from amqpg.cli.broker_options import option, was_given
 from amqpg.cli.garbage import Collector
@@ -59,6 +60,7 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     if flags["management_port"] is None and was_given("management_host"):
         raise click.UsageError("--management-host needs --management-port")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # log rotators and closing terminals send it
+    use_one_heap()
     log_writer = LogWriter()
     click.get_current_context().call_on_close(log_writer.finish)
     log_to_stderr(log_level, log_writer)

@@ -115,6 +115,25 @@ def test_the_memory_alarm_rises_with_a_backlog_and_clears_as_it_drains(size):
             writing.get()
 
 
+def test_with_one_heap_an_alarm_returns_what_any_thread_has_freed():
+    script = """if True:
+        import threading, psutil
+        from amqpg.broker import alarms
+
+        def churn():
+            bytes(16 << 20)  # as reading a segment does, this raises glibc's thresholds
+            [b"x" * size for size in [10**6] * 25]
+
+        alarms.use_one_heap()
+        before = psutil.Process().memory_info().rss
+        (thread := threading.Thread(target=churn)).start()
+        thread.join()
+        alarms._return_freed_memory()
+        print(psutil.Process().memory_info().rss - before)
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 10_000_000
+
+
 def test_the_disk_alarm_follows_the_free_space(start, connect, tmp_path, monkeypatch):
     broker = start(tmp_path / "data")
     assert broker.stats()["alarms"] == {}

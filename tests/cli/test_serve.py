@@ -83,6 +83,7 @@ def test_a_slow_collection_freezes_its_survivors_until_memory_is_short(monkeypat
 
     monkeypatch.setattr(garbage, "_LONG_COLLECTION", 0)
     monkeypatch.setattr(garbage, "_LONG_ALARM", 0)
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
     callbacks, broker = gc.callbacks[:], Broker.in_memory(port=0, memory_limit=1)
     try:
         collector = garbage.Collector(broker)

@@ -13,8 +13,7 @@ cdef class Client:
     cdef public object user, name, product, mechanism, properties, capabilities, vhost, permits
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
     cdef public bint opened, closing, alarmed, blocked, has_published, holds_something
-    cdef readonly set slow_callers
-    cdef set _await_drain
+    cdef readonly set slow_callers, _await_drain
     cdef bint _gone
     cdef long long _tasks
     cdef readonly list owed_confirms
