@@ -26,6 +26,8 @@ KEY_FIELDS: dict[str, Key] = {
     "topic_permissions": ("vhost", "user", "exchange"),
     "permissions": ("vhost", "user"),
 }
+#: The sections that say how a vhost behaves, whoever uses it.
+VHOST_SETTINGS = ("policies", "operator_policies", "vhost_limits")
 
 
 class Origin(Enum):

@@ -11,7 +11,7 @@ from gevent.lock import Semaphore
 
 from amqpg.broker.access.control import AccessControl
 from amqpg.broker.model.pausing import Pause, paced
-from amqpg.broker.model.registry import Definition, Origin
+from amqpg.broker.model.registry import KEY_FIELDS, VHOST_SETTINGS, Definition, Origin
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.vhost import VirtualHost
 
@@ -61,8 +61,13 @@ class Administration:
 
     def listed(self, section: str, pause: Pause, **key: str) -> Iterator[Definition]:
         """The definitions that have these key fields, as RabbitMQ would list them."""
-        first = key.get("vhost") or key.get("name" if section in ("users", "vhosts") else "")
-        for definition in paced(self.registry.find(section, first), pause):
+        fields = KEY_FIELDS[section]
+        if key.keys() >= set(fields):
+            one = self.registry.get(section, *(key[field] for field in fields))
+            found = [] if one is None else [one]
+        else:
+            found = self.registry.find(section, key.get(fields[0]))
+        for definition in paced(found, pause):
             if key.items() <= definition.entry.items():
                 entry = {k: v for k, v in definition.entry.items() if k not in _MARKS}
                 yield replace(definition, entry=entry)
@@ -132,7 +137,7 @@ class Administration:
     def _dependents(self, section: str, name: str) -> list[Definition]:
         registry, grants = self.registry, ("permissions", "topic_permissions")
         if section == "vhosts":
-            sections = ("policies", "operator_policies", "vhost_limits", *grants)
+            sections = (*VHOST_SETTINGS, *grants)
             return [definition for each in sections for definition in registry.find(each, name)]
         if section == "users":
             granted = [d for each in grants for d in registry.find(each) if d.entry["user"] == name]

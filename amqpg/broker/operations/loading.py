@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from amqpg.broker.access.control import AccessControl
@@ -21,7 +21,14 @@ from amqpg.broker.definitions.terms import refuse, title
 from amqpg.broker.model.events import Emitter
 from amqpg.broker.model.pausing import Pause, no_pause, paced
 from amqpg.broker.model.refusal import Refusal
-from amqpg.broker.model.registry import KEY_FIELDS, Definition, Key, Origin, Registry
+from amqpg.broker.model.registry import (
+    KEY_FIELDS,
+    VHOST_SETTINGS,
+    Definition,
+    Key,
+    Origin,
+    Registry,
+)
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import ExchangeSpec, QueueSpec, Store, Topology
 from amqpg.broker.model.timers import Timers
@@ -123,7 +130,7 @@ def _plan(admin: Administration, given: Definitions, existing: Topology, pause: 
     # A vhost that is no longer given stays for as long as it holds something.
     specs: Iterable[Any] = chain(existing.exchanges, existing.queues, existing.bindings)
     occupied = [spec.vhost for spec in paced(specs, pause)]
-    occupied += [d.entry["vhost"] for d in stored.values() if d.section in _OF_A_VHOST]
+    occupied += [d.entry["vhost"] for d in stored.values() if d.section in VHOST_SETTINGS]
     for name in dict.fromkeys(occupied):
         table.setdefault(("vhosts", (name,)), define("vhosts", {"name": name}, Origin.IMPLIED))
 
@@ -144,9 +151,6 @@ def _plan(admin: Administration, given: Definitions, existing: Topology, pause: 
             log.warning("definitions: dropping %r, since there is no such %s", definition, lacking)
             del table[key]
     return table
-
-
-_OF_A_VHOST = ("policies", "operator_policies", "vhost_limits")
 
 
 def _default_guest(registry: Registry) -> Definition:
@@ -181,11 +185,14 @@ def _lacking_owner(definition: Definition, table: _Table) -> str | None:
 
 
 def _present(admin: Administration, pause: Pause) -> Topology:
-    """The model's exchanges and queues."""
+    """The model's exchanges and queues, and a binding from each predeclared exchange with any."""
     found = Topology()
     for vhost in paced(admin.vhosts.values(), pause):
-        exchanges = paced(vhost.exchanges.values(), pause)
-        found.exchanges.extend(e.spec for e in exchanges if e.spec.name not in PREDECLARED)
+        for exchange in paced(vhost.exchanges.values(), pause):
+            if exchange.spec.name in PREDECLARED:
+                found.bindings.extend(each.spec for each in islice(exchange.bindings.values(), 1))
+            else:
+                found.exchanges.append(exchange.spec)
         found.queues.extend(queue.spec for queue in paced(vhost.queues.values(), pause))
     return found
 

@@ -16,7 +16,7 @@ from amqpg.broker.definitions.entries import define, unknown_keys
 from amqpg.broker.definitions.reading import read_import
 from amqpg.broker.model.pausing import Pause
 from amqpg.broker.model.refusal import Refusal
-from amqpg.broker.model.registry import Definition
+from amqpg.broker.model.registry import VHOST_SETTINGS, Definition
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.storage import Store
 from amqpg.broker.model.vhost import VirtualHost
@@ -180,8 +180,7 @@ class Operator:
         with _as_refusal():
             if vhost is None:
                 return loading.export_all(self._admin, True, self.give_way)
-            sections = ("policies", "operator_policies", "vhost_limits")
-            inside = [d for section in sections for d in self._admin.registry.find(section, vhost)]
+            inside = [d for each in VHOST_SETTINGS for d in self._admin.registry.find(each, vhost)]
             whole = export([self._vhost(vhost)], inside, self.give_way)
         own = ("parameters", "policies", "exchanges", "queues", "bindings")
         return {section: map(_without_vhost, whole[section]) for section in own}

@@ -8,6 +8,7 @@ from pika.spec import Exchange, Queue
 from tests.support.peer import ChannelClosed, ConnectionClosed
 
 _NAMES = {
+    320: "CONNECTION_FORCED",
     403: "ACCESS_REFUSED",
     404: "NOT_FOUND",
     405: "RESOURCE_LOCKED",

@@ -1,0 +1,1 @@
+"""What changes through the API do to AMQP clients, on both brokers."""
