@@ -79,8 +79,8 @@ setup(
     include_package_data=True,
     install_requires=[
         "click>=8.4.0",
-        "gevent>=24.2.1",
-        "opentelemetry-api>=1.34.0",
+        "gevent>=24.10.1",
+        "opentelemetry-api>=1.39.0",  # earlier ones import ssl, perhaps before it is patched
         "prometheus_client>=0.20",
         "psutil>=6.0.0",
         "python-rapidjson>=1.16",
