@@ -168,7 +168,7 @@ SLOW_EXIT = """
     import ctypes, resource
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     libc = ctypes.CDLL(None)  # An exit handler in C runs after the interpreter has gone.
-    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(300_000), None)
+    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(400_000), None)
 """
 STILL_RUNNING = {
     "consumer": """
@@ -178,10 +178,8 @@ STILL_RUNNING = {
     until(lambda: started)
     """,
     "broker": """
-    from amqpg.broker import Broker, node
-    node.CHECK_INTERVAL = 1  # Its timer must first fire once the interpreter has gone.
-    libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(700_000), None)
-    Broker("data", port=0, io_thread=True).start()
+    from amqpg.broker import Broker
+    Broker.in_memory(port=0, io_thread=True).start()
     """,
 }
 
