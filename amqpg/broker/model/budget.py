@@ -13,6 +13,7 @@ ENTRY_COST = 350
 #: More cache than this makes nothing faster.
 MOST_CACHE = 32 << 20
 MOST_UNWRITTEN = 16 << 20
+_MOST_UNWRITTEN_ENTRIES = 400_000
 
 
 class Budget:
@@ -24,6 +25,7 @@ class Budget:
         "taken_limit",
         "uncommitted",
         "uncommitted_limit",
+        "unwritten_entries_limit",
         "unwritten_limit",
     )
 
@@ -43,4 +45,7 @@ class Budget:
         self.taken_limit = memory_limit // 3
         #: Publishers and dead letters wait while this much waits to be written.
         self.unwritten_limit = min(memory_limit // 16, MOST_UNWRITTEN)
+        #: And while its entries take this much. A wide fan-out is cheaper in large commits.
+        self.unwritten_entries_limit = min(memory_limit // 6, _MOST_UNWRITTEN_ENTRIES * ENTRY_COST)
+        #: Past this, a transaction is refused.
         self.uncommitted_limit = memory_limit // 4

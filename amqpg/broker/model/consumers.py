@@ -65,6 +65,13 @@ class Consumers:
         if self._single_active and (successor := self.oldest()) is not None:
             self.line_up(successor)
 
+    def remove_all(self) -> list[Consumer]:
+        consumers, self.all = list(self.all), {}
+        self._by_priority, self._lines = {}, []
+        for consumer in consumers:
+            consumer.registered = consumer.in_line = False
+        return consumers
+
     def line_up(self, consumer: Consumer) -> None:
         if consumer.in_line or not consumer.registered:
             return

@@ -19,6 +19,7 @@ from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.x_death import is_cycle, make_dead_letter
 
 #: Behind this many of one queue's dead letters, those that the log holds are not kept in memory.
@@ -27,6 +28,7 @@ _KEPT = 256
 _READERS = 4
 #: Rewriting a header is worth about this many deliveries.
 _STEPS = 8
+_REST_MILLISECONDS = 100
 
 
 @dataclass(slots=True)
@@ -54,14 +56,18 @@ class DeadLetters:
         self._router = router
         self._services = services
         self._waiting: dict[Queue, deque[_Discarded | _Shelved]] = {}
-        #: Each queue in `_waiting` is in one of these two, or is being read.
+        #: Each queue in `_waiting` is in one of these three, or is being read.
         self._turns: deque[Queue] = deque()
         self._to_read: deque[Queue] = deque()
+        self._resting: list[Queue] = []
+        self._rest = Timer(services.timers, self._end_rest)
         #: Those being read, and those that have yet to move what was read.
         self._readers: set[Queue] = set()
         self._working = False
         #: The dead letter that is being offered, for the queue whose turn it is.
         self._letter: Message | None = None
+        #: It has gone to several queues, of which one is far behind with its own dead letters.
+        self._overwhelms = False
 
     def post(self, queue: Queue, entry: Entry, reason: str) -> None:
         if self._letter is not None and entry.message is self._letter:
@@ -128,13 +134,23 @@ class DeadLetters:
         return self._services.store.has_room_for(size)
 
     def _end_turn(self, queue: Queue) -> None:
-        self._letter = None
-        if self._waiting[queue]:
+        overwhelms, self._overwhelms, self._letter = self._overwhelms, False, None
+        if self._waiting[queue] and not overwhelms:
             self._turns.rotate(-1)
+            return
+        self._turns.popleft()
+        if self._waiting[queue]:  # only for a while, since in a cycle it would wait for itself
+            self._resting.append(queue)
+            self._rest.set_by(self._services.timers.clock() + _REST_MILLISECONDS)
         else:
-            del self._waiting[self._turns.popleft()]
-            self._readers.discard(queue)
-            self._read_on()
+            del self._waiting[queue]
+        self._readers.discard(queue)
+        self._read_on()
+
+    def _end_rest(self) -> None:
+        self._turns += self._resting
+        self._resting = []
+        self._start()
 
     def _move(self, discarded: _Discarded, message: Message) -> Task:
         queue, services = discarded.queue, self._services
@@ -167,6 +183,7 @@ class DeadLetters:
                 yield None
             self._services.scheduler.spend(1)
             target.offer(letter)
+            self._overwhelms |= len(targets) > 1 and target.is_far_behind()
         discarded.queue.on_buried()
 
     def _read_on(self) -> None:

@@ -168,6 +168,9 @@ class Queue:
             return True
         return self._drops_head and self.would_overflow(0, 0)
 
+    def is_far_behind(self) -> bool:
+        return self.dying > _DYING_LIMIT and self.count + self.dying > 10 * _DYING_LIMIT
+
     def _subqueue(self, priority: int) -> Subqueue:
         if priority not in self._backlog.subqueues:
             self._backlog.add_subqueue(priority)
@@ -430,8 +433,7 @@ class Queue:
         self._subqueues = []
         for timer in (self._front_timer, self._idle_timer, self._tidy_timer):
             timer.cancel()
-        for consumer in list(self.consumers.all):
-            self.consumers.remove(consumer)
+        for consumer in self.consumers.remove_all():
             consumer.on_queue_deleted()
         self._services.scheduler.start(purging)
 

@@ -210,6 +210,7 @@ class Transaction:
                     queue = entry.consumer.queue
                     if entry.recorded:
                         work.outcome |= UNSYNCED
-                    if rejects and queue.options.dead_letter_exchange is not None:
+                    dies = rejects and (queue.options.quorum or not alike.requeue)
+                    if dies and queue.options.dead_letter_exchange is not None:
                         work.rejected_from.add(queue)
                 yield entries, alike.kind, alike.requeue

@@ -43,8 +43,7 @@ class Catalog:
         """Do the costly part of `manifest` beforehand."""
         for log_state in list(self.log_states):
             if log_state.durable:
-                log_state.summary()
-                yield None
+                yield from log_state.summarize()
         for queue in list(self._floors):
             self._encode_floors(queue)
             yield None

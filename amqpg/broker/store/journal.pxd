@@ -14,7 +14,7 @@ cdef class Journal:
     cdef readonly Budget budget
     cdef readonly long long commits
     cdef public bint changed, closing
-    cdef object _store, _io, _loop, _path, _catalog, _on_flush, _stall, _writer
+    cdef object _store, _io, _loop, _path, _catalog, _on_flush, _stall, _logged, _writer
     cdef object _linger, _recheck
     cdef list _touched, _definitions, _waiters
     cdef Message _last_message

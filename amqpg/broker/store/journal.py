@@ -91,6 +91,8 @@ class Journal:
         self._writing_size = 0
         self._writing_cost = 0
         self._stall: str | None = None
+        #: The refusal that was logged last. Near a limit, the real one comes and goes too often.
+        self._logged: str | None = None
         self._linger = LoopTimer(self._soon, ref=False)
         self._recheck = LoopTimer(self._measure, ref=False)
 
@@ -166,7 +168,8 @@ class Journal:
         if self.space.refresh():
             self._assess()
         # What is not yet written counts twice, so that a nearly full disk is approached slowly.
-        return not self._stall and self.space.fits(size + 2 * (self._appended + self._writing_size))
+        size += 2 * (self._appended + self._writing_size)
+        return not self._stall and self.space.fits(size, with_reserve=True)
 
     def has_unsynced(self) -> bool:
         return self.changed or self._writing is not None or self._store.failure is not None
@@ -285,7 +288,11 @@ class Journal:
         if self._room < 0 or self._stall or self._store.refusal:
             lack = self._lack_of_room() if self._room < 0 else None
             self._refuse(self._store.failure or self._stall or lack)
-        if self._store.refusal and not self._recheck.is_pending and not self.closing:
+        if (
+            (self._store.refusal or self._logged)
+            and not self._recheck.is_pending
+            and not self.closing
+        ):
             self._recheck.start(MEASURE_SECONDS)
         self._update_congestion()
 
@@ -300,6 +307,9 @@ class Journal:
         if self._writing is None:
             self._stall = None
         self._assess()
+        if self._logged and not self._store.refusal:
+            self._logged = None
+            self._io.spawn(log.info, "%s: accepting persistent messages again", self._path)
         self._soon()
 
     def _lack_of_room(self) -> str:
@@ -308,19 +318,17 @@ class Journal:
         return "the disk is nearly full"
 
     def _refuse(self, reason: str | None) -> None:
-        if reason != self._store.refusal and not self._store.failure:
+        if reason and reason != self._logged and not self._store.failure:
+            self._logged = reason
             # In a greenlet, since a log handler may block and this may be the hub.
-            if reason:
-                self._io.spawn(
-                    log.warning, "%s: refusing persistent messages: %s", self._path, reason
-                )
-            else:
-                self._io.spawn(log.info, "%s: accepting persistent messages again", self._path)
+            self._io.spawn(log.warning, "%s: refusing persistent messages: %s", self._path, reason)
         self._store.refusal = reason
 
     def _update_congestion(self) -> None:
-        unwritten = self._appended + self._entries * ENTRY_COST
-        behind = unwritten + self._writing_size + self._writing_cost > self.budget.unwritten_limit
+        behind = (
+            self._appended + self._writing_size > self.budget.unwritten_limit
+            or self._entries * ENTRY_COST + self._writing_cost > self.budget.unwritten_entries_limit
+        )
         self._store.congested = behind and not self._stall and not self._store.failure
 
     def _stalled(self, error: OSError) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from amqpg.broker.model.message import Entry
 from amqpg.broker.store import records
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.index import Index
 from amqpg.broker.store.messages import stored_length
 from amqpg.broker.store.ranges import Ranges
+from amqpg.broker.store.steps import Steps
 
 #: The id of every queue that does not survive a restart. No record mentions those.
 TRANSIENT = 0
+
+_SUMMARY_STEP = 2048
 
 
 class LogState:
@@ -98,10 +103,27 @@ class LogState:
         self.returns.update(progress.returns)
 
     def summary(self) -> bytes:
-        """All progress as one record. It is cached, so idle queues cost a checkpoint nothing."""
+        """All progress, as records. It is cached, so idle queues cost a checkpoint nothing."""
         if self._summary is None:
-            self.returns = {at: count for at, count in self.returns.items() if at not in self.gone}
-            self._summary = records.encode_progress(
-                self.queue, self.priority, self.delivered_below, self.gone.bounds(), self.returns
-            )
+            for _ in self.summarize():
+                pass
+        assert self._summary is not None
         return self._summary
+
+    def summarize(self) -> Steps:
+        if self._summary is not None:
+            return
+        encode = partial(records.encode_progress, self.queue, self.priority, self.delivered_below)
+        bounds, returned = self.gone.bounds(), list(self.returns)
+        parts = []
+        for low in range(0, len(bounds) or 1, 2 * _SUMMARY_STEP):
+            parts.append(encode(bounds[low : low + 2 * _SUMMARY_STEP], {}))
+            yield None
+        alive: dict[int, int] = {}
+        for low in range(0, len(returned), _SUMMARY_STEP):
+            positions = returned[low : low + _SUMMARY_STEP]
+            if some := {at: self.returns[at] for at in positions if at not in self.gone}:
+                parts.append(encode([], some))
+                alive.update(some)
+            yield None
+        self.returns, self._summary = alive, b"".join(parts)

@@ -4,7 +4,7 @@ cimport cython
 @cython.final
 cdef class Outline:
     cdef bytes _first
-    cdef object _chunks
+    cdef list _chunks
     cdef bytearray _last
 
     cpdef add(self, position, size, arrived, ttl)

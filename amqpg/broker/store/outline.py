@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections import deque
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice
 
@@ -23,7 +23,7 @@ class Outline:
     def __init__(self) -> None:
         self._first = b""
         #: Each with the position of its last row.
-        self._chunks: deque[tuple[int, bytes]] = deque()
+        self._chunks: list[tuple[int, bytes]] = []
         self._last = bytearray()
 
     def add(self, position: int, size: int, arrived: int, ttl: int) -> None:
@@ -34,8 +34,7 @@ class Outline:
 
     def drop_below(self, position: int) -> bool:
         """Let go of most earlier rows. Return whether any row is left."""
-        while self._chunks and self._chunks[0][0] < position:
-            self._chunks.popleft()
+        del self._chunks[: bisect_left(self._chunks, (position, b""))]
         if self._first and _last_position(self._first) < position:
             self._first = b""
         if self._last and _last_position(self._last) < position:
@@ -46,7 +45,7 @@ class Outline:
         """Some of the first rows from `position` on. Earlier ones may be lost by this."""
         self.drop_below(position)
         if not self._first and self._chunks:
-            self._first = zlib.decompress(self._chunks.popleft()[1])
+            self._first = zlib.decompress(self._chunks.pop(0)[1])
         rows = _ROW.iter_unpack(self._first or bytes(self._last))
         return islice((row for row in rows if row[0] >= position), count)
 

@@ -17,7 +17,7 @@ from amqpg.broker.store.worker import Workers, is_shortage
 _SPARE_FILES = 16
 _SECONDS_AFTER_SHORTAGE = 1.0
 #: On a disk that is nearly full, a checkpoint is worth making for this much.
-_SMALL_GAIN = 64 << 10
+_SMALL_GAIN = 8 << 10
 
 
 class Reclaimer:
@@ -103,7 +103,7 @@ class Reclaimer:
         if time.monotonic() < self._compact_after:
             return
         group = self._segments.sparsest(self._segment_size // 2)
-        if not group or not self._space.fits(sum(segment.live for segment in group)):
+        if not group or not self._space.fits(sum(each.live for each in group), with_reserve=False):
             return
         for segment in group:
             segment.pinned = True

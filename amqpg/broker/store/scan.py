@@ -5,8 +5,9 @@ The scan goes on past damage and lists it. What to do about it is for the caller
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from amqpg.broker.model.registry import Definition
@@ -75,8 +76,9 @@ class Scan:
         self._sizes = directory.sizes()
         self._deleted: set[int] = set()
         self._deleted_below = 0
-        #: Of the segment being read: each live placement's subqueue, offsets and lengths.
-        self._placed: list[tuple[LogState, Sequence[int], Sequence[int]]] = []
+        #: The live placements of the segment that is being read, and the subqueues that they fill.
+        self._offsets, self._lengths = array("Q"), array("I")
+        self._holders: set[LogState] = set()
         self._read_all(on_progress or (lambda done, total: None))
         self._drop_dead_bindings()
 
@@ -302,7 +304,9 @@ class Scan:
         if not positions:
             return
         log_state.index.extend(positions, [segment.start + offset for offset in offsets], lengths)
-        self._placed.append((log_state, offsets, lengths))
+        self._offsets.extend(offsets)
+        self._lengths.extend(lengths)
+        self._holders.add(log_state)
 
         spec = self.specs.get(queue)
         if isinstance(spec, QueueSpec) and spec.delays_for:
@@ -320,15 +324,11 @@ class Scan:
         subqueue.size += sum(body_sizes)
 
     def _weigh(self, segment: Segment) -> None:
-        placed, self._placed = self._placed, []
-        references = sum(len(offsets) for _, offsets, _ in placed)
-        if len({log_state for log_state, _, _ in placed}) < 2:
-            segment.retain(sum(sum(lengths) for _, _, lengths in placed), references, {})
-            return
-        holders = Counter[int]()
-        distinct: dict[int, int] = {}
-        for _, offsets, lengths in placed:
-            holders.update(offsets)
-            distinct.update(zip(offsets, lengths, strict=True))
-        shares = {offset: count - 1 for offset, count in holders.items() if count > 1}
-        segment.retain(sum(distinct.values()), references, shares)
+        offsets, lengths = self._offsets, self._lengths
+        if len(self._holders) < 2:
+            segment.retain(sum(lengths), len(offsets), {})
+        else:
+            shares = {offset: count - 1 for offset, count in Counter(offsets).items() if count > 1}
+            size = sum(dict(zip(offsets, lengths, strict=True)).values())
+            segment.retain(size, len(offsets), shares)
+        self._offsets, self._lengths, self._holders = array("Q"), array("I"), set()

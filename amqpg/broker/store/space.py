@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from amqpg.broker.store.directory import Directory
@@ -16,8 +17,7 @@ RESERVE = "reserve"
 SEGMENT_SIZE = 16 << 20
 #: A smaller log keeps no reserve, since draining it would free next to nothing.
 _RESERVE_FROM = 1 << 20
-#: The broker's own work leaves this much for acks, besides room for a manifest.
-_KEPT_FOR_ACKS = 256 << 10
+_SMALLEST_DRAW = 32 << 10
 _FRESH_SECONDS = 0.1
 _UNLIMITED = 1 << 62
 
@@ -25,7 +25,8 @@ _UNLIMITED = 1 << 62
 class Space:
     """Freeing room takes room: for the acks, and for the manifest that drops a segment.
 
-    So a file of no other use is kept in reserve, and removed when the disk has filled up.
+    So a file of no other use is kept in reserve. It is shortened when a write finds no space, and
+    by little at a time, since whatever has filled the disk may take the rest.
     """
 
     def __init__(self, directory: Directory, max_bytes: int | None) -> None:
@@ -52,9 +53,11 @@ class Space:
         self.free = self._directory.free_bytes()
         return True
 
-    def fits(self, size: int) -> bool:
-        """Whether that much can be written, and still leave room to free more."""
-        return size + _KEPT_FOR_ACKS + self.manifest_size <= self.free
+    def fits(self, size: int, *, with_reserve: bool) -> bool:
+        """Whether that much can be written, and leave half a reserve with which to free more."""
+        drawn = 0 if with_reserve else size
+        left = self.free + self._reserved - size
+        return drawn <= self.free and left >= self.segment_size // 16 + self.manifest_size
 
     def lacks_reserve(self, log_size: int) -> bool:
         wanted = self._reserve_size()
@@ -67,8 +70,6 @@ class Space:
 
     def measure(self) -> None:
         self.free = self._directory.free_bytes()
-        if self.free < self._reserved:
-            self._give_up_reserve()
 
     def keep_reserve(self, log_size: int) -> None:
         if self.lacks_reserve(log_size):
@@ -78,19 +79,20 @@ class Space:
             except OSError as error:
                 if not is_shortage(error):
                     raise
-                self._give_up_reserve()
+                self._directory.remove(RESERVE)
+                self._reserved = 0
 
     def with_reserve(self, job: Callable[[], T]) -> T:
-        """Run a job that can be repeated, giving up the reserve if it finds no space."""
-        try:
-            return job()
-        except OSError as error:
-            if not self._reserved or not is_out_of_space(error):
-                raise
-        self._give_up_reserve()
-        return job()
-
-    def _give_up_reserve(self) -> None:
-        self._directory.remove(RESERVE)
-        self._reserved = 0
-        self.free = self._directory.free_bytes()
+        """Run a job that can be repeated, drawing on the reserve if it finds no space."""
+        draw = _SMALLEST_DRAW
+        while True:
+            try:
+                return job()
+            except OSError as error:
+                if not self._reserved or not is_out_of_space(error):
+                    raise
+            self._reserved = max(0, self._reserved - draw)
+            with suppress(FileNotFoundError), self._directory.opened(RESERVE, os.O_WRONLY) as file:
+                file.truncate(self._reserved)
+            self.measure()
+            draw *= 2

@@ -30,13 +30,13 @@ class Sequencer:
     def finish(self) -> None:
         """Run all that is left, now."""
         self._next_slice.cancel()
-        self._run(math.inf)
+        self._run(to_the_end=True)
 
     def abandon(self) -> None:
         self._next_slice.cancel()
 
-    def _run(self, seconds: float = SLICE_SECONDS) -> None:
-        ends = monotonic() + seconds
+    def _run(self, to_the_end: bool = False) -> None:
+        ends = math.inf if to_the_end else monotonic() + SLICE_SECONDS
         try:
             while self._jobs:
                 for _ in self._jobs[0]:

@@ -1,6 +1,7 @@
 """Where amqpg means to differ from RabbitMQ. Each test shows both sides."""
 
 import pytest
+from pika.spec import Tx
 
 from tests.broker.behaviour.outcomes import closes_channel, closes_connection
 from tests.support.peer import texts
@@ -18,6 +19,15 @@ def test_a_stream_is_refused(new_queue):
     with closes_channel(406) as caught:
         new_queue({"x-queue-type": "stream"})
     assert "stream" in caught.value.text
+
+
+def test_a_transaction_is_also_routed_at_its_commit(peer, channel, queue, new_exchange, kind):
+    exchange, tx = new_exchange("fanout"), peer.channel()
+    tx.call(Tx.Select())
+    tx.publish(exchange, "", "a")
+    tx.bind(queue, exchange)
+    tx.call(Tx.Commit())
+    assert channel.bodies(queue) == ([] if kind == "rabbitmq" else ["a"])
 
 
 def test_py_amqp_can_change_the_prefetch_of_a_running_consumer(dial, channel, queue, kind):

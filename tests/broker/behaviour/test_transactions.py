@@ -108,6 +108,23 @@ def test_a_queue_may_go_before_the_commit(tx, channel, queue, new_queue, rabbitm
     assert channel.bodies(queue) == ["a"]
 
 
+@pytest.mark.parametrize("exchange", ["", "amq.direct"])
+def test_a_queue_that_is_declared_again_gets_its_message(tx, channel, queue, exchange):
+    channel.bind(queue, "amq.direct", queue)
+    tx.publish(exchange, queue, "a")
+    tx.delete(queue)
+    tx.declare(queue, durable=True)
+    tx.call(Tx.Commit())
+    assert channel.bodies(queue) == ["a"]
+
+
+def test_a_queue_that_is_first_declared_before_the_commit_gets_its_message(tx, channel, name):
+    tx.publish("", queue := name("queue"), "a")
+    tx.declare(queue, durable=True)
+    tx.call(Tx.Commit())
+    assert channel.bodies(queue) == ["a"]
+
+
 def test_a_missing_exchange_fails_the_transaction_at_once(tx, channel, queue, name):
     tx.publish("", queue, "a")
     tx.publish(name(), "", "b")

@@ -1,7 +1,7 @@
 import pytest
 
-from amqpg.broker.model import budget
-from amqpg.broker.store import directory, paging, space
+from amqpg.broker.model import budget, scheduler, timers
+from amqpg.broker.store import directory, paging, recording, space, steps
 from tests.broker.store.volatile import VolatileDisk
 
 
@@ -26,3 +26,11 @@ def disk(monkeypatch):
     monkeypatch.setattr(directory, "os", disk)
     monkeypatch.setattr(directory, "fcntl", disk.fcntl)
     return disk
+
+
+@pytest.fixture
+def thin_slices(monkeypatch):
+    """All work gives way as often as it can."""
+    for module in (scheduler, steps, timers):
+        monkeypatch.setattr(module, "SLICE_SECONDS", -1.0)
+    monkeypatch.setattr(recording, "STEP", 3)

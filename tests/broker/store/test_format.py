@@ -136,3 +136,19 @@ def test_repair_salvages_delayed_messages_whose_exchange_is_lost(version_2, tmp_
     with Broker(tmp_path / "repaired", port=0) as broker:
         assert [message.body for message in broker.peek(queue.name)] == [b"second", b"first"]
         assert broker.export_definitions()["policies"][0]["definition"] == {"max-length": 2}
+
+
+def test_version_1_after_a_kill(path):
+    """Release 0.1.0 wrote it in two runs, with shared messages, gaps and emptied priorities."""
+    shutil.copytree(Path(__file__).with_name("version-1-killed"), path)
+    expected = {"gaps": "024567", "capped": "567", "aging": "01234567"}
+    with Broker(path, port=0) as broker:
+        with Peer(broker.url) as peer:
+            channel = peer.open().channel(confirm=True)
+            assert channel.get("aging").method.redelivered
+            channel.publish("", "priorities", "new", priority=9)
+        broker.restart()
+        with Peer(broker.url) as peer:
+            channel = peer.open().channel()
+            assert {name: "".join(channel.bodies(name)) for name in expected} == expected
+            assert channel.bodies("priorities") == ["new", "again", "1", "0"]

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+from datetime import timezone
 from decimal import Decimal
 
 import pytest
@@ -172,6 +173,54 @@ def test_downtime_counts_against_a_ttl(node, monkeypatch, eventually):
     channel = node.restart()
     assert sorted(channel.bodies("dead")) == ["a", "b"]
     assert (channel.bodies("by-queue"), channel.bodies("by-message")) == ([], ["lasts"])
+
+
+@pytest.mark.parametrize("step", [7200, -7200])
+def test_a_corrected_clock_ages_no_message_and_misdates_no_death(node, monkeypatch, step):
+    hour, now = 3_600_000, time.time
+    to_dead = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    channel = node.channel()
+    channel.declare("q", {"x-message-ttl": hour}, durable=True)
+    channel.declare("dead")
+    channel.declare("dying", {"x-message-ttl": 0, **to_dead})
+    channel.publish("", "q", "before")
+    monkeypatch.setattr(time, "time", lambda: now() + step)
+    channel.publish("", "q", "after")
+    channel.publish("", "dying", "x")
+    died = channel.get("dead").headers["x-death"][0]["time"].replace(tzinfo=timezone.utc)
+    assert abs(died.timestamp() - time.time()) < 60
+    for _ in range(2):  # from the log, then from the manifest
+        assert node.restart().depth("q") == 2
+    node.stop()
+    monkeypatch.setattr(time, "time", lambda: now() + step + 3601)
+    node.broker.start()
+    assert node.channel().depth("q") == 0
+
+
+def test_a_quorum_queue_keeps_transient_messages_through_compaction(small, node, eventually):
+    channel = node.channel()
+    for name, kind in [("quorum", "quorum"), ("classic", "classic")]:
+        channel.declare(name, {"x-queue-type": kind}, durable=True)
+        channel.bind(name, "amq.fanout")
+    channel.declare("latest", {"x-max-length": 1}, durable=True)
+    for number in range(12):
+        channel.publish("amq.fanout", "", str(number), delivery_mode=1)
+        channel.publish("", "latest", bytes(3000))
+    eventually(lambda: node.broker.stats()["store"]["compactions"])
+    channel.ack(channel.get("quorum").tag)
+    channel.peer.close()
+    node.broker.restart()
+    channel = node.channel()
+    assert channel.bodies("quorum") == [str(number) for number in range(1, 12)]
+    assert channel.bodies("classic") == []
+
+
+def test_a_quorum_queue_keeps_a_message_without_a_delivery_mode(node):
+    channel = node.channel()
+    channel.declare("q", {"x-queue-type": "quorum"}, durable=True)
+    assert channel.publish("", "q", "kept", delivery_mode=None)
+    kept = node.restart().get("q")
+    assert (kept.text, kept.properties.delivery_mode) == ("kept", None)
 
 
 def test_a_delivery_count_survives(node):
