@@ -6,6 +6,7 @@ Both jobs are generators, which yield wherever they have to wait. They begin ane
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -86,36 +87,46 @@ class Housekeeping:
     def _watch_parked(self, term: Term) -> _Job:
         """An event that holds a key must be in the dead queue, where an operator can release it.
 
-        Looking through that queue takes time, so it is done when the counts suggest a loss.
+        Looking through that queue takes time, and hides its messages meanwhile. So it is done when
+        the counts show a loss, and otherwise only a while after more events were parked.
         """
-        surplus, pause = 0, _TICK
-        next_report, next_scan = 0.0, time.monotonic() + _SCAN_INTERVAL
+        surplus = known = 0
+        pause, scan_seconds = _TICK, 0.0
+        next_report, next_scan = 0.0, math.inf
         while True:
             yield
-            if (now := self._surplus()) is None:
-                surplus, pause = 0, _TICK
+            held, depth = self._count_parked()
+            if not held:
+                surplus, known, pause, next_scan = 0, 0, _TICK, math.inf
                 continue
             if not self._holds_parked:  # they were parked under the other setting
                 self._store.write(lambda c: self._store.events.release(c, self._tickets(c)))
                 continue
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + _REPORT_INTERVAL
+            if (now := time.monotonic()) >= next_report:
+                next_report = now + _REPORT_INTERVAL
                 self._report_held_keys()
-            if now < surplus:  # or a copy is just on its way in or out
+            if held > known:  # other messages could hide the loss of a new one from the counts
+                next_scan = min(next_scan, now + max(10 * _TICK, 20 * scan_seconds))
+            if depth - held < surplus:  # or a copy is just on its way in or out
                 yield from self._await_backlog(term, or_full=True)
-                now = self._surplus() or 0
-            if now < surplus or time.monotonic() >= next_scan:
-                next_scan = time.monotonic() + _SCAN_INTERVAL
-                yield from self._restore_lost_copies(term)
-                yield from _pause(pause)  # somebody may be taking them as fast as they come
-                pause, now = min(2 * pause, _SCAN_INTERVAL), 0
-            surplus = max(0, now)
+                held, depth = self._count_parked()
+            is_short, known, surplus = depth - held < surplus, held, max(0, depth - held)
+            if held and (is_short or now >= next_scan):
+                began = time.monotonic()
+                lost = self._find_lost_copies()
+                scan_seconds, next_scan = time.monotonic() - began, began + _SCAN_INTERVAL
+                if lost:
+                    yield from self._await_backlog(term, or_full=True)  # or they were replayed
+                    self._park_again(lost)
+                if is_short:  # somebody may be taking them as fast as they come
+                    yield from _pause(pause)
+                    pause = min(2 * pause, _SCAN_INTERVAL)
 
-    def _surplus(self) -> int | None:
-        """How many more messages the dead queue has than there are held keys, if any is held."""
+    def _count_parked(self) -> tuple[int, int]:
+        """The parked events that hold keys and, if there are any, the dead queue's messages."""
         counting = sa.select(sa.func.count()).where(self._is_parked)
         held = self._store.read(lambda connection: connection.execute(counting).scalar_one())
-        return self._depth(self._topology.parking.dead_queue) - held if held else None
+        return held, held and self._depth(self._topology.parking.dead_queue)
 
     def _tickets(self, connection: sa.Connection) -> dict[str, Any]:
         waiting = self._store.tables.waiting
@@ -123,21 +134,20 @@ class Housekeeping:
         finding = finding.where(self._store.events.is_ours, waiting.c.state == PARKED)
         return {row.fingerprint: row for row in connection.execute(finding)}
 
-    def _restore_lost_copies(self, term: Term) -> _Job:
+    def _find_lost_copies(self) -> dict[str, Any]:
+        queue = self._look_at(self._topology.parking.dead_queue)
+        if queue is not None and queue.consumer_count:
+            return {}  # whoever that is has them, or wants them gone
+        parked = self._store.read(self._tickets)
+        return {each: parked[each] for each in parked.keys() - self._scan_dead_queue()}
+
+    def _park_again(self, lost: dict[str, Any]) -> None:
         store, waiting = self._store, self._store.tables.waiting
-        dead_queue = self._topology.parking.dead_queue
-        if (queue := self._look_at(dead_queue)) is not None and queue.consumer_count:
-            return  # whoever that is has them, or wants them gone
-        before = store.read(self._tickets)
-        lost = before.keys() - self._scan_dead_queue()
-        if not lost:
-            return
-        yield from self._await_backlog(term, or_full=True)  # they may have been replayed
 
         def park_again(connection: sa.Connection) -> int:
-            lanes = store.events.lock(connection, (before[each].lane for each in lost))
+            lanes = store.events.lock(connection, (row.lane for row in lost.values()))
             now = self._tickets(connection)
-            still = [each for each in lost if now.get(each) == before[each]]
+            still = [each for each in lost if now.get(each) == lost[each]]
             again = waiting.update().where(store.events.is_ours, waiting.c.fingerprint.in_(EACH))
             for chunk in in_chunks(still):
                 connection.execute(again.values(state=PARKING, due_ms=0), chunk)
@@ -149,7 +159,7 @@ class Housekeeping:
                 "%d parked events that hold keys have gone from %r, and are put back; to let "
                 "their keys move on, use `amqpg-outbox dead discard`",
                 count,
-                dead_queue,
+                self._topology.parking.dead_queue,
             )
 
     def _scan_dead_queue(self) -> set[str]:

@@ -19,10 +19,12 @@ from tests.benchmarks import (
     relays,
     results,
     stalls,
+    subscribers,
 )
 from tests.benchmarks.rig import Rig
 
-ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | growth.ROWS | delays.ROWS | stalls.ROWS
+ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | subscribers.ROWS
+ROWS |= growth.ROWS | delays.ROWS | stalls.ROWS
 
 
 def parse_options():

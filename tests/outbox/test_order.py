@@ -182,12 +182,9 @@ def test_a_dead_queue_that_loses_a_holding_event_gets_it_back(shop, bus, dead, l
     subscriber, _ = parked(shop, bus, "a1", "a2")
     if loss == "one of several":
         bus.channel.publish("", bus.dead, b"from an older release", message_id="old")
+        bus.channel.get(bus.dead).ack()
     with subscriber:
-        if loss == "one of several":
-            eventually(lambda: shop.count(shop.inbox.tables.processes))
-            gevent.sleep(0.5)  # for it to have counted them; a miss only shortens the test
-            bus.channel.get(bus.dead).ack()
-        else:
+        if loss != "one of several":
             (bus.channel.purge_queue if loss == "purge" else bus.channel.delete_queue)(bus.dead)
 
         def is_back():
