@@ -14,6 +14,7 @@ def escaped(name):
 @dataclass
 class Answer:
     status: int
+    phrase: str
     headers: http.client.HTTPMessage
     data: bytes
 
@@ -59,7 +60,7 @@ class API:
         try:
             client.request(method, target, body, self.headers() | (headers or {}))
             response = client.getresponse()
-            return Answer(response.status, response.headers, response.read())
+            return Answer(response.status, response.reason, response.headers, response.read())
         finally:
             client.close()
 

@@ -15,7 +15,8 @@ GET = {"count": 1, "ackmode": "ack_requeue_false", "encoding": "auto"}
 def test_every_request_needs_a_login(api, user):
     for path in ("overview", "whoami", "health/checks/alarms", "aliveness-test/{v}", "definitions"):
         answer = api.using(None).request("GET", path)
-        assert answer.status == 401 and answer.headers["WWW-Authenticate"].startswith("Basic ")
+        assert (answer.status, answer.phrase) == (401, "Unauthorized")
+        assert answer.headers["WWW-Authenticate"].startswith("Basic ")
     for login in ("guest:wrong", "nobody:guest", "guest:"):
         assert api.using(login).request("GET", "whoami").status == 401
     answer = user("").request("GET", "whoami")

@@ -18,6 +18,12 @@ def test_without_a_page_it_is_the_whole_list_in_order(api):
         assert names(api.get("queues/{v}" + query)) == NAMES
 
 
+def test_a_short_answer_says_its_type_and_length(api):
+    answer = api.request("GET", "queues/{v}/Mail")
+    assert answer.headers["Content-Type"] == "application/json"
+    assert int(answer.headers["Content-Length"]) == len(answer.data)
+
+
 def test_pages(api):
     page = api.get("queues/{v}?page=3&page_size=2")
     assert names(page.pop("items")) == ["video"]

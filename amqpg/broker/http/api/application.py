@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from http import HTTPStatus
 from io import BytesIO
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
@@ -106,6 +107,8 @@ class ManagementServer(HTTPServer):
             response = self._answer(request)
         except Exception as exception:
             response = self._error_response(request, exception)
+        # Werkzeug would write the phrase in capitals, and some clients compare it.
+        response.status = f"{response.status_code} {HTTPStatus(response.status_code).phrase}"
         response.headers.extend(HEADERS)
         return response(environ, start_response)
 

@@ -10,6 +10,7 @@ import heapq
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from werkzeug import Response
@@ -32,8 +33,11 @@ _SORTED_AT_ONCE = 2000
 
 
 def json_response(document: Any, status: int = 200) -> Response:
-    """An iterator in `document` is written as an array, as far as it is read."""
-    return Response(json_chunks(document), status, mimetype="application/json")
+    """An iterator in `document` is written as an array, and a long one as it is read."""
+    chunks = json_chunks(document)
+    start = list(islice(chunks, 2))
+    body = chain(start, chunks) if len(start) > 1 else start
+    return Response(body, status, mimetype="application/json")
 
 
 def one(call: Call, row: Row) -> Response:
