@@ -143,6 +143,10 @@ class Consumer(Client):
                 if random.random() < 0.3:
                     channel.sync()  # so that the broker has read every ack in the account
                     return True
+            elif self.is_finishing and self._style in ("prefetch 1", "get"):
+                self._style = "prefetch 100"  # or the end would take longer than all the rest
+                channel.sync()
+                return True
             gevent.sleep(0)
         return False
 
