@@ -10,8 +10,8 @@ from tests.support.peer import texts
 def test_an_unknown_exchange_type_closes_only_the_channel(channel, name, rabbitmq_version):
     closes = closes_connection(503) if () < rabbitmq_version < (4, 0) else closes_channel(406)
     with closes as caught:
-        channel.declare_exchange(name(), "x-delayed-message")
-    assert "exchange type 'x-delayed-message'" in caught.value.text
+        channel.declare_exchange(name(), "x-unheard-of")
+    assert "exchange type 'x-unheard-of'" in caught.value.text
 
 
 @pytest.mark.parametrize("kind", ["memory", "disk"])
