@@ -16,6 +16,7 @@ from amqpg.codec.tables import int64
 # RabbitMQ 4 starts `x-death` anew when a published message next dies, which would reset the counts
 # of a retry loop. So the history travels under this name too.
 _HISTORY = "x-death-history"
+_HISTORY_BYTES = _HISTORY.encode()
 
 _Death = dict[str, Any]
 
@@ -45,7 +46,7 @@ def dead_letter_headers(delivery: Delivery, *, keeps_route: bool) -> dict[str, A
 
 def restore_history(delivery: Delivery) -> None:
     """Put back into `x-death` what the broker has dropped from it."""
-    if _HISTORY.encode() in delivery._header:  # cheaper than decoding every message's headers
+    if delivery._header.find(_HISTORY_BYTES) >= 0:  # cheaper than decoding, and than `in`
         headers = delivery.headers
         ours, brokers = _deaths(headers.pop(_HISTORY, None)), _deaths(headers.get("x-death"))
         if ours and brokers and _place(ours[0]) not in map(_place, brokers):
