@@ -182,6 +182,38 @@ def management_bodies(broker, channel, sized):
             verify("the status of junk", api.request("POST", path, body).status, 400)
 
 
+def policy_on_backlog(broker, channel, sized):
+    api, count = API(broker.management_url), sized(200_000)
+    for queue in ("jobs", "dead"):
+        channel.declare(queue, durable=True)
+    for _ in range(10):
+        channel.peer.write(channel.encode("", "jobs", bytes(1000)) * (count // 10))
+    count = channel.depth("jobs")
+    yield
+    to_dead = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    for keys, left in (({"max-length": count // 2}, count // 2), ({"message-ttl": 1}, 0)):
+        api.put("policies/{v}/p", {"pattern": "^jobs$", "definition": keys | to_dead})
+        eventually(lambda left=left: channel.depth("dead") == count - left, PATIENCE)
+        verify("the messages that are left", channel.depth("jobs"), left)
+
+
+def delayed_messages(broker, channel, sized):
+    channel.declare_exchange(
+        "later", "x-delayed-message", {"x-delayed-type": "fanout"}, durable=True
+    )
+    channel.bind(channel.declare("due", durable=True), "later")
+    soon = random.Random(1).choices(range(1, 20_000), k=500)
+    delays = [delay for each in soon for delay in (each, 3_600_000)]
+    burst = b"".join(
+        channel.encode("later", "", bytes(500), headers={"x-delay": d}) for d in delays
+    )
+    bursts = sized(1000)
+    yield
+    for _ in range(bursts):
+        channel.peer.write(burst)
+    eventually(lambda: channel.depth("due") == bursts * len(soon), PATIENCE)
+
+
 def permission_patterns(broker, channel, sized):
     peer = _connect(broker, response=b"\0app\0app")
     yield
@@ -248,6 +280,8 @@ CASES = {
     "http": ("declaring 20,000 queues and 100,000 bindings, and listing them", status_port),
     "api-lists": ("importing, listing and deleting as many through the API", management_lists),
     "api-bodies": ("API requests of 32 MB", management_bodies),
+    "policy": ("policies that dead-letter a paged backlog of 200,000", policy_on_backlog),
+    "delayed": ("1,000,000 delayed messages, of which every other falls due", delayed_messages),
     "permissions": ("permission patterns that backtrack", permission_patterns),
 }
 ROWS = {f"delay-stall-{name}": partial(_row, *case) for name, case in CASES.items()}

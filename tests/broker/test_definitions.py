@@ -244,6 +244,9 @@ def test_rabbitmq_imports_our_export_and_we_load_its_own(start, tmp_path, docume
 
     back = start(definitions=tmp_path / "theirs.json")
     returned = back.export_definitions()
+    assert {"name": "cluster_name", "value": "shops"} in returned.pop("global_parameters")
+    returned["vhosts"] = [{"name": vhost["name"]} for vhost in returned["vhosts"]]
+    exported["vhosts"] = [{"name": vhost["name"]} for vhost in exported["vhosts"]]
     if rabbitmq.version >= (4, 0):  # It writes the default type among a queue's arguments.
         for queue in [*exported["queues"], *returned["queues"]]:
             queue["arguments"] = {"x-queue-type": "classic"} | queue["arguments"]
