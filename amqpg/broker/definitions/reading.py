@@ -34,6 +34,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _MOVERS = ("shovel", "federation-upstream")
 #: Global parameters that only the cluster which wrote them can use.
 _INTERNAL = ("internal_cluster_id", "imported_definition_hash_value")
+_MOST_PROBLEMS = 1000
 _OF_A_VHOST = ("policies", "operator_policies", "parameters", "exchanges", "queues", "bindings")
 
 
@@ -130,6 +131,9 @@ class _Reader:
             return
         for number, entry in enumerate(entries):
             self._pause()
+            if len(self._problems) >= _MOST_PROBLEMS:
+                self._problems.insert(0, f"reading stopped after {_MOST_PROBLEMS} problems")
+                return
             if not isinstance(entry, Mapping):
                 self._problems.append(f"{name!r} must be a list of objects, unlike item {number}")
                 continue

@@ -54,7 +54,8 @@ def test_what_each_tag_may_do(api, user, name):
 
 
 @pytest.mark.parametrize("tag", ["management", "policymaker"])
-def test_a_vhost_without_permissions_is_hidden(api, user, tag):
+def test_a_vhost_without_permissions_is_hidden(api, user, tag, rabbitmq_version):
+    refusals = (401, 404) if rabbitmq_version >= (4, 0) else (401,)
     api.declare("jobs")
     api.put("policies/{v}/p", POLICY)
     stranger = user(tag, permissions=None)
@@ -72,7 +73,7 @@ def test_a_vhost_without_permissions_is_hidden(api, user, tag):
         ("POST", "exchanges/{v}/amq.default/publish", message("jobs")),
         ("PUT", "policies/{v}/p", POLICY),
     ]:
-        assert stranger.request(method, path, body).status == 401, (method, path)
+        assert stranger.request(method, path, body).status in refusals, (method, path)
 
 
 def test_an_administrator_sees_every_vhost_but_needs_permissions_to_act(api, user):

@@ -59,12 +59,16 @@ def test_sorting(api):
     assert names(by_length["items"]) == ["Mail", "video", "reports"]
 
 
-def test_columns(api):
-    query = "?columns=name,arguments.x-max-length,nothing"
-    expected = {"name": "Mail", "arguments": {"x-max-length": 4}}
-    assert api.get("queues/{v}" + query)[0] == expected
-    assert api.get("queues/{v}" + query + "&page=1")["items"][0] == expected
-    assert api.get("queues/{v}/Mail" + query) == expected
+def test_columns(api, eventually):
+    def shown():
+        return [
+            api.get("queues/{v}" + query)[0],
+            api.get("queues/{v}" + query + "&page=1")["items"][0],
+            api.get("queues/{v}/Mail" + query),
+        ]
+
+    query = "?columns=name,messages_details.rate,nothing"
+    eventually(lambda: shown() == [{"name": "Mail", "messages_details": {"rate": 0}}] * 3)
 
 
 @pytest.mark.parametrize("kind", ["memory"])

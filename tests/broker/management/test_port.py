@@ -125,6 +125,7 @@ def test_each_entry_of_an_import_has_the_limits_of_a_put(ours):
         ({"policies": [policy]}, "pattern has more than 4096 characters"),
         ({"users": [{"name": "ann", "tags": ["a"] * 6000}]}, "users[0] holds more than 5000"),
         ({"users": [{"name": "ann", "password": "a" * 2_000_000}]}, "users[0] holds more than"),
+        ({"users": [0] * 2000}, "reading stopped after 1000 problems"),
         ({"users": [0] * 2_000_000}, "more than 2000000 values"),
     ]:
         assert cause in api.request("POST", "definitions", {"queues": queues, **more}).error[2]
