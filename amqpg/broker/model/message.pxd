@@ -12,6 +12,7 @@ cdef class Message:
 
 
 @cython.final
+@cython.freelist(256)
 cdef class Entry:
     cdef public Message message, heading
     cdef public object subqueue, consumer

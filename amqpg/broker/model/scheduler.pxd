@@ -1,13 +1,11 @@
 cimport cython
 
-cdef int _STEPS_PER_LOOK
-
 
 @cython.final
 cdef class Scheduler:
     cdef object _timers, _due, _turn, _retry
     cdef list _blocked
-    cdef long long _steps
+    cdef long long _steps_left
     cdef double _ends
     cdef readonly bint spent
 

@@ -20,16 +20,16 @@ Task = Iterator[bool | None]
 BLOCKED = True
 
 #: A step is worth about one delivery. Every slice has at least this many, however busy the machine.
-_STEPS_PER_LOOK = 32
+STEPS_PER_LOOK = 32
 _RETRY_MILLISECONDS = 4
 
 
 class Scheduler:
-    __slots__ = ("_blocked", "_due", "_ends", "_retry", "_steps", "_timers", "_turn", "spent")
+    __slots__ = ("_blocked", "_due", "_ends", "_retry", "_steps_left", "_timers", "_turn", "spent")
 
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
-        self._steps = 0
+        self._steps_left = STEPS_PER_LOOK
         self._ends = 0.0
         self.spent = False
         #: Jobs take turns, and each is here at most once.
@@ -39,7 +39,7 @@ class Scheduler:
         self._retry = Timer(timers, self._unblock)
 
     def begin_slice(self) -> None:
-        self._steps = 0
+        self._steps_left = STEPS_PER_LOOK
         self._ends = monotonic() + SLICE_SECONDS
         self.spent = False
 
@@ -49,9 +49,9 @@ class Scheduler:
 
     def spend(self, steps: int) -> bool:
         """Count work that was done. Return whether it is time to let others run."""
-        self._steps += steps
-        if self._steps >= _STEPS_PER_LOOK:
-            self._steps = 0
+        self._steps_left -= steps
+        if self._steps_left <= 0:
+            self._steps_left = STEPS_PER_LOOK
             self.spent = self.is_overdue()
         return self.spent
 

@@ -7,6 +7,7 @@ import struct
 from amqpg.broker.access.control import Action, Resource
 from amqpg.broker.model.events import ChannelEvent, Kind
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.scheduler import STEPS_PER_LOOK
 from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client, Interrupted
 from amqpg.broker.protocol.deliveries import Deliveries
@@ -77,6 +78,7 @@ class Channel:
             self.client.send(self.number, methods.ChannelCloseOk())
             return False
         reply = answer(self, method)
+        self.client.services.scheduler.spend(STEPS_PER_LOOK)  # there is no telling what it took
         if reply is not None and not getattr(method, "no_wait", False):
             self.send(reply)
         return True

@@ -1,5 +1,6 @@
 cimport cython
 
+from amqpg.broker.model.scheduler cimport Scheduler
 from amqpg.broker.protocol.channel cimport Channel
 from amqpg.broker.protocol.client cimport Client
 from amqpg.codec.frames cimport FrameParser
@@ -17,5 +18,5 @@ cdef class Connection:
     cdef bint _released
     cdef FrameParser _parser
 
-    @cython.locals(client=Client, parser=FrameParser, channel=Channel)
+    @cython.locals(client=Client, parser=FrameParser, channel=Channel, scheduler=Scheduler)
     cdef _read_frames(self)

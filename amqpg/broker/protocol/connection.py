@@ -107,7 +107,7 @@ class Connection:
 
     def _read_frames(self) -> None:
         """Handle every frame of a read, then answer them together. It ends by raising."""
-        client, parser = self.client, self._parser
+        client, parser, scheduler = self.client, self._parser, self.client.services.scheduler
         client.begin_slice()
         while True:
             while not client.closing and parser.advance():
@@ -118,7 +118,8 @@ class Connection:
                     self._drop_channel(parser.channel)
                 if client.replies > REPLY_BUFFER:
                     client.wait_for_reader()
-                if channel is None or channel.publisher.expects == METHOD:
+                # Looking at the clock after every message would cost a tenth of a small one.
+                if channel is None or (channel.publisher.expects == METHOD and scheduler.spend(4)):
                     client.give_way()
             if client.closing:
                 raise Interrupted

@@ -228,6 +228,7 @@ class Publisher:
         if message.address.startswith(_REPLY_PREFIX, 2):  # a direct reply with CC or BCC
             deliver_reply = self._reply_target(message)
             outcome = ACCEPTED if deliver_reply is None else deliver_reply(message, self._client)
+        services.scheduler.spend(len(queues) - 1)
         return outcome | _offer(message, queues)
 
     def enqueue_in_steps(

@@ -70,9 +70,11 @@ class Commit:
         """It is on the disk, so its messages need no longer be in memory."""
         while self.placed:
             on_written, entries = self.placed.popleft()
-            for entry in entries:
-                self.messages.pop(entry.message, None)  # type: ignore[arg-type]
             on_written(entries)
+            yield None
+        while len(self.messages) > _MESSAGES_AT_ONCE:  # freeing them takes time too
+            for _ in range(_MESSAGES_AT_ONCE):
+                self.messages.popitem()
             yield None
 
 

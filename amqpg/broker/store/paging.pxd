@@ -21,6 +21,7 @@ cdef class PagedSubqueue(Subqueue):
     cdef Budget budget
     cdef object cache, backlog, tail, reading
     cdef list refilled
+    cdef long long most_resident
     cdef long long load_from, window, resident, refilled_cost, evicted, sealed_cursor
 
     @cython.locals(entry=Entry, cost=cython.longlong, budget=Budget)

@@ -55,6 +55,7 @@ class PagedSubqueue(Subqueue):
         "evicted",
         "load_from",
         "log_state",
+        "most_resident",
         "on_loaded",
         "outline",
         "paged",
@@ -100,6 +101,7 @@ class PagedSubqueue(Subqueue):
         self.refilled_cost = 0
         #: What `fresh` and `refilled` draw on the budget's `ready`.
         self.resident = 0
+        self.most_resident = SUBQUEUE_MEMORY
 
     # The model's side
 
@@ -115,7 +117,7 @@ class PagedSubqueue(Subqueue):
         if (
             self.paged
             or self.tail
-            or self.resident + cost > SUBQUEUE_MEMORY
+            or self.resident + cost > self.most_resident
             or 2 * (budget.ready + cost) > budget.cache_limit
             or budget.taken > budget.spill_limit
         ):
@@ -406,7 +408,7 @@ class PagedSubqueue(Subqueue):
 
     def _has_room(self, cost: int) -> bool:
         budget = self.budget
-        fits = self.resident + cost <= SUBQUEUE_MEMORY
+        fits = self.resident + cost <= self.most_resident
         return fits and 4 * (budget.ready + cost) <= 3 * budget.cache_limit
 
     def _widen(self) -> int:
