@@ -18,7 +18,7 @@ from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.policies import NO_POLICY
 from amqpg.broker.model.refusal import Refusal, describe
-from amqpg.broker.model.scheduler import Task
+from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import QueueSpec
 from amqpg.broker.model.subqueue import Subqueue
@@ -374,6 +374,15 @@ class Queue:
             self._services.scheduler.defer(self.advance)
         if self._watchers:
             self._tell_watchers()
+
+    def await_burials(self, milliseconds: int = UNLIMITED) -> Task:
+        """End once those discarded so far are dead-lettered, or the store has no room for them."""
+        services, total = self._services, self.buried + self.dying
+        deadline = services.timers.clock() + milliseconds
+        while self.buried < total and services.store.refusal is None:
+            if services.timers.clock() > deadline:
+                return
+            yield BLOCKED
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)

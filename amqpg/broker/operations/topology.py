@@ -15,6 +15,9 @@ from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
 from amqpg.broker.model.vhost import VirtualHost, check_not_default, check_not_reserved
 from amqpg.codec.replies import Reply
 
+#: A queue that feeds an endless cycle of dead letters must still be deletable.
+_BURIAL_MILLISECONDS = 5000
+
 
 class Actor(Protocol):
     """A user at work in one virtual host. Each method may yield."""
@@ -75,6 +78,9 @@ def declare_queue(actor: Actor, spec: QueueSpec) -> Queue:
 def delete_queue(actor: Actor, name: str, if_unused: bool, if_empty: bool) -> int:
     """Return how many ready messages it held."""
     actor.permit("configure", "queue", name)
+    if name in actor.vhost.queues:
+        # Its dead letters would still be moved, but a crash after the deletion would lose them.
+        actor.complete(actor.vhost.queue(name, actor.owner).await_burials(_BURIAL_MILLISECONDS))
     if name not in actor.vhost.queues:
         _sync(actor, None)
         return 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 
 from amqpg.broker.model.budget import ENTRY_COST
@@ -137,17 +136,12 @@ class Transaction:
         self._work = _Work()
         client.complete(client.services.atomically(self._apply(work)))
         for queue in work.rejected_from:  # whose dead letters may be too many for one commit
-            client.wait_for_queue(
-                queue, partial(self._is_buried, queue, queue.buried + queue.dying)
-            )
+            client.complete(queue.await_burials())
         if work.outcome & UNSYNCED or (work.rejected_from and store.refusal is None):
             client.wait_for_sync()
         if work.outcome & REFUSED:
             raise Refusal(Reply.PRECONDITION_FAILED, "partial tx completion")
         self._publisher.wait_for(list(work.behind))
-
-    def _is_buried(self, queue: Queue, count: int) -> bool:
-        return queue.buried >= count or self._client.services.store.refusal is not None
 
     def _route(self, work: _Work) -> None:
         """Route each message by the bindings of now, and see that the store will take it.

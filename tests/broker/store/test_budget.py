@@ -89,16 +89,21 @@ def test_a_paged_out_delivery_is_dead_lettered_and_reported_whole(broker, channe
     assert (event.routing_key, event.message_id, event.size) == ("q", "id", SIZE)
 
 
-def test_rejected_messages_are_dead_lettered_though_their_queue_is_deleted(channel):
+@pytest.mark.parametrize("auto_delete", [False, True])
+def test_rejected_messages_are_dead_lettered_though_their_queue_goes(channel, auto_delete):
     bodies = numbered(60, SIZE)
     channel.declare("dead", durable=True)
-    channel.declare("q", TO_DEAD, durable=True)
+    channel.declare("q", TO_DEAD, durable=True, auto_delete=auto_delete)
     burst(channel, "q", bodies)
     flush(channel)
-    channel.consume("q")
+    tag = channel.consume("q")
     channel.take(60)
     channel.nack(0, requeue=False, multiple=True)
-    channel.delete("q")
+    if auto_delete:
+        channel.cancel(tag)
+    else:
+        channel.delete("q")
+        assert channel.depth("dead") == 60
     assert take_all(channel, "dead", 60) == bodies
 
 

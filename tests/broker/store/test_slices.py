@@ -81,9 +81,7 @@ def test_a_large_settlement_lets_others_in(broker, channel, method):
     assert sees_it_half_done(lambda: 2000 - broker.stats()["messages"]["unacked"], 2000)
 
 
-def test_a_large_commit_lets_others_in_and_is_whole_or_absent(
-    disk, path, tmp_path, start, connect
-):
+def test_a_large_commit_lets_others_in_and_is_whole_or_absent(disk, path, tmp_path, start, connect):
     disk.watch(path)
     broker = start(path)
     channel, bystander = (connect(broker).open().channel() for _ in range(2))
