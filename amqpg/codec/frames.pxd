@@ -11,7 +11,6 @@ cdef class FrameParser:
     cdef readonly int kind, channel
     cdef readonly bytes payload
     cdef readonly list views
-    cdef bint _lends
     cdef bytes _data
     cdef Py_ssize_t _at
     cdef list _pieces

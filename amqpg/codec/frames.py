@@ -54,14 +54,13 @@ class FrameParser:
     After `feed`, call `advance` until it returns False. Each True puts a frame into `kind`,
     `channel` and `payload`, which saves a tuple per frame. A payload's bytes are copied once.
 
-    With `lends`, a large body frame is not copied at all: it comes as `views` of what was fed, for
-    a caller that will join a whole body anyway. For every other frame, `views` is None.
+    A large body frame is not copied at all: it comes as `views` of what was fed, since its caller
+    will join a whole body anyway. For every other frame, `views` is None.
     """
 
     __slots__ = (
         "_at",
         "_data",
-        "_lends",
         "_pieces",
         "channel",
         "frame_max",
@@ -72,7 +71,7 @@ class FrameParser:
         "views",
     )
 
-    def __init__(self, frame_max: int, lends: bool = False) -> None:
+    def __init__(self, frame_max: int) -> None:
         #: May change between two frames.
         self.frame_max = frame_max
         #: The payload size of the frame begun last, and how many more bytes that frame needs.
@@ -82,7 +81,6 @@ class FrameParser:
         self.channel = 0
         self.payload = b""
         self.views: list[bytes | memoryview] | None = None
-        self._lends = lends
         self._data = b""
         self._at = 0
         #: What earlier feeds held of that frame's payload.
@@ -114,7 +112,7 @@ class FrameParser:
         if data[end] != 0xCE:
             self._at = at
             raise DecodeError(f"a frame ends in {data[end]:#04x}, not 0xce")
-        if self.size >= _LARGE_FRAME and self.kind == BODY and self._lends:
+        if self.size >= _LARGE_FRAME and self.kind == BODY:
             self._pieces.append(memoryview(data)[at:end])
             self.views, self._pieces, self.payload = self._pieces, [], b""
         elif self._pieces:

@@ -1,13 +1,10 @@
-"""The reply codes of close and return."""
+"""The reply codes of close and return that either end sends or looks for."""
 
 from enum import IntEnum
 
 
 class Reply(IntEnum):
-    SUCCESS = 200
-    CONTENT_TOO_LARGE = 311
     NO_ROUTE = 312
-    NO_CONSUMERS = 313
     CONNECTION_FORCED = 320
     INVALID_PATH = 402
     ACCESS_REFUSED = 403
@@ -15,7 +12,6 @@ class Reply(IntEnum):
     RESOURCE_LOCKED = 405
     PRECONDITION_FAILED = 406
     FRAME_ERROR = 501
-    SYNTAX_ERROR = 502
     COMMAND_INVALID = 503
     CHANNEL_ERROR = 504
     UNEXPECTED_FRAME = 505

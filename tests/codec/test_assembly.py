@@ -10,7 +10,7 @@ FRAME_MAX = 131072
 
 def assemble(assembly, size, stream, step):
     """Return what `add` gave for each body frame."""
-    parser, results = FrameParser(FRAME_MAX, lends=True), []
+    parser, results = FrameParser(FRAME_MAX), []
     assembly.begin(size)
     for at in range(0, len(stream), step):
         parser.feed(stream[at : at + step])

@@ -84,7 +84,7 @@ def test_a_bad_frame_is_refused_as_soon_as_it_shows(data, fault):
 
 
 def test_a_trickle_does_not_copy_what_came_before():
-    data = encode_frame(BODY, 1, bytes(1_000_000))
+    data = encode_frame(HEADER, 1, bytes(1_000_000))
     parser = FrameParser(len(data))
     parser.feed(data[:-1000])
     assert not parser.advance()
@@ -116,11 +116,11 @@ def test_a_body_is_cut_to_frame_max(size, pieces):
 
 
 @pytest.mark.parametrize("step", [1000, 40_001, 1_000_000])
-def test_a_lending_parser_gives_large_bodies_as_views(step):
+def test_large_bodies_come_as_views(step):
     large = bytes(range(256)) * 200
     sent = [(BODY, large), (BODY, b"small"), (HEADER, large)]
     stream = b"".join(encode_frame(kind, 1, payload) for kind, payload in sent)
-    parser, seen = FrameParser(131072, lends=True), []
+    parser, seen = FrameParser(131072), []
     for at in range(0, len(stream), step):
         parser.feed(stream[at : at + step])
         while parser.advance():

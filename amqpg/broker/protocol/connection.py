@@ -32,7 +32,7 @@ class Connection:
         self.channels: dict[int, Channel] = {}
         self.greenlet = getcurrent()
         self._context = context
-        self._parser = FrameParser(context.settings.max_login_frame, lends=True)
+        self._parser = FrameParser(context.settings.max_login_frame)
         #: Why it is closing.
         self._reason: str | None = None
         self._released = False

@@ -123,7 +123,7 @@ class LocalChannel:
         while not self._answers.advance():
             self._pause()
             self._answers.feed(self._socket.recv(_FRAME_MAX + OVERHEAD))
-        return self._answers.payload
+        return self._answers.payload or b"".join(self._answers.views or ())
 
     def _read_method(self) -> Method:
         method = decode_method(self._read_frame(), self._client.context.settings.max_table_depth)

@@ -61,7 +61,7 @@ class Handshake:
     ) -> None:
         self.address = address
         self.endpoint = endpoint
-        self.parser = frames.FrameParser(_FRAME_MAX, lends=True)
+        self.parser = frames.FrameParser(_FRAME_MAX)
         self._settings = settings
         self._role = role
         self._least_heartbeat = least_heartbeat
