@@ -13,7 +13,7 @@ from amqpg.client.closing import Phase
 from amqpg.client.connection_state import ConnectionState, process
 from amqpg.client.consuming.batches import Batches, subscribe
 from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
-from amqpg.client.consuming.copies import Original, copy_properties
+from amqpg.client.consuming.copies import copy_properties
 from amqpg.client.consuming.delivery import Delivery
 from amqpg.client.consuming.fetching import stream
 from amqpg.client.consuming.on_error import OnErrorChoice
@@ -100,7 +100,7 @@ class Channel:
 
     def publish_copy(
         self,
-        delivery: Original,
+        delivery: Message,
         exchange: str,
         routing_key: str,
         *,
@@ -119,7 +119,7 @@ class Channel:
 
     def publish_copy_nowait(
         self,
-        delivery: Delivery,
+        delivery: Message,
         exchange: str,
         routing_key: str,
         *,

@@ -8,7 +8,6 @@ from typing import Any
 
 from amqpg.codec.content import read_headers, read_short_string
 from amqpg.codec.properties import Properties, decode_header
-from amqpg.codec.tables import encode_short_string
 
 
 class Message:
@@ -129,23 +128,6 @@ class Message:
     def __repr__(self) -> str:
         route = f"exchange {self.exchange!r}, routing key {self.routing_key!r}"
         return f"<{self.__class__.__name__}: {route}, {len(self.body)} bytes>"
-
-
-class Delivered(Message):
-    """A message from a queue, as data. `Delivery` fills it in, and can settle it."""
-
-    __slots__ = ("tag", "redelivered", "queue")
-
-    tag: int
-    redelivered: bool
-    #: The name of the queue that it came from.
-    queue: str
-
-    def _reroute(self, exchange: str, routing_key: str) -> None:
-        self._method = b"".join(
-            encode_short_string(name, "name") for name in (exchange, routing_key)
-        )
-        self._route_at = 0
 
 
 class Returned(Message):

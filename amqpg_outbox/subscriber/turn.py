@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 import amqpg
-from amqpg.client.consuming.parking import Original, Parking
+from amqpg.client.consuming.parking import Parking
 from amqpg.errors import describe
 from amqpg_outbox import message, telemetry
 from amqpg_outbox.background import OUTAGE, is_interrupt
@@ -265,7 +265,7 @@ class _WithTicket(NamedTuple):
 
     def publish_copy(
         self,
-        delivery: Original,
+        delivery: amqpg.Message,
         exchange: str,
         routing_key: str,
         *,

@@ -8,7 +8,7 @@ from gevent.event import Event
 
 import amqpg
 from amqpg.broker import Broker
-from amqpg.codec.methods import BasicAck, BasicCancel, BasicNack, ChannelClose
+from amqpg.codec.methods import BasicCancel, BasicNack, ChannelClose
 from tests.support.scripts import Script
 
 QUORUM = {"x-queue-type": "quorum"}
@@ -220,21 +220,6 @@ def test_hand_overs_never_use_up_the_delivery_limit(channel, name, fill, ready, 
             delivery.nack()
     eventually(lambda: ready(queue) == 4)
     assert counts(channel, queue, 4) == [2] * 4
-
-
-def test_acks_in_one_frame_spare_a_delivery_that_waits_to_be_requeued(
-    proxy, proxied, channel, name, fill, take, eventually
-):
-    queue = proxied.declare_queue(name(), arguments=SINGLE).name
-    fill(queue, range(5))
-    held = []
-    consumer = proxied.consume(queue, held.append, ack="manual", concurrency=1, prefetch=5)
-    eventually(lambda: len(held) == 5)
-    receiver = held[0]._receiver
-    assert receiver.ack_through(2) and not receiver.ack_through(2)
-    eventually(lambda: BasicAck(2, True).encode() in proxy.sent)
-    assert consumer.cancel() and held[2].nack() and receiver.ack_through(5)
-    assert eventually(lambda: take(queue)) == ["2"]
 
 
 # Deliveries that the broker takes back

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any, Protocol
+from typing import Any
 
-from amqpg.codec.properties import Properties
+from amqpg.client.message import Message
 
 # Left in place, CC and BCC would fan the copy out, and a record of deaths would get it dropped as
 # a cycle. Each keeps one new name, so a copy of a copy is no larger.
@@ -19,22 +19,8 @@ _RENAMED = {"CC": "x-original-cc", "BCC": "x-original-bcc", "x-death": "x-origin
 _DROPPED = ("x-delivery-count", "x-acquired-count")
 
 
-class Original(Protocol):
-    """What can be copied: a delivery, or a message that was kept elsewhere."""
-
-    @property
-    def body(self) -> bytes: ...
-    @property
-    def exchange(self) -> str: ...
-    @property
-    def routing_key(self) -> str: ...
-    @property
-    def headers(self) -> Mapping[str, Any]: ...
-    def exact_properties(self) -> Properties: ...
-
-
 def copy_properties(
-    message: Original, headers: Mapping[str, Any] | None, drop_headers: Iterable[str]
+    message: Message, headers: Mapping[str, Any] | None, drop_headers: Iterable[str]
 ) -> dict[str, Any]:
     """The keywords with which to publish the copy. Header values keep their exact wire types."""
     if isinstance(drop_headers, str):

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from amqpg.client import telemetry
 from amqpg.client.channel_context import ChannelContext, ChannelHandle
-from amqpg.client.message import Delivered, Message
+from amqpg.client.message import Message
 from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments
 from amqpg.client.wire.channel import WireCallbacks, WireChannel
 from amqpg.codec import methods
 from amqpg.codec.content import frame_ack, read_long_long
+from amqpg.codec.tables import encode_short_string
 from amqpg.errors import EncodeError, Error
 
 if TYPE_CHECKING:
@@ -19,17 +20,17 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE, _ACK_THROUGH = range(5)
+ACK, REQUEUE, REJECT, REJECT_AND_REQUEUE = range(4)
 
 
-class Delivery(Delivered):
+class Delivery(Message):
     """A message from a queue. It may be settled once, at any time, from any thread or greenlet.
 
     `ack`, `nack` and `reject` never wait. They return False, and send nothing, if the delivery was
     settled before, or the broker has taken it back to deliver it again.
     """
 
-    __slots__ = ("_receiver", "_channel")
+    __slots__ = ("tag", "redelivered", "queue", "_receiver", "_channel")
 
     #: Set on what `get` and `call` return, to keep it open. A subscription does that for its own.
     _channel: ChannelHandle | None
@@ -40,6 +41,7 @@ class Delivery(Delivered):
         Message.__init__(self, method, tag_at + 9, header, body)
         self.tag = read_long_long(method, tag_at)
         self.redelivered = method[tag_at + 8] & 1 == 1
+        #: The name of the queue that it came from.
         self.queue = queue
         self._receiver = receiver
 
@@ -90,6 +92,10 @@ class Delivery(Delivered):
         """Process a delivery from `get` or `deliveries` in its producer's trace."""
         return telemetry.traced(self._receiver.context.services.peer, self.queue, self)
 
+    def _reroute(self, exchange: str, routing_key: str) -> None:
+        names = (encode_short_string(name, "name") for name in (exchange, routing_key))
+        self._method, self._route_at = b"".join(names), 0
+
 
 class Receiver(WireCallbacks):
     """A wire on which deliveries arrive, and the record of those not yet settled."""
@@ -138,26 +144,6 @@ class Receiver(WireCallbacks):
         elif self.wire.error is None:
             self._io.call_soon(self._write, tag, how)
 
-    def ack_through(self, last: int) -> bool:
-        """From any thread: ack each unsettled delivery up to that tag. False if there was none."""
-        tags = [
-            tag for tag in list(self.unsettled) if tag <= last and self.unsettled.pop(tag, False)
-        ]
-        if self._io.is_current():
-            self._write_acks(tags)
-        else:
-            self._io.call_soon(self._write_acks, tags)
-        return bool(tags)
-
-    def _write_acks(self, tags: list[int]) -> None:
-        # One frame acks every lower tag, so none of those may be on its way to a nack.
-        if tags and self._unwritten == len(tags) + len(self.unsettled):
-            self._unwritten -= len(tags) - 1
-            self._write(tags[-1], _ACK_THROUGH)
-        else:
-            for tag in tags:
-                self._write(tag, ACK)
-
     def _write(self, tag: int, how: int) -> None:
         wire = self.wire
         if wire.error is not None:
@@ -201,8 +187,6 @@ class Receiver(WireCallbacks):
 
 
 def _frame(channel: int, tag: int, how: int) -> bytes:
-    if how == _ACK_THROUGH:
-        return methods.BasicAck(tag, multiple=True).frame(channel)
     if how == REQUEUE:  # RabbitMQ 4.3 drops what is rejected too often, not what is nacked
         return methods.BasicNack(tag, requeue=True).frame(channel)
     return methods.BasicReject(tag, how == REJECT_AND_REQUEUE).frame(channel)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming import parking
-from amqpg.client.consuming.copies import Original, copy_properties
+from amqpg.client.consuming.copies import copy_properties
 from amqpg.client.consuming.dead_letters import dead_letter_headers, restore_history
 from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
 from amqpg.client.consuming.subscription import Subscription
+from amqpg.client.message import Message
 from amqpg.client.settings import Backoff
 from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
@@ -262,7 +263,7 @@ class _SideChannel(NamedTuple):
 
     def publish_copy(
         self,
-        delivery: Original,
+        delivery: Message,
         exchange: str,
         routing_key: str,
         *,

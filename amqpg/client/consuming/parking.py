@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any, Protocol
 
-from amqpg.client.consuming.copies import Original as Original
+from amqpg.client.message import Message
 from amqpg.errors import (
     AccessRefused,
     EncodeError,
@@ -54,7 +54,7 @@ class ParkingChannel(Protocol):
 
     def publish_copy(
         self,
-        delivery: Original,
+        delivery: Message,
         exchange: str,
         routing_key: str,
         *,
@@ -127,7 +127,7 @@ class Parking:
     def set_aside(
         self,
         channel: ParkingChannel,
-        message: Original,
+        message: Message,
         error: BaseException | str,
         attempt: int,
         *,
@@ -159,7 +159,7 @@ class Parking:
             return self._copy(channel, message, self.dead_queue, {})
 
     def _copy(
-        self, channel: ParkingChannel, message: Original, queue: str, headers: dict[str, Any]
+        self, channel: ParkingChannel, message: Message, queue: str, headers: dict[str, Any]
     ) -> str:
         try:
             channel.publish_copy(message, "", queue, headers=headers, drop_headers=FAILURE_HEADERS)
@@ -169,7 +169,7 @@ class Parking:
         return queue
 
 
-def failed_attempts(message: Original) -> int:
+def failed_attempts(message: Message) -> int:
     count = message.headers.get(FAILED_ATTEMPTS)
     return count if isinstance(count, int) and 0 <= count < 2**31 else 0
 

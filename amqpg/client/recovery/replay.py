@@ -27,7 +27,7 @@ class Replay:
     def __init__(self, services: ConnectionServices, connection: WireConnection) -> None:
         self._services = services
         self._topology = services.topology
-        self._session = connection
+        self._connection = connection
         self._requests = RequestChannel()
         self._to_retry: dict[_Step, None] = {}
         self._reported: set[_Step] = set()
@@ -56,7 +56,7 @@ class Replay:
         failures = 0
         try:
             while self._to_retry:
-                if self._session.ended.wait(self._services.settings.backoff.pause(failures)):
+                if self._connection.ended.wait(self._services.settings.backoff.pause(failures)):
                     return
                 failures += 1
                 self._restore(self._with_what_may_have_gone(list(self._to_retry)))
@@ -83,12 +83,12 @@ class Replay:
             except ChannelError as error:
                 self._refused(step, error)
         for subscription in list(self._services.subscriptions):
-            with self._services.watchdog(self._session):
-                refusal = subscription.resume(self._session)
+            with self._services.watchdog(self._connection):
+                refusal = subscription.resume(self._connection)
             if isinstance(refusal, NotFound) and subscription.queue.is_auto_delete:
                 self._to_retry[subscription.queue] = None
-        if self._session.error is not None:
-            raise self._session.error
+        if self._connection.error is not None:
+            raise self._connection.error
 
     def _apply(self, step: _Step) -> None:
         if isinstance(step, Binding):
@@ -120,5 +120,5 @@ class Replay:
             self._services.events.log(logging.WARNING, "recovery was refused: %s", error)
 
     def _request(self, method: Method) -> Any:
-        with self._services.watchdog(self._session):
-            return self._requests.request(self._session, method, FOREVER)
+        with self._services.watchdog(self._connection):
+            return self._requests.request(self._connection, method, FOREVER)
