@@ -66,10 +66,9 @@ def test_version_1_messages(version_1):
 def contents(path):
     with Driver(path) as driver:
         messages = {
-            name: [
-                entry.message.body for each in queue.subqueues.values() for entry in each.browse()
-            ]
+            (name, priority): [entry.message.body for entry in subqueue.browse()]
             for name, queue in driver.queues.items()
+            for priority, subqueue in queue.subqueues.items()
         }
         return driver.store.topology(), messages
 
