@@ -56,6 +56,8 @@ class CompileAllOrNothing(build_ext):
                 extension.extra_compile_args = ["-O2", "-g0"]
 
 
+OUTBOX = ["SQLAlchemy>=2.0.43", "msgspec>=0.19.0", "typing_extensions>=4.12.0"]
+
 setup(
     name="amqpg",
     version=read_version(),
@@ -89,9 +91,9 @@ setup(
         "Werkzeug>=3.1.3",
     ],
     extras_require={
-        "outbox": ["SQLAlchemy>=2.0.43"],
-        "postgresql": ["SQLAlchemy>=2.0.43", "psycopg[binary]>=3.2.1"],
-        "mysql": ["SQLAlchemy>=2.0.43", "PyMySQL[rsa]>=1.2"],
+        "outbox": OUTBOX,
+        "postgresql": [*OUTBOX, "psycopg[binary]>=3.2.1"],
+        "mysql": [*OUTBOX, "PyMySQL[rsa]>=1.2"],
     },
     entry_points={
         "console_scripts": ["amqpg = amqpg.cli:main", "amqpg-outbox = amqpg_outbox.cli:main"],

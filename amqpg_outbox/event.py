@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-import json
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
+
+from typing_extensions import TypeVar
 
 from amqpg_outbox.errors import InvalidEvent
 
 MAX_FIELD_BYTES = 255  # an AMQP short string
+#: Where the tables and an `Envelope` keep the correlation id, among the headers.
+CORRELATION = "correlation-id"
+
+Identifier = str | int | uuid.UUID
+T = TypeVar("T", default=Any)
+
+#: That of the event whose handler is running.
+current_correlation: ContextVar[str | None] = ContextVar("amqpg_outbox.correlation", default=None)
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class Event(Generic[T]):
     """An event, as a handler gets it. `attempt` counts from 1."""
 
     id: str
     type: str
-    payload: Any
+    payload: T
     key: str | None = None
     tenant: str | None = None
     created_at: datetime | None = None
     attempt: int = 1
+    headers: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    correlation_id: str | None = None
 
 
 class Envelope(NamedTuple):
-    """An event on its way to a sink. `body` is its JSON, and `headers` its trace context."""
+    """An event on its way to a sink. `body` is its JSON.
+
+    `headers` has the application's, the trace context and `correlation-id`.
+    """
 
     id: str
     type: str
@@ -35,7 +51,7 @@ class Envelope(NamedTuple):
     key: str | None
     tenant: str | None
     created_at: datetime
-    headers: Mapping[str, str]
+    headers: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +82,12 @@ def check_field(name: str, value: object) -> str:
     return value
 
 
-def encode_payload(payload: object, max_bytes: int) -> str:
-    try:
-        text = json.dumps(payload, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        size = len(text.encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidEvent(f"payload is not JSON: {error}") from None
-    if size > max_bytes:
-        raise InvalidEvent(
-            f"payload is {size} bytes of JSON, and the limit is {max_bytes}; "
-            "send a reference to the data, or raise max_payload_bytes"
-        )
-    return text
+def check_identifier(name: str, value: object) -> str:
+    """An integer or a UUID stands for its text, so 7 and "7" are one key."""
+    if isinstance(value, uuid.UUID):
+        return str(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return check_field(name, f"{value:d}")
+    if not isinstance(value, str):
+        raise InvalidEvent(f"{name} must be text, an integer or a UUID, not {type(value).__name__}")
+    return check_field(name, str.__str__(value))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
-from typing import NoReturn
+from typing import Any
 
 import amqpg
 from amqpg.client.consuming import parking
+from amqpg_outbox import payloads, telemetry
 from amqpg_outbox.errors import InvalidEvent
-from amqpg_outbox.event import DeadEvent, Envelope, Event, check_field
+from amqpg_outbox.event import CORRELATION, DeadEvent, Envelope, Event, check_field
 
 TENANT = "tenant-id"
 KEY = "event-key"
@@ -18,9 +20,47 @@ TICKET = "x-ticket"
 #: On a parked copy that comes back only to free its key.
 DISCARDED = "x-discarded"
 
+MAX_HEADER_BYTES = 16 * 2**10
 
-def headers_of(envelope: Envelope) -> dict[str, str]:
+# Those that we or a broker set, or that would route the message.
+_RESERVED = frozenset(
+    (
+        *(TENANT, KEY, CORRELATION, TICKET, DISCARDED, "CC", "BCC", "x-death", "x-delivery-count"),
+        *(parking.ORIGINAL_QUEUE, parking.ORIGINAL_EXCHANGE, parking.ORIGINAL_ROUTING_KEY),
+        *parking.FAILURE_HEADERS,
+        *(f"x-{a}-death-{b}" for a in ("first", "last") for b in ("queue", "reason", "exchange")),
+    )
+)
+
+
+def check_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return them if JSON and a message both hold them exactly."""
+    if not isinstance(headers, Mapping):
+        raise InvalidEvent(f"headers must be a mapping, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if check_field("a header's name", name) in _RESERVED:
+            raise InvalidEvent(f"the header {name!r} is reserved")
+        if not (isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63)):
+            raise InvalidEvent(f"the header {name!r} must be text, a 64-bit integer or a bool")
+    checked = dict(headers)
+    try:
+        size = len(json.dumps(checked, ensure_ascii=False).encode())
+    except UnicodeEncodeError:
+        raise InvalidEvent("a header is not valid Unicode") from None
+    if size > MAX_HEADER_BYTES:
+        raise InvalidEvent(f"headers are {size} bytes of JSON, and the limit is {MAX_HEADER_BYTES}")
+    return checked
+
+
+def own_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the application set."""
+    tracing = telemetry.trace_headers() if headers else ()
+    return {n: value for n, value in headers.items() if n not in _RESERVED and n not in tracing}
+
+
+def headers_of(envelope: Envelope) -> dict[str, Any]:
     headers = dict(envelope.headers)
+    headers.pop(CORRELATION, None)  # it has a property of its own
     if envelope.tenant is not None:
         headers[TENANT] = envelope.tenant
     if envelope.key is not None:
@@ -47,12 +87,18 @@ def identity_of(delivery: amqpg.Message) -> tuple[str | None, str, str]:
 def event_of(delivery: amqpg.Message, failed_attempts: int) -> Event:
     """Raises `InvalidEvent` for a message that no attempt could handle."""
     tenant, id, type = identity_of(delivery)
-    try:
-        payload = json.loads(delivery.body, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
-        raise InvalidEvent(f"the body is not JSON: {error}") from None
-    created_at = _time(delivery.properties.timestamp)
-    return Event(id, type, payload, key_of(delivery), tenant, created_at, failed_attempts + 1)
+    headers = delivery.headers
+    return Event(
+        id,
+        type,
+        payloads.decode_plain(delivery.body),
+        key_of(delivery),
+        tenant,
+        _time(delivery.properties.timestamp),
+        failed_attempts + 1,
+        own_headers(headers),
+        delivery.correlation_id or _text(headers.get(CORRELATION)),  # as 0.1.0's relay sends it
+    )
 
 
 def dead_event_of(delivery: amqpg.Delivery) -> DeadEvent:
@@ -93,7 +139,3 @@ def _text(value: object) -> str | None:
 
 def _time(value: object) -> datetime | None:
     return value if isinstance(value, datetime) else None
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON value")

@@ -46,6 +46,11 @@ def current_trace_context() -> dict[str, str]:
     return carrier
 
 
+def trace_headers() -> set[str]:
+    """The names that a trace context may have."""
+    return propagate.get_global_textmap().fields
+
+
 def start_relay_span(envelope: Envelope) -> tuple[Envelope, trace.Span]:
     """Continue the trace that added the event. The envelope returned carries the new span."""
     parent = propagate.extract(envelope.headers)

@@ -45,7 +45,7 @@ def status(database: Database, as_json: bool) -> None:
             for table in (outbox.tables.events, inbox.tables.subscribers)
         )
         if has_outbox or not has_inbox:  # a service may have only one of the two
-            upgrades.check(connection, [outbox.tables.events])
+            upgrades.check(connection, outbox.tables)
             now = outbox.status(connection)
             data |= dataclasses.asdict(now)
             lines += _outbox_lines(now)
@@ -59,6 +59,7 @@ def _outbox_lines(now: Status) -> list[str]:
     return [
         f"pending     {now.pending}",
         f"oldest age  {now.oldest_age:.1f} s",
+        f"scheduled   {now.scheduled}",
         f"refused     {now.refused}",
         *(f"  {e.id}  {e.type}  key {e.key}  {e.attempts} attempts  {e.error}" for e in now.stuck),
         f"dead        {now.dead}",

@@ -33,7 +33,7 @@ _OPTIONS: dict[str, Any] = {
     }.items()
 }
 
-# The columns that make up an event, in the events table and in the dead table alike.
+# The columns that make up an event, whether it is scheduled, pending or dead.
 CONTENT = (
     "lane",
     "event_id",
@@ -57,6 +57,7 @@ class OutboxTables(NamedTuple):
     relays: sa.Table
     shards: sa.Table
     destination: sa.Table
+    scheduled: sa.Table
 
 
 def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
@@ -108,7 +109,19 @@ def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
         sa.Column("relay", FIELD, nullable=False),
         sa.Column("expires_ms", sa.BigInteger, nullable=False),
     )
-    return OutboxTables(events, dead, relays, shards, destination)
+    scheduled = define_table(
+        metadata,
+        f"{name}_scheduled",
+        ["id"],
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), autoincrement=True),
+        *_content_columns(),
+        sa.Column("size", sa.BigInteger, nullable=False),  # the payload's, in characters
+        sa.Column("due_ms", sa.BigInteger, nullable=False),
+        sa.Index(conv(f"ix_{name}_scheduled_due"), "due_ms", "id"),
+        sa.Index(conv(f"ix_{name}_scheduled_event"), "event_id"),
+        sqlite_autoincrement=True,
+    )
+    return OutboxTables(events, dead, relays, shards, destination, scheduled)
 
 
 def _content_columns() -> list[sa.Column[Any]]:
@@ -119,7 +132,7 @@ def _content_columns() -> list[sa.Column[Any]]:
         sa.Column("event_key", FIELD),
         sa.Column("tenant", FIELD),
         sa.Column("payload", _LONG_TEXT, nullable=False),  # JSON, kept as the text to be sent
-        sa.Column("headers", sa.Text),  # a JSON object of strings
+        sa.Column("headers", sa.Text),  # a JSON object
         sa.Column("created_ms", sa.BigInteger, nullable=False),
     ]
 

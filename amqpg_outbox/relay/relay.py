@@ -92,16 +92,17 @@ class Relay(Background):
         if (error := self.last_error) is not None:
             yield f"the relay pauses: {describe(error)}"
 
-    def run_once(self, progress: Progress = quietly) -> int:
+    def run_once(self, progress: Progress = quietly, *, skip_delays: bool = False) -> int:
         """Deliver, in the caller, all that is due and that no other relay has leased.
 
         Returns the number delivered, which `progress` is told in parts. An outage raises.
+        With `skip_delays`, scheduled events go out now.
         """
         engine = dialects.prepare(self._engine, self._context, background=False)
         if not self.wait(0):
             raise RuntimeError("this relay is running already")
         publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=True)
-        publisher.progress = progress
+        publisher.progress, publisher.skips_delays = progress, skip_delays
         try:
             while publisher.poll(amqpg.Signal()):
                 pass
@@ -146,7 +147,8 @@ class Relay(Background):
             if self.last_error is not None:
                 self.last_error, outage = None, OUTAGE.pauses()
                 log.info("the relay works again")
-            if found or self._sleeper.sleep(rest):
+            to_next_due = max(0.0, publisher.next_due - time.monotonic())
+            if found or self._sleeper.sleep(min(rest, to_next_due)):
                 rest = _SHORTEST_POLL
             else:
                 rest = min(2 * rest, self._settings.tick)

@@ -12,7 +12,7 @@ from typing import Protocol
 import amqpg
 from amqpg_outbox import message, telemetry
 from amqpg_outbox.errors import Refused, Undeliverable
-from amqpg_outbox.event import Envelope, check_field
+from amqpg_outbox.event import CORRELATION, Envelope, check_field
 from amqpg_outbox.message import declare_topic_exchange
 
 _Answer = amqpg.Error | None
@@ -153,6 +153,7 @@ class AmqpSink(Sink):
                     envelope.type,
                     envelope.body,
                     message_id=envelope.id,
+                    correlation_id=envelope.headers.get(CORRELATION),
                     type=envelope.type,
                     timestamp=envelope.created_at,
                     content_type="application/json",

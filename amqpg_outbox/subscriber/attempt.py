@@ -32,7 +32,7 @@ from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import deadlines, dialects, marks, sqlite
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.errors import SetupError, TransactionEnded
-from amqpg_outbox.event import Event
+from amqpg_outbox.event import Event, current_correlation
 from amqpg_outbox.inbox import LONG_RUN, Inbox
 from amqpg_outbox.subscriber import endings
 from amqpg_outbox.subscriber.endings import Ending, Outcome
@@ -250,7 +250,11 @@ class Attempts:
             if refusal := self._insert_dedup_row(connection, run):
                 return refusal
         run.began = time.monotonic()
-        with kept_open(session, connection), dialects.rollbacks_raised(connection):
+        with (
+            _correlated(run.event),
+            kept_open(session, connection),
+            dialects.rollbacks_raised(connection),
+        ):
             _require_finished(self._handler(session, run.event))
             session.flush()
         if not run.decide(may_commit=True):
@@ -301,6 +305,17 @@ class Attempts:
         if sessions.another_has_written and any(map(sqlite.is_locked, causes(error))):
             return Outcome(Ending.FAILED, endings.session_blocked_itself(error))
         return endings.judge(error, engine, is_lost=sessions.is_lost, seconds=run.seconds)
+
+
+@contextlib.contextmanager
+def _correlated(*events: Event) -> Iterator[None]:
+    """Events that are added meanwhile inherit the correlation id, if these have one in common."""
+    ids = {event.correlation_id for event in events}
+    token = current_correlation.set(ids.pop() if len(ids) == 1 else None)
+    try:
+        yield
+    finally:
+        current_correlation.reset(token)
 
 
 def _require_finished(result: object) -> None:

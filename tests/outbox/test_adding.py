@@ -61,7 +61,7 @@ def test_a_bad_event_is_refused_and_the_transaction_goes_on(shop):
         ({"payload": "x" * 2**20}, "raise max_payload_bytes"),
         ({"type": "é" * 128}, "type must be 1 to 255 bytes of UTF-8, not 256"),
         ({"type": ""}, "type must be 1 to 255"),
-        ({"key": 7}, "key must be text, not int"),
+        ({"key": 7.0}, "key must be text, an integer or a UUID, not float"),
         ({"key": "k" * 256}, "key must be 1 to 255"),
         ({"tenant": "a\0b"}, "tenant must not contain a NUL"),
         ({"event_id": "\ud800"}, "event_id is not valid Unicode"),
@@ -140,6 +140,7 @@ def test_the_stored_format_stays_as_it_is(shop, bus):
         "outbox_relays": "id name expires_ms",
         "outbox_shards": "shard relay_id",
         "outbox_destination": "id token name mark relay expires_ms",
+        "outbox_scheduled": f"id {content} size due_ms",
         "processed_events": "fingerprint subscriber tenant event_id processed_ms",
         "started_events": "fingerprint subscriber tenant event_id starts started_ms",
         "inbox_waiting_events": "fingerprint scope lane position event_id event_key size message "
