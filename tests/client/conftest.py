@@ -77,8 +77,9 @@ def parked(channel, eventually):
     """Wait for the next message in a queue that may not exist yet."""
 
     def get(queue):
+        # RabbitMQ 4.0 closes the connection on a get from a quorum queue that is half declared.
         try:
-            return channel.get(queue)
+            return channel.declare_queue(queue, passive=True).message_count and channel.get(queue)
         except amqpg.NotFound:
             return None
 
