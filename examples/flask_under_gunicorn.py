@@ -16,7 +16,7 @@ from pathlib import Path
 
 from scratch_broker import scratch_broker
 
-QUEUES = ["examples.receipts", "examples.receipts.retry.5000", "examples.receipts.dead"]
+QUEUES = [f"examples.receipts{suffix}" for suffix in ("", ".retry.5000", ".dead", ".released")]
 SET_UP = "-m flask --app flask_app set-up"
 SERVE = "-m gunicorn -k gevent -w 2 -c python:amqpg.gunicorn --no-control-socket flask_app:app"
 
