@@ -1,4 +1,4 @@
-"""A real taskiq worker runs delayed tasks on our broker, in the mode that needs RabbitMQ's plugin."""
+"""A real taskiq worker runs delayed tasks on our broker, as it would with RabbitMQ's plugin."""
 
 import subprocess
 import sys
