@@ -59,12 +59,20 @@ def parse_urls(text: str) -> list[Address]:
     urls = _BEFORE_NEXT_URL.split(text)
     if len(urls) == 1:
         return _parse_url(text)
-    addresses = []
+    addresses: list[Address] = []
+    is_tls_by_query = False
     for number, url in enumerate(urls, 1):
         try:
             addresses += _parse_url(url.rstrip().rstrip(";,"))
         except URLError as error:
             raise URLError(f"URL {number} of {len(urls)}: {error}") from None
+        is_tls_by_query |= addresses[-1].secure and not url.strip().lower().startswith("amqps:")
+    # Celery applies one URL's ssl=true to the others too, so they must not turn plain here.
+    if is_tls_by_query and not all(address.secure for address in addresses):
+        raise URLError(
+            "a parameter turns TLS on for only some of the joined URLs; write amqps:// in each "
+            "one that is to use it"
+        )
     return addresses
 
 

@@ -102,6 +102,8 @@ def test_tls_parameters_are_read_and_password_is_the_keys():
         ("amqp://one,,two", "empty entry"),
         ("amqp://one,", "empty entry"),
         ("amqp://one;redis://two", "URL 2 of 2: a broker URL starts with amqp://"),
+        ("amqp://one/?ssl=true;amqp://two/", "TLS on for only some"),
+        ("amqp://one,amqp://two?ssl_options={}", "TLS on for only some"),
         ("amqp://a..b", "no host name"),
         ("amqp://bro\nker", "control character"),
         ("amqp://broker/shop/", "%2F"),
