@@ -222,6 +222,19 @@ def test_hand_overs_never_use_up_the_delivery_limit(channel, name, fill, ready, 
     assert counts(channel, queue, 4) == [2] * 4
 
 
+@on_rabbitmq_4_3
+@pytest.mark.parametrize("kind", ["rabbitmq"])
+def test_a_competitor_is_not_taken_for_a_standby_until_messages_are_dropped(
+    connect, channel, name, fill, ready, eventually
+):
+    queue = channel.declare_queue(name(), arguments=QUORUM | {"x-delivery-limit": 1}).name
+    fill(queue, range(10))
+    channel.consume(queue, lambda delivery: None, ack="manual", prefetch=1)
+    for _ in range(4):
+        by_break(connect().channel(), queue, lambda: eventually(lambda: ready(queue) == 0))
+        eventually(lambda: ready(queue) == 9)
+
+
 # Deliveries that the broker takes back
 
 

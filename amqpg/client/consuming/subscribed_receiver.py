@@ -33,6 +33,7 @@ _MOST_COUNTED = 2
 class SubscribedReceiver(Receiver):
     __slots__ = (
         "hands_over",
+        "counts_closes",
         "_subscription",
         "_queue",
         "_no_ack",
@@ -47,6 +48,8 @@ class SubscribedReceiver(Receiver):
         Receiver.__init__(self, context, wire)
         #: Whether to give back by closing, for the sake of a standby.
         self.hands_over = False
+        #: Whether a redelivery has shown it to be a quorum queue that counts a close and no nack.
+        self.counts_closes = False
         self._subscription = subscription
         self._queue = subscription.queue.name
         self._no_ack = subscription.no_ack
@@ -71,6 +74,7 @@ class SubscribedReceiver(Receiver):
         # Only a broker that sends this header counts a close and not a nack.
         if not self._subscription.in_order or b"x-acquired-count" not in delivery._header:
             return False
+        self.counts_closes = True
         count = delivery.headers.get("x-delivery-count")
         return isinstance(count, int) and count >= self._most_counted()
 

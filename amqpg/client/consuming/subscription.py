@@ -18,7 +18,6 @@ from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, SubscribedR
 from amqpg.client.recovery.replay import Replay
 from amqpg.client.recovery.topology import Entity, Queue, name_of
 from amqpg.client.waiting import FOREVER, Condition
-from amqpg.client.wire.channel import WireChannel
 from amqpg.client.wire.connection import WireConnection
 from amqpg.codec import methods
 from amqpg.errors import (
@@ -317,7 +316,7 @@ class Subscription:
             if keeps_order and not requeue_all:
                 self.buffer.finish()  # still subscribed, so that no standby starts meanwhile
             if keeps_order and not receiver.hands_over:
-                receiver.hands_over = self._may_have_standby(receiver.wire)
+                receiver.hands_over = self._may_have_standby(receiver)
             if not receiver.hands_over:
                 # No-ack deliveries keep coming until the answer, and each must be handled.
                 receiver.cancel().wait(None if self.no_ack else timeout)
@@ -335,11 +334,13 @@ class Subscription:
         self._context.subscriptions.discard(self)
         self.closing.done.set()
 
-    def _may_have_standby(self, wire: WireChannel) -> bool:
+    def _may_have_standby(self, receiver: SubscribedReceiver) -> bool:
+        wire = receiver.wire
         count = None if wire.error else self._count_consumers(wire.connection)
+        # A quorum queue does not count standbys, so any others that it counts are competitors.
         if count != 1:
-            return bool(count)
-        # A quorum queue does not count standbys. So add a consumer, and see whether that counts.
+            return bool(count) and (count == math.inf or not receiver.counts_closes)
+        # So add a consumer, and see whether that counts.
         # Each step waits for its answer: RabbitMQ fails on a cancel that overtakes its consume.
         with self._services.watchdog(wire.connection), suppress(Error):
             wire.send(methods.BasicQos(prefetch_count=1))
