@@ -1,6 +1,7 @@
 """A message whose handler fails is neither lost nor blamed for an outage."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -84,6 +85,73 @@ def test_an_internal_dead_letter_exchange_gets_its_message_and_none_is_lost(chan
     channel.publish("", work, "bad")
     channel.consume(work, fail)
     assert parked(failed).text == parked(f"{work}.dead").text == "bad"
+
+
+def test_a_forbidden_route_is_not_tried_for_each_message(channel, route, fill, ready, eventually):
+    work, exchange, failed = route("fanout", internal=True)
+    channel.bind_queue(failed, exchange)
+    runs = []
+
+    def handle(delivery):
+        runs.append(delivery.text)
+        time.sleep(int(delivery.text) % 7 * 0.003 if len(runs) > 10 else 0)
+        fail(delivery)
+
+    fill(work, range(60))
+    with channel.consume(work, handle):
+        eventually(lambda: ready(failed) == 60)
+    assert len(runs) == ready(f"{work}.dead") == 60
+
+
+def test_a_route_by_bcc_gets_its_message(channel, route, name, parked):
+    work, exchange, failed = route()
+    channel.declare_exchange(front := name())
+    channel.bind_queue(work, front, "hidden")
+    channel.bind_queue(failed, exchange, "hidden")
+    channel.publish(front, "shown", "bad", headers={"BCC": ["hidden"]})
+    channel.consume(work, fail)
+    assert parked(failed).text == "bad"
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 1}, {"key": lambda _: "k"}])
+def test_an_ordered_requeue_ends_at_the_delivery_limit(channel, route, fill, parked, options):
+    work, exchange, failed = route("fanout", **{"x-queue-type": "quorum", "x-delivery-limit": 1})
+    channel.bind_queue(failed, exchange)
+    counts = []
+
+    def handle(delivery):
+        counts.append(delivery.headers.get("x-delivery-count", 0))
+        fail(delivery)
+
+    fill(work, ["bad"])
+    channel.consume(work, handle, on_error=OnError.REQUEUE, **options)
+    assert parked(failed).text == "bad" and counts == [0, 1]
+
+
+def test_an_outage_does_not_use_up_the_refusals(channel, queue, fill, eventually, monkeypatch):
+    monkeypatch.setattr("amqpg.client.consuming.on_error._OUTAGE", amqpg.Backoff(maximum=0.001))
+    errors, done = [amqpg.Nacked(), *[amqpg.NotSent()] * 8], []
+
+    def handle(delivery):
+        if errors:
+            raise errors.pop()
+        done.append(delivery.text)
+
+    fill(queue, ["good"])
+    channel.consume(queue, handle)
+    eventually(lambda: done)
+
+
+def test_a_parked_traceback_leaves_out_a_suppressed_error(channel, queue, fill, parked):
+    def handle(delivery):
+        try:
+            int(delivery.text)
+        except ValueError:
+            raise KeyError("no number") from None
+
+    fill(queue, ["secret"])
+    channel.consume(queue, handle)
+    assert "secret" not in parked(f"{queue}.dead").headers["x-traceback"]
 
 
 async def later():

@@ -4,6 +4,7 @@ import pytest
 
 import amqpg
 from amqpg import OnError
+from amqpg.broker import Broker
 
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -61,6 +62,64 @@ def test_a_stop_gives_back_a_key_that_waits(channel, queue, fill, take, fail, ru
     consumer = channel.consume(queue, fail, retry_delays=[1000], key=lambda _: "k")
     eventually(lambda: runs)
     assert consumer.stop() and sorted(take(queue)) == ["bad", "good"] and len(runs) == 1
+
+
+def test_a_wait_in_the_worker_goes_on_after_the_consumer_timeout(fail, runs, eventually):
+    with (
+        Broker.in_memory(port=0, consumer_timeout=0.2) as broker,
+        amqpg.Connection(broker.url) as connection,
+    ):
+        channel = connection.channel()
+        channel.declare_queue("jobs.dead")
+        channel.publish("", channel.declare_queue("jobs").name, "bad")
+        consumer = channel.consume("jobs", fail, retry_delays=[1.5], key=lambda _: "k")
+        eventually(lambda: broker.peek("jobs.dead"))
+        assert isinstance(consumer.last_error, amqpg.PreconditionFailed) and len(runs) == 2
+
+
+def test_a_full_queue_cannot_refuse_a_retry(channel, name, fill, runs, eventually):
+    arguments = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    queue = channel.declare_queue(name(), arguments=arguments).name
+
+    def handle(delivery):
+        runs.append(delivery.text)
+        if runs == ["bad"]:
+            channel.publish("", queue, "slow")
+            raise ValueError
+        if delivery.text == "slow":  # it keeps the queue full while the delay runs out
+            channel.publish("", queue, "last")
+            time.sleep(0.6)
+
+    fill(queue, ["bad"])
+    channel.consume(queue, handle, prefetch=1, retry_delays=[0.3])
+    eventually(lambda: sorted(runs) == ["bad", "bad", "last", "slow"])
+
+
+@pytest.mark.parametrize("is_forwarded", [True, False], ids=["forwarded", "moved back"])
+def test_earlier_retries_change_neither_count_nor_route(
+    channel, queue, name, fail, runs, parked, eventually, is_forwarded
+):
+    def handle(delivery):
+        if is_forwarded and "x-failed-attempts" in delivery.headers:
+            channel.publish_copy(delivery, exchange, "second")
+        else:
+            raise ValueError
+
+    channel.declare_exchange(exchange := name())
+    second = channel.declare_queue(name()).name if is_forwarded else queue
+    channel.bind_queue(queue, exchange, "first")
+    channel.bind_queue(second, exchange, "second")
+    channel.publish(exchange, "first", "bad")
+    with channel.consume(queue, handle, retry_delays=[0.01]):
+        if is_forwarded:
+            eventually(lambda: channel.declare_queue(second).message_count)
+        else:
+            copy = parked(f"{queue}.dead")
+    if not is_forwarded:
+        channel.publish_copy(copy, exchange, "second")
+    channel.consume(second, fail, retry_delays=[0.01])
+    parked(f"{second}.dead")
+    assert [each.routing_key for each in runs] == ["second", "second"]
 
 
 def test_a_fixed_choice_follows_the_retries(channel, queue, fill, fail, runs, eventually):

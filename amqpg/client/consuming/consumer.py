@@ -175,16 +175,13 @@ class Consumer(Service):
             delivery.nack()
             return
         policy, telemetry = self._policy, instruments()
-        policy.restore(delivery)
-        this: Try | None = FIRST_TRY
-        while this is not None:
+        this: Try | None = policy.first_try(delivery)
+        while this is FIRST_TRY or (this is not None and policy.wait_in_place(delivery, this)):
             if telemetry is None:
                 this = self._handle(delivery, key_error, None, this)
             else:
                 with telemetry.process(self._services.peer, delivery.queue, delivery) as span:
                     this = self._handle(delivery, key_error, span, this)
-            if this is not None and not policy.wait_in_place(delivery, this.pause):
-                return
 
     def _handle(
         self, delivery: Delivery, key_error: Exception | None, span: Operation | None, this: Try

@@ -34,7 +34,7 @@ from amqpg.errors import (
     Unroutable,
     causes,
 )
-from amqpg.net.hub import INTERRUPTS
+from amqpg.net.hub import INTERRUPTS, seconds_until
 
 log = logging.getLogger("amqpg")
 
@@ -43,6 +43,8 @@ _OUTAGE = Backoff()
 _TRANSPORT_ERRORS = (ConnectError, ConnectionLost, Closed, NotSent, Unconfirmed, Nacked)
 #: A refusal may have been for a neighbour's publish, or during a failover. This many are not.
 _MOST_REFUSALS = 5
+_MOST_REMEMBERED = 65535
+_DELIVERY_COUNT = "x-delivery-count"
 
 
 class OnError(enum.Enum):
@@ -69,6 +71,8 @@ class Try(NamedTuple):
     failures: int = 0
     #: The runs that a transport error has cut short. They are not attempts.
     interruptions: int = 0
+    #: How many of the latest of those were the broker's refusals.
+    refusals: int = 0
 
 
 FIRST_TRY = Try()
@@ -95,17 +99,22 @@ class ErrorPolicy:
         self._delays = retry_delays
         self._has_key = has_key
         self._is_serial = is_serial
+        #: For each message that went back while it waited in a worker: its failures, and when its
+        #: next try is due. Or delays that add up to the broker's consumer timeout would never end.
+        self._taken_back: dict[int, tuple[int, float]] = {}
+        self._is_route_refused = False
         self._parking()  # which checks the delays
 
-    def restore(self, delivery: Delivery) -> None:
-        """Undo what a detour through other queues has done to a delivery's route and history."""
+    def first_try(self, delivery: Delivery) -> Try:
+        """Also undoes what a detour through other queues did to its route and its history."""
         restore_history(delivery)
-        if self._delays and not delivery.exchange and parking.failed_attempts(delivery):
-            exchange = delivery.headers.get(parking.ORIGINAL_EXCHANGE)
-            key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY)
-            if isinstance(exchange, str) and isinstance(key, str):
-                with contextlib.suppress(EncodeError):  # a publisher may put anything there
-                    delivery._reroute(exchange, key)
+        if route := parking.retry_route(delivery, delivery.queue):
+            with contextlib.suppress(EncodeError):  # a publisher may put anything there
+                delivery._reroute(*route)
+        if not (self._taken_back and delivery.redelivered):
+            return FIRST_TRY
+        failures, due = self._taken_back.pop(_fingerprint(delivery), (0, 0.0))
+        return Try(seconds_until(due), failures) if failures else FIRST_TRY
 
     def apply(self, delivery: Delivery, error: BaseException, this: Try) -> Try | None:
         """Settle the delivery, or return the try that is to follow in this worker."""
@@ -116,35 +125,33 @@ class ErrorPolicy:
             return None
         # The broker has forgotten a no-ack delivery, so at a stop it is parked and not given back.
         may_wait = not (subscription.no_ack and subscription.is_stopping)
-        if choice is None and may_wait and _is_outage(error, this.interruptions):
-            return Try(_OUTAGE.pause(this.interruptions), this.failures, this.interruptions + 1)
-        attempt = parking.failed_attempts(delivery) + this.failures + 1
+        if choice is None and may_wait and (again := _after_outage(error, this)):
+            return again
+        attempt = this.failures + 1
+        if parking.retry_route(delivery, delivery.queue):  # any other count is from elsewhere
+            attempt += parking.failed_attempts(delivery)
         is_final = choice is not None or attempt > len(self._delays)
         if is_final and isinstance(self._choice, OnError):
             choice = self._choice
         if choice is OnError.LEAVE:
             return None
-        # A retry queue would let the key's later messages pass, and outlive an exclusive queue.
-        if (
-            not is_final
-            and may_wait
-            and (subscription.queue.is_exclusive or self._has_key(delivery))
-        ):
+        if not is_final and may_wait and not self._suits_retry_queue(delivery):
             return Try(self._delays[attempt - 1], this.failures + 1)
         # A requeue would let the prefetched ones pass, and no-ack deliveries cannot go back.
         if choice is OnError.REQUEUE and (
             self._is_serial or subscription.no_ack or self._has_key(delivery)
         ):
-            if may_wait:
+            if may_wait and self._count_requeue(delivery):
                 return Try(_PAUSE if delivery.redelivered else 0, this.failures + 1)
-            choice = OnError.PARK
+            choice = None if may_wait else OnError.PARK
         self._settle(delivery, error, choice, attempt, is_final)
         return None
 
-    def wait_in_place(self, delivery: Delivery, seconds: float) -> bool:
-        """Whether the handler is to run again after that. If not, the delivery goes back."""
+    def wait_in_place(self, delivery: Delivery, this: Try) -> bool:
+        """Whether that try is to be made, after its pause. If not, the delivery goes back."""
+        due = monotonic() + this.pause
         try:
-            self._pause(delivery, seconds)
+            self._pause(delivery, this.pause)
         except BaseException:
             delivery.nack()
             raise
@@ -152,8 +159,35 @@ class ErrorPolicy:
         if subscription.no_ack or (delivery.is_pending and not subscription.is_stopping):
             delivery.redelivered = True
             return True
+        if this.failures:
+            if len(self._taken_back) >= _MOST_REMEMBERED:  # other consumers have got them
+                self._taken_back.clear()
+            self._taken_back[_fingerprint(delivery)] = this.failures, due
         delivery.nack()
         return False
+
+    def _suits_retry_queue(self, delivery: Delivery) -> bool:
+        """One would outlive an exclusive queue, and let a key's later messages pass.
+
+        And unless it is a quorum queue, it drops the copy if a full work queue refuses that.
+        """
+        queue = self._subscription.queue
+        may_refuse = queue.argument("x-overflow") not in (None, "drop-head")
+        may_drop = may_refuse and queue.argument("x-queue-type") != "quorum"
+        return not (queue.is_exclusive or may_drop or self._has_key(delivery))
+
+    def _count_requeue(self, delivery: Delivery) -> bool:
+        """Count as a quorum queue would have. False if it would dead-letter the message now."""
+        queue, headers = self._subscription.queue, delivery.headers
+        count = headers.get(
+            _DELIVERY_COUNT, 0 if queue.argument("x-queue-type") == "quorum" else None
+        )
+        if not isinstance(count, int):
+            return True
+        headers[_DELIVERY_COUNT] = count + 1
+        limit = queue.argument("x-delivery-limit")
+        is_over = isinstance(limit, int) and 0 <= limit <= count
+        return not (is_over and queue.argument("x-dead-letter-exchange") is not None)
 
     def _ask(self, delivery: Delivery, error: BaseException) -> OnError | None:
         if not callable(self._choice):
@@ -212,19 +246,32 @@ class ErrorPolicy:
         exchange = queue.argument("x-dead-letter-exchange")
         fixed_key = queue.argument("x-dead-letter-routing-key")
         key = delivery.routing_key if fixed_key is None else fixed_key
+        if self._is_route_refused:
+            return True, REJECT
+        then = ACK
         if isinstance(exchange, str) and (exchange or key != queue.name):
             headers = dead_letter_headers(delivery, keeps_route=fixed_key is None)
             try:
-                channel.publish_copy(delivery, exchange, key, headers=headers)
+                channel.publish_copy(
+                    delivery, exchange, key, headers=headers, drop_headers=[parking.RETRY_ROUTE]
+                )
                 return False, ACK
-            except (Unroutable, NotFound, Nacked, EncodeError):
+            except (NotFound, Nacked):
                 pass
+            except (Unroutable, EncodeError):
+                # The broker may still manage: it knows the BCC keys, and has no limit on headers.
+                # With a strategy, it would keep the message until it does.
+                if queue.argument("x-dead-letter-strategy") != "at-least-once":
+                    then = REJECT
             except Error as error:
-                if not any(isinstance(each, AccessRefused) for each in causes(error)):
+                refusal = error.__cause__
+                if not isinstance(refusal, AccessRefused):
                     raise
-                return True, REJECT  # only the broker may use this route, and it cannot be tested
+                # Only the broker may use this route. Each refusal costs the copies in flight too.
+                self._is_route_refused = f"'{exchange or 'amq.default'}'" in refusal.reply_text
+                return True, REJECT
         # An exclusive queue's messages die with the connection anyway.
-        return (False, REJECT) if queue.is_exclusive else (True, ACK)
+        return (False, REJECT) if queue.is_exclusive else (True, then)
 
     def _parking(self) -> parking.Parking:
         queue = self._subscription.queue  # recovery may have renamed it
@@ -237,13 +284,19 @@ class ErrorPolicy:
         )
 
 
-def _is_outage(error: BaseException, interruptions: int) -> bool:
-    """Whether it was the way to the broker that failed the handler, and not the message."""
+def _after_outage(error: BaseException, this: Try) -> Try | None:
+    """The next try, if it was the way to the broker that failed the handler, not the message."""
     chain = list(causes(error))
     is_refusal = any(isinstance(each, ChannelError | Nacked) for each in chain)
-    return any(isinstance(each, _TRANSPORT_ERRORS) for each in chain) and not (
-        is_refusal and interruptions >= _MOST_REFUSALS
-    )
+    refusals = this.refusals + 1 if is_refusal else 0
+    if refusals > _MOST_REFUSALS or not any(isinstance(each, _TRANSPORT_ERRORS) for each in chain):
+        return None
+    return Try(_OUTAGE.pause(this.interruptions), this.failures, this.interruptions + 1, refusals)
+
+
+def _fingerprint(message: Message) -> int:
+    """What a redelivery leaves as it was."""
+    return hash((message.body, message.routing_key, message.message_id, message.correlation_id))
 
 
 class _SideChannel(NamedTuple):

@@ -35,7 +35,9 @@ TRACEBACK = "x-traceback"
 ORIGINAL_QUEUE = "x-original-queue"
 ORIGINAL_EXCHANGE = "x-original-exchange"
 ORIGINAL_ROUTING_KEY = "x-original-routing-key"
-FAILURE_HEADERS = (FAILED_ATTEMPTS, FAILED_AT, ERROR, TRACEBACK)
+#: On a retry copy: the queue that it returns to, and the exchange and key by which it came there.
+RETRY_ROUTE = "x-retry-route"
+FAILURE_HEADERS = (FAILED_ATTEMPTS, FAILED_AT, ERROR, TRACEBACK, RETRY_ROUTE)
 
 _MAX_NAME_BYTES = 255
 _MAX_TRACEBACK_BYTES = 4000
@@ -149,6 +151,8 @@ class Parking:
             FAILED_AT: datetime.now(timezone.utc).replace(microsecond=0),
             ERROR: error if isinstance(error, str) else describe(error),
         }
+        if queue != self.dead_queue:
+            headers[RETRY_ROUTE] = [self.queue, message.exchange, message.routing_key]
         # The message's own headers may leave no room for the traceback, or for any of ours.
         if queue == self.dead_queue and not isinstance(error, str):
             with contextlib.suppress(EncodeError):
@@ -174,11 +178,25 @@ def failed_attempts(message: Message) -> int:
     return count if isinstance(count, int) and 0 <= count < 2**31 else 0
 
 
+def retry_route(message: Message, queue: str) -> tuple[str, str] | None:
+    """The exchange and routing key of a message that has come back from a retry of that queue."""
+    if RETRY_ROUTE.encode() in message._header:  # cheaper than decoding every message's headers
+        match message.headers.get(RETRY_ROUTE):
+            case [name, str(exchange), str(key)] if name == queue:
+                return exchange, key
+    return None
+
+
 def _trace(error: BaseException) -> str:
     """Causes first, as Python prints them. A long one keeps its end, where the failure is."""
+    chain = []
+    for each in causes(error):
+        chain.append(each)
+        if each.__suppress_context__ and each.__cause__ is None:  # `from None` may hide a secret
+            break
     text = "\n\n".join(
         f"Traceback (most recent call last):\n{''.join(traceback.format_tb(each.__traceback__))}"
         f"{describe(each)}"
-        for each in reversed(list(causes(error)))
+        for each in reversed(chain)
     )
     return text.encode(errors="backslashreplace")[-_MAX_TRACEBACK_BYTES:].decode(errors="ignore")
