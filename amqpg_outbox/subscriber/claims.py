@@ -29,6 +29,10 @@ from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
+#: After this long, a key with a backlog makes way for the others.
+TURN_SECONDS = 0.25
+_QUIET_TURN_SECONDS = 1.0  # if no other key was waiting
+_MOST_EVENTS_IN_A_TURN = 100
 _COMMIT_MARGIN_MS = 1000
 
 
@@ -41,7 +45,8 @@ class Turn:
     mark: int
     crashed_ms: int | None
     lease_id: str
-    events: list[sa.Row[Any]]
+    seconds: float
+    events: list[sa.Row[Any]] = field(default_factory=list)
     claimed_at: float = field(default_factory=time.monotonic)
     #: How many of `events` have their dedup rows.
     done: int = 0
@@ -49,11 +54,13 @@ class Turn:
 
 
 class Claims:
-    def __init__(self, store: Store, lease: float) -> None:
+    def __init__(self, store: Store, lease: float, concurrency: int) -> None:
         #: How often to `renew`. The stored lease is that much shorter, for others to see its end.
         self.interval = min(lease / 8, 2.0)
         self._store, self._events = store, store.events
         self._lease = lease
+        self._concurrency = concurrency
+        self._others = 0  # living processes, which are taken to have the same concurrency
         self._id: str | None = None
         self._valid_until = self._next_renewal = self._next_scan = 0.0
         self._clock_offset_ms = 0
@@ -62,13 +69,14 @@ class Claims:
         self._floor_ms = 0
         keys, waiting = store.tables.keys, store.tables.waiting
         self._finding = (
-            sa.select(*keys.c["lane", "mark", "crashed_ms", "due_ms"])
+            sa.select(keys.c.due_ms)
             .where(keys.c.scope == store.scope, keys.c.process_id.is_(None))
             .where(keys.c.due_ms.between(sa.bindparam("floor"), Now()))
             .order_by(keys.c.due_ms, keys.c.position)
             .limit(sa.bindparam("keys", type_=sa.Integer))
         )
-        self._picking = self._finding.with_for_update(skip_locked=True)
+        picking = self._finding.with_only_columns(*keys.c["lane", "mark", "crashed_ms"])
+        self._picking = picking.with_for_update(skip_locked=True)
         self._claiming = keys.update().where(keys.c.lane.in_(EACH))
         self._claiming = self._claiming.values(due_ms=None, claimed_ms=Now())
         limit = sa.bindparam("events", type_=sa.Integer)
@@ -96,10 +104,11 @@ class Claims:
         """Extend the lease, and free the keys of processes whose leases have ended."""
         began = time.monotonic()
         self._store.check_tables()
-        self._id, now_ms, has_dead = self._store.write(self._renew)
+        self._id, now_ms, expiries = self._store.write(self._renew)
+        self._others = sum(expiry >= now_ms for expiry in expiries)
         self._valid_until = began + self._lease - self.interval
         self._clock_offset_ms = now_ms - to_ms(time.monotonic())
-        if has_dead or began >= self._next_scan:
+        if self._others < len(expiries) or began >= self._next_scan:
             self._store.write(lambda connection: self._free_orphans(connection, in_hand))
             self._next_scan, self._floor_ms = began + self._lease, 0
         self._next_renewal = began + self.interval
@@ -127,28 +136,31 @@ class Claims:
         self._floor_ms = min(self._floor_ms, self._database_ms(since) - _COMMIT_MARGIN_MS)
 
     def is_any_due(self) -> bool:
-        began, wanted = time.monotonic(), {"floor": self._floor_ms, "keys": 1}
-        if self._store.read(lambda connection: connection.execute(self._finding, wanted).all()):
-            return True
-        self._floor_ms = self._database_ms(began) - _COMMIT_MARGIN_MS
-        return False
+        return bool(self._store.read(lambda connection: self._count_due(connection, 1)))
 
-    def exchange(self, finished: Sequence[Turn], keys: int, events: int) -> list[Turn]:
-        """Give turns back, and claim up to `keys` new ones, each of up to `events` events."""
-        began = time.monotonic()
+    def exchange(
+        self, finished: Sequence[Turn], keys: int = 0, spare_keys: int = 0, event_seconds: float = 0
+    ) -> list[Turn]:
+        """Give turns back, and claim new ones, with enough events if each takes `event_seconds`.
 
-        def exchange(connection: sa.Connection) -> tuple[list[Turn], int]:
+        Beyond `keys`, it takes up to `spare_keys` of those that the other processes could not use.
+        """
+        left_to_others = self._others * self._concurrency
+
+        def exchange(connection: sa.Connection) -> list[Turn]:
             if finished:
                 self._give_back(connection, finished)
-            if not keys:
-                return [], self._floor_ms
-            rows = connection.execute(self._picking, {"floor": self._floor_ms, "keys": keys}).all()
-            if not rows:
-                return [], self._database_ms(began) - _COMMIT_MARGIN_MS
-            return self._claim(connection, rows, events), rows[0].due_ms - _COMMIT_MARGIN_MS
+            if not keys + spare_keys:
+                return []
+            due = self._count_due(connection, keys + spare_keys + left_to_others + 1)
+            limit = keys + max(0, min(spare_keys, due - keys - left_to_others))
+            wanted = {"floor": self._floor_ms, "keys": limit}
+            rows = connection.execute(self._picking, wanted).all() if due and limit else []
+            seconds = _QUIET_TURN_SECONDS if due <= keys else TURN_SECONDS
+            events = int(min(seconds / max(event_seconds, 1e-6) + 1, _MOST_EVENTS_IN_A_TURN))
+            return self._claim(connection, rows, seconds, events)
 
-        turns, self._floor_ms = self._store.write(exchange)
-        return turns
+        return self._store.write(exchange)
 
     def is_claimed(self, connection: sa.Connection, turn: Turn) -> bool:
         """Lock the turn's key, and say whether its claim still stands."""
@@ -164,10 +176,18 @@ class Claims:
 
         return self._store.write(clear)
 
+    def _count_due(self, connection: sa.Connection, limit: int) -> int:
+        """This raises the floor. The claiming query could not: it skips keys that are locked."""
+        now_ms = self._database_ms(time.monotonic())
+        due = connection.scalars(self._finding, {"floor": self._floor_ms, "keys": limit}).all()
+        self._floor_ms = min([now_ms, *due]) - _COMMIT_MARGIN_MS
+        return len(due)
+
     def _database_ms(self, moment: float) -> int:
         return to_ms(moment) + self._clock_offset_ms
 
-    def _renew(self, connection: sa.Connection) -> tuple[str, int, bool]:
+    def _renew(self, connection: sa.Connection) -> tuple[str, int, list[int]]:
+        """Return the lease's id, the time, and when the other processes' leases end."""
         processes, scope, id = self._store.tables.processes, self._store.scope, self._id
         expiry = Now() + to_ms(self._lease - self.interval)
         renewal = processes.update().where(processes.c.id == id).values(expires_ms=expiry)
@@ -177,10 +197,9 @@ class Claims:
             id, name = secrets.token_hex(16), f"{socket.gethostname()[:200]}:{os.getpid()}"
             joining = processes.insert().values(id=id, scope=scope, name=name, expires_ms=expiry)
             connection.execute(joining)
-        has_ended = (processes.c.scope == scope) & (processes.c.expires_ms < Now())
-        looking = sa.select(Now(), sa.exists().where(has_ended))
-        now_ms, has_dead = connection.execute(looking).one()
-        return id, now_ms, has_dead
+        looking = sa.select(Now().label("now"), *processes.c["id", "expires_ms"])
+        rows = connection.execute(looking.where(processes.c.scope == scope)).all()
+        return id, rows[0].now, [row.expires_ms for row in rows if row.id != id]
 
     def _free_orphans(self, connection: sa.Connection, in_hand: Collection[Turn]) -> None:
         store, keys, processes = self._store, self._store.tables.keys, self._store.tables.processes
@@ -223,11 +242,11 @@ class Claims:
             events.unclaim(connection, lanes, crashed_ms)
 
     def _claim(
-        self, connection: sa.Connection, keys: Sequence[sa.Row[Any]], limit: int
+        self, connection: sa.Connection, keys: Sequence[sa.Row[Any]], seconds: float, limit: int
     ) -> list[Turn]:
         assert self._id is not None
         claim = secrets.token_hex(16)
-        turns = {k.lane: Turn(k.lane, claim, k.mark, k.crashed_ms, self._id, []) for k in keys}
+        turns = {k.lane: Turn(k.lane, claim, k.mark, k.crashed_ms, self._id, seconds) for k in keys}
         for chunk in in_chunks(turns):
             connection.execute(self._claiming, {**chunk, "process_id": self._id, "claim": claim})
             long = set(connection.scalars(self._long_lanes, {**chunk, "events": limit}))

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox.background import FAILURES, OUTAGE, is_interrupt
-from amqpg_outbox.subscriber.claims import Claims, Turn
-from amqpg_outbox.subscriber.turn import TURN_SECONDS, Turns
+from amqpg_outbox.subscriber.claims import TURN_SECONDS, Claims, Turn
+from amqpg_outbox.subscriber.turn import Turns
 from amqpg_outbox.wakeups import Sleeper
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
 _SHORTEST_REST, _LONGEST_REST = 0.004, 0.25
+_SHORTEST_BUSY_REST = 0.05  # workers wake it sooner if they are running out of turns
 # Beyond one for each worker, a process claims only the turns that it can begin in this time,
-_LOOKAHEAD_SECONDS = 0.05
+_LOOKAHEAD_SECONDS = 0.25
 # and it leaves them to the others if they have not begun after this long.
 _PATIENCE = 1.0
-_MOST_EVENTS_IN_A_TURN = 100
 
 
 class Dispatcher:
@@ -74,10 +74,10 @@ class Dispatcher:
                 self._trouble, pauses = None, OUTAGE.pauses()
                 log.info("%r works again", self._name)
             rest = _SHORTEST_REST if found else min(2 * rest, _LONGEST_REST, self._claims.interval)
-            self.sleeper.sleep(max(rest, _LOOKAHEAD_SECONDS) if self._in_hand else rest)
+            self.sleeper.sleep(max(rest, _SHORTEST_BUSY_REST) if self._in_hand else rest)
         try:
             if self._in_hand:
-                self._claims.exchange(list(self._in_hand), 0, 0)
+                self._claims.exchange(list(self._in_hand))
             self._claims.leave()
         except FAILURES as error:
             log.warning("%r stopped without handing over: %r", self._name, describe(error))
@@ -94,12 +94,13 @@ class Dispatcher:
             claims.expect(self._filings.popleft())
             was_told = True
         finished = [self._finished[index] for index in range(len(self._finished))]
-        room = self._concurrency + self._lookahead() - (len(self._in_hand) - len(finished))
-        wanted = max(0, room) if self._is_running_low() and not stopping.is_set() else 0
-        if not (finished or (wanted and (was_told or claims.is_any_due()))):
+        keys = spare_keys = 0
+        if self._is_running_low() and not stopping.is_set():
+            room = min(self._concurrency, self._prefetch) - (len(self._in_hand) - len(finished))
+            keys, spare_keys = max(0, room), max(0, self._lookahead() + min(0, room))
+        if not (finished or (keys + spare_keys and (was_told or claims.is_any_due()))):
             return False
-        events = int(min(TURN_SECONDS / self._event_seconds + 1, _MOST_EVENTS_IN_A_TURN))
-        turns = claims.exchange(finished, wanted, events)
+        turns = claims.exchange(finished, keys, spare_keys, self._event_seconds)
         for _ in finished:
             self._in_hand.remove(self._finished.popleft())
         self._in_hand.update(turns)
@@ -109,10 +110,10 @@ class Dispatcher:
 
     def _lookahead(self) -> int:
         turns = int(self._concurrency * _LOOKAHEAD_SECONDS / self._turn_seconds)
-        return min(turns, self._prefetch - self._concurrency)
+        return max(0, min(turns, self._prefetch - self._concurrency))
 
     def _is_running_low(self) -> bool:
-        return len(self._waiting) <= max(0, self._lookahead() // 2)
+        return len(self._waiting) <= self._lookahead() // 2
 
     def _take_back_waiting(self, claimed_by: float) -> None:
         while (turn := self._next_waiting()) is not None:
@@ -153,7 +154,7 @@ class Dispatcher:
         try:
             self._turns.take(turn)
         finally:
-            seconds = min(max(time.monotonic() - began, 1e-6), _PATIENCE)
+            seconds = min(max(time.monotonic() - began, 1e-6), 2 * _PATIENCE)
             self._turn_seconds += (seconds - self._turn_seconds) / 8
             self._event_seconds += (seconds / max(1, turn.done) - self._event_seconds) / 8
             self._finished.append(turn)

@@ -106,7 +106,7 @@ class Subscriber(Background):
         outage raises. While a running subscriber reads the queue, it only helps with the inbox.
         """
         store = self._store(background=False)
-        claims = Claims(store, self._lease)
+        claims = Claims(store, self._lease, concurrency=1)
         with contextlib.ExitStack() as stack:
             stack.callback(store.close)
             channel = stack.enter_context(self._connection.channel())
@@ -134,10 +134,10 @@ class Subscriber(Background):
         except BaseException:
             store.close()
             raise
-        claims = Claims(store, self._lease)
-        turns = self._turns(store, claims, channel, stopping)
         # SQLite has one writer, and each handler is that from its first statement on.
         concurrency = 1 if store.engine.name == "sqlite" else self._concurrency
+        claims = Claims(store, self._lease, concurrency)
+        turns = self._turns(store, claims, channel, stopping)
         dispatcher = Dispatcher(
             self.name, claims, turns, concurrency=concurrency, prefetch=self._prefetch
         )
@@ -210,7 +210,7 @@ def _take_all_turns(claims: Claims, turns: Turns) -> int:
     while True:
         if claims.is_renewal_due():
             claims.renew(finished)
-        finished = claims.exchange(finished, keys=1, events=100)
+        finished = claims.exchange(finished, keys=1)
         for turn in finished:
             turns.take(turn)
         if not finished:

@@ -36,9 +36,6 @@ from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
-#: After this long, a key with a backlog makes way for the others.
-TURN_SECONDS = 0.25
-
 # A handler that loses its connection or a deadlock this often in a row, while the database takes
 # its dedup row each time, is the cause itself.
 _MAX_INTERRUPTIONS = 5
@@ -69,7 +66,7 @@ class Turns:
             yield f"{self.store.name!r} cannot run its handler: {trouble}"
 
     def take(self, turn: Turn) -> None:
-        ends = time.monotonic() + TURN_SECONDS
+        ends = time.monotonic() + turn.seconds
         try:
             for row in turn.events:
                 is_first = not turn.done

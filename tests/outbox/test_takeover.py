@@ -77,6 +77,51 @@ def test_a_handler_whose_claim_has_gone_cannot_commit(shop, bus, eventually):
     assert (runs, shop.effects()) == ([1, 1], ["run 2"])
 
 
+@on_postgresql
+@on_our_broker
+def test_a_key_that_was_locked_when_it_was_due_is_not_overlooked(shop, bus, eventually):
+    keys = shop.inbox.tables.keys
+    shop.subscriber(bus, lambda *_: 1 / 0, retry_delays=[1000]).declare()
+    bus.send_keyed("a0")
+    shop.subscriber(bus, lambda *_: 1 / 0, retry_delays=[1000]).drain()
+    with shop.engine.begin() as connection:
+        connection.execute(keys.update().values(due_ms=1))
+    with shop.engine.connect() as filing:
+        filing.execute(keys.select().with_for_update())
+        with shop.subscriber(bus, lease=1000):
+            bus.send_keyed("b0")
+            eventually(shop.effects)
+            filing.rollback()
+            eventually(lambda: shop.effects() == ["b0", "a0"])
+
+
+@on_postgresql
+@on_our_broker
+def test_looking_for_work_does_not_read_what_an_old_snapshot_keeps(shop, bus, eventually):
+    counting = "SELECT pg_stat_get_xact_tuples_returned('ix_inbox_keys_due'::regclass)"
+    reads, before = [], {}
+
+    def count(connection):
+        return connection.connection.driver_connection.execute(counting).fetchone()[0]
+
+    @sa.event.listens_for(shop.engine, "before_cursor_execute")
+    def begin(connection, cursor, statement, *_):
+        if statement.startswith("SELECT inbox_waiting_keys.due_ms"):
+            before[connection] = count(connection)
+
+    @sa.event.listens_for(shop.engine, "after_cursor_execute")
+    def end(connection, *_):
+        if connection in before:
+            reads.append(count(connection) - before.pop(connection))
+
+    with shop.engine.connect() as backup, shop.subscriber(bus, lease=1000):
+        backup.execution_options(isolation_level="REPEATABLE READ").execute(sa.select(1))
+        for number in range(200):
+            bus.channel.publish_nowait(bus.exchange, "a", json=number, message_id=str(number))
+        eventually(lambda: len(shop.effects()) == 200)
+        eventually(lambda: max(reads) > 50 and reads[-1] == 0)
+
+
 @on_sqlite
 @on_our_broker
 def test_an_event_does_not_commit_after_one_whose_effect_was_lost(shop, bus, eventually):
@@ -99,8 +144,9 @@ def test_an_event_does_not_commit_after_one_whose_effect_was_lost(shop, bus, eve
     assert (lost, shop.effects()) == ([True], ["a0", "a1", "a2"])
 
 
+@interop
 @on_sqlite
-@pytest.mark.parametrize("quorum", [False, pytest.param(True, marks=interop)])
+@pytest.mark.parametrize("quorum", [False, True])
 def test_later_events_wait_for_those_that_a_silent_reader_holds(
     shop, bus, proxy, quorum, eventually
 ):
@@ -212,6 +258,7 @@ def test_a_failover_that_loses_filed_events_and_effects_loses_no_event(
         assert sorted(copy.effects(), key=lambda effect: effect[0]) == sorted(events)
 
 
+@interop
 @on_our_broker
 def test_a_thread_that_is_out_of_time_is_left_behind(shop, bus, script, eventually):
     source = """
