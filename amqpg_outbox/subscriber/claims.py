@@ -240,6 +240,12 @@ class Claims:
             by_suspicion[None if turn.has_begun else turn.crashed_ms].append(turn.lane)
         for crashed_ms, lanes in by_suspicion.items():
             events.unclaim(connection, lanes, crashed_ms)
+        for chunk in in_chunks(turn.lane for turn in ours if not turn.has_begun):
+            # These have not had their turn, so they go back to the front.
+            keys, first = self._store.tables.keys, {"floor": self._floor_ms, "keys": 1}
+            if (front_ms := connection.scalar(self._finding, first)) is not None:
+                are_due = (keys.c.lane.in_(EACH), keys.c.due_ms.between(front_ms, Now()))
+                connection.execute(keys.update().where(*are_due).values(due_ms=front_ms), chunk)
 
     def _claim(
         self, connection: sa.Connection, keys: Sequence[sa.Row[Any]], seconds: float, limit: int

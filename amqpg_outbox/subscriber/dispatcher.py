@@ -121,7 +121,7 @@ class Dispatcher:
                 self._waiting.appendleft(turn)
                 return
             self._finished.append(turn)
-            self._turn_seconds = _PATIENCE
+            self._turn_seconds = _PATIENCE * self._concurrency  # so it claims none ahead for now
 
     def _next_waiting(self) -> Turn | None:
         try:

@@ -219,7 +219,8 @@ def test_stopping_finishes_the_running_handler_and_returns_the_rest(shop, bus, e
     assert shop.effects() == ["a"]
     assert bus.depth() + shop.inbox_status().waiting == 2
     with subscriber:
-        eventually(lambda: shop.effects() == ["a", "b", "c"])
+        eventually(lambda: len(shop.effects()) == 3)
+    assert shop.effects() == ["a", "b", "c"]
 
 
 @on_our_broker
