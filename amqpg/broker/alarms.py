@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from amqpg.broker.model.events import AlarmEvent, Emitter, Kind
+from amqpg.broker.model.emitter import Emitter
+from amqpg.broker.model.events import AlarmEvent, Kind
 
 log = logging.getLogger("amqpg.broker")
 

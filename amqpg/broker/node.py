@@ -17,7 +17,8 @@ from amqpg.broker.alarms import CHECK_INTERVAL, Alarms, Resources, default_memor
 from amqpg.broker.definitions import Definitions
 from amqpg.broker.listener import Listener, listen
 from amqpg.broker.model.budget import Budget
-from amqpg.broker.model.events import Emitter, Kind, StoreEvent
+from amqpg.broker.model.emitter import Emitter
+from amqpg.broker.model.events import Kind, StoreEvent
 from amqpg.broker.model.pausing import Pause, paced
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.services import Services

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import gevent
 
-from amqpg.broker.model.events import Emitter, Event, Kind
+from amqpg.broker.model.emitter import Emitter
+from amqpg.broker.model.events import Event, Kind
 from amqpg.net.hub import Signal, let_others_run, native_lock, spawn_worker
 
 log = logging.getLogger("amqpg.broker")

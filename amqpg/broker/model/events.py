@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
 
 class Kind(str, Enum):
@@ -99,26 +96,3 @@ class StoreEvent(Event):
 @dataclass(frozen=True, slots=True)
 class AlarmEvent(Event):
     alarm: str
-
-
-class Emitter:
-    """Where the broker reports. It builds an event only if a subscriber wants that kind."""
-
-    __slots__ = ("_post", "active", "wanted")
-
-    def __init__(self, post: Callable[[Event], None]) -> None:
-        self._post = post
-        self.wanted: frozenset[Kind] = frozenset()
-        #: Whether any message event is wanted: the one test that hot paths pay.
-        self.active = False
-
-    def want(self, kinds: frozenset[Kind]) -> None:
-        self.wanted = kinds
-        self.active = not kinds.isdisjoint(_MESSAGE_KINDS)
-
-    def emit(self, record: type[Event], kind: Kind, *args: Any, **fields: Any) -> None:
-        if kind in self.wanted:
-            self._post(record(kind, time.time(), *args, **fields))
-
-
-_MESSAGE_KINDS = frozenset(kind for kind in Kind if kind.startswith("message."))

@@ -14,7 +14,7 @@ cdef class Queue:
     cdef readonly object spec, options, owner, incoming
     cdef public object policy
     cdef readonly long long consumer_timeout
-    cdef readonly bint deleted, survives_restart
+    cdef readonly bint deleted, survives_restart, keeps_transient
     cdef readonly Consumers consumers
     cdef readonly Traffic traffic
     cdef readonly long long count, size, unacked, dying, buried, published, delivered, acked

@@ -69,6 +69,7 @@ class Queue:
         #: The bindings that lead to it.
         self.incoming: set[Binding] = set()
         self.survives_restart = spec.survives_restart
+        self.keeps_transient = spec.keeps_transient
         #: What its options follow, beside its arguments.
         self.policy = NO_POLICY
         self._vhost = vhost

@@ -6,7 +6,8 @@ from typing import Any
 
 from amqpg.broker.model.arguments import UNLIMITED
 from amqpg.broker.model.budget import Budget
-from amqpg.broker.model.events import Emitter, Kind, MessageEvent
+from amqpg.broker.model.emitter import Emitter
+from amqpg.broker.model.events import Kind, MessageEvent
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.scheduler import BLOCKED, Scheduler, Task
 from amqpg.broker.model.storage import Store

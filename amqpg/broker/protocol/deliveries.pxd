@@ -38,6 +38,8 @@ cdef class Deliveries:
     cdef readonly bint released
     cdef public object transaction, direct_reply
     cdef long long held, _last_tag, _lowest_tag, _timeout
+    cdef Py_ssize_t _method_size, _header_size, _body_size
+    cdef bytes _to_method, _to_header, _to_body
     cdef dict _unsettled
     cdef ChannelTraffic _traffic
     cdef object over_prefetch, _close, _timer, _retry

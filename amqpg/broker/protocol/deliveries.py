@@ -134,6 +134,8 @@ class Deliveries:
         self.released = False
 
         self._traffic = traffic
+        self._method_size = self._header_size = self._body_size = -1
+        self._to_method = self._to_header = self._to_body = b""
         self._last_tag = 0
         self._unsettled: dict[int, Entry] = {}
         #: No unsettled tag is lower. It keeps a `multiple` ack from searching.
@@ -206,12 +208,19 @@ class Deliveries:
         """Write a basic.deliver under the next tag."""
         self._last_tag += 1
         client, number, address, body = self.client, self.number, message.address, message.body
-        start = _pack_start(METHOD, number, len(prefix) + 9 + len(address))
-        tag = _pack_tag(self._last_tag, redelivered)
+        # Most deliveries have some of their sizes in common with the one before.
+        if self._method_size != len(prefix) + 9 + len(address):
+            self._method_size = len(prefix) + 9 + len(address)
+            self._to_method = _pack_start(METHOD, number, self._method_size)
+        start, tag = self._to_method, _pack_tag(self._last_tag, redelivered)
         if 0 < len(body) <= client.frame_max - OVERHEAD:
-            to_header = _pack_next(0xCE, HEADER, number, len(header))
-            to_body = _pack_next(0xCE, BODY, number, len(body))
-            parts = (start, prefix, tag, address, to_header, header, to_body, body, END)
+            if self._header_size != len(header):
+                self._header_size = len(header)
+                self._to_header = _pack_next(0xCE, HEADER, number, len(header))
+            if self._body_size != len(body):
+                self._body_size = len(body)
+                self._to_body = _pack_next(0xCE, BODY, number, len(body))
+            parts = (start, prefix, tag, address, self._to_header, header, self._to_body, body, END)
             client.transport.write(b"".join(parts))
         else:
             method = b"".join((start, prefix, tag, address, END))

@@ -242,10 +242,9 @@ class Publisher:
 
     def store_refuses(self, message: Message, queues: list[Queue]) -> bool:
         """Whether the message would have to be stored, and cannot be now."""
-        if self._client.services.store.refusal is not None:
-            for queue in queues:
-                if queue.survives_restart and (message.persistent or queue.spec.keeps_transient):
-                    return True
+        for queue in queues:
+            if queue.survives_restart and (message.persistent or queue.keeps_transient):
+                return self._client.services.store.refusal is not None
         return False
 
     def _reply_target(self, message: Message) -> DeliverReply | None:

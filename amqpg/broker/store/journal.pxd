@@ -30,3 +30,4 @@ cdef class Journal:
     cdef _end_commit(self, Commit commit)
     cdef _assess(self)
     cdef _update_congestion(self)
+    cdef bint _is_behind(self) except -1

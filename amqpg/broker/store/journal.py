@@ -141,7 +141,8 @@ class Journal:
             self._soon()
         if self._appended + self._entries * ENTRY_COST > _REVIEW_BYTES:
             self._soon()
-            self._update_congestion()
+            if self._is_behind():
+                self._update_congestion()
 
     def check_clock(self) -> None:
         """Stored times are on a clock that is never set. Record how far the time of day is off."""
@@ -324,12 +325,13 @@ class Journal:
             self._io.spawn(log.warning, "%s: refusing persistent messages: %s", self._path, reason)
         self._store.refusal = reason
 
+    def _is_behind(self) -> bool:
+        if self._appended + self._writing_size > self.budget.unwritten_limit:
+            return True
+        return self._entries * ENTRY_COST + self._writing_cost > self.budget.unwritten_entries_limit
+
     def _update_congestion(self) -> None:
-        behind = (
-            self._appended + self._writing_size > self.budget.unwritten_limit
-            or self._entries * ENTRY_COST + self._writing_cost > self.budget.unwritten_entries_limit
-        )
-        self._store.congested = behind and not self._stall and not self._store.failure
+        self._store.congested = self._is_behind() and not self._stall and not self._store.failure
 
     def _stalled(self, error: OSError) -> None:
         """The writer will try again, but nobody is kept waiting for that."""

@@ -2,6 +2,8 @@ cimport cython
 
 from amqpg.broker.model.message cimport Message
 
+cdef Py_ssize_t _HEADER_SIZE
+
 
 cpdef Py_ssize_t stored_length(Message message) except -1
 @cython.locals(address=bytes, header=bytes, blind_keys=bytes)

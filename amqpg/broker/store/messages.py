@@ -10,12 +10,12 @@ from amqpg.broker.store.framing import CHECKSUM
 
 # arrived, ttl, priority, persistent, and the sizes of address, header and blind keys
 _MESSAGE = struct.Struct("<qqBBHII")
-MESSAGE_HEADER_SIZE = CHECKSUM.size + _MESSAGE.size
+_HEADER_SIZE = CHECKSUM.size + _MESSAGE.size
 
 
 def stored_length(message: Message) -> int:
     return (
-        MESSAGE_HEADER_SIZE
+        _HEADER_SIZE
         + len(message.address)
         + len(message.header)
         + len(message.blind_keys)
@@ -41,7 +41,7 @@ def encode_message(message: Message, parts: list[bytes]) -> None:
 
 
 def is_sound(stored: memoryview) -> bool:
-    if len(stored) < MESSAGE_HEADER_SIZE:
+    if len(stored) < _HEADER_SIZE:
         return False
     return bool(CHECKSUM.unpack_from(stored)[0] == crc32(stored[CHECKSUM.size :]))
 
@@ -50,11 +50,11 @@ def decode_message(stored: memoryview) -> Message:
     arrived, ttl, priority, persistent, address_size, header_size, keys_size = _MESSAGE.unpack_from(
         stored, CHECKSUM.size
     )
-    header_at = MESSAGE_HEADER_SIZE + address_size
+    header_at = _HEADER_SIZE + address_size
     keys_at = header_at + header_size
     body_at = keys_at + keys_size
     message = Message(
-        stored[MESSAGE_HEADER_SIZE:header_at].tobytes(),
+        stored[_HEADER_SIZE:header_at].tobytes(),
         stored[header_at:keys_at].tobytes(),
         stored[body_at:].tobytes(),
         persistent == 1,
@@ -76,4 +76,4 @@ def read_times(data: bytes, offset: int) -> tuple[int, int]:
 def describe_message(stored: memoryview) -> tuple[bool, int]:
     """Whether it is persistent, and the size of its body."""
     fields = _MESSAGE.unpack_from(stored, CHECKSUM.size)
-    return fields[3] == 1, len(stored) - MESSAGE_HEADER_SIZE - sum(fields[4:])
+    return fields[3] == 1, len(stored) - _HEADER_SIZE - sum(fields[4:])
