@@ -181,7 +181,9 @@ def test_a_users_limit_on_channels_spans_their_connections(api, user, log_in, ra
     first.channel()
     for _ in range(1 if rabbitmq_version else 3):  # a closed one does not count
         first.channel().close()
-    with closes_connection(530, f"number of channels opened for user '{user}' has reached..."):
+    with closes_connection(530, "number of channels opened for user '...") as closed:
         eventually(lambda: not second.channel())
+    named = user if not rabbitmq_version else ""  # RabbitMQ 4.0 writes its node's name there
+    assert f"{named}' has reached the maximum allowed user limit of (2)" in closed.value.text
     if not rabbitmq_version:
         first.channel().call(Basic.Qos())
