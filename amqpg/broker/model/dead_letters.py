@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
+from amqpg.broker.model.arguments import QueueOptions
 from amqpg.broker.model.delays import released
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
@@ -34,6 +35,8 @@ _REST_MILLISECONDS = 100
 @dataclass(slots=True)
 class _Discarded:
     queue: Queue
+    #: As they were when it was discarded. A policy may change them while it waits.
+    options: QueueOptions
     reason: str
     entry: Entry
 
@@ -43,6 +46,7 @@ class _Shelved:
     """Discarded messages at consecutive positions, which are on disk only."""
 
     queue: Queue
+    options: QueueOptions
     reason: str
     subqueue: Subqueue
     start: int
@@ -70,10 +74,11 @@ class DeadLetters:
         self._overwhelms = False
 
     def post(self, queue: Queue, entry: Entry, reason: str) -> None:
+        discarded = _Discarded(queue, queue.options, reason, entry)
         if self._letter is not None and entry.message is self._letter:
             # It died on arrival. Following it depth first keeps a cycle that multiplies messages,
             # as through a fanout, from holding a whole generation of them.
-            self._waiting[self._turns[0]].appendleft(_Discarded(queue, reason, entry))
+            self._waiting[self._turns[0]].appendleft(discarded)
             return
         waiting = self._waiting.get(queue)
         if waiting is None:
@@ -84,15 +89,16 @@ class DeadLetters:
         if not entry.stored or (
             entry.message is not None and len(waiting) < _KEPT and budget.taken < budget.cache_limit
         ):
-            waiting.append(_Discarded(queue, reason, entry))
+            waiting.append(discarded)
         elif (
             isinstance(last, _Shelved)
+            and last.options is discarded.options
             and (last.subqueue, last.stop, last.reason) == (entry.subqueue, entry.position, reason)
         ):  # fmt: skip
             entry.subqueue.shelve(entry)
             last.stop += 1
         else:
-            waiting.append(_shelve(queue, reason, entry))
+            waiting.append(_shelve(discarded))
         self._start()
 
     def _start(self) -> None:
@@ -111,7 +117,7 @@ class DeadLetters:
                     self._readers.discard(queue)
                     self._read_on()
                 elif first.entry.message is None:  # it was paged out while it waited
-                    waiting[0] = _shelve(first.queue, first.reason, first.entry)
+                    waiting[0] = _shelve(first)
                 elif not self._may_move(first, first.entry.message):
                     self._turns.rotate(-1)
                     yield BLOCKED
@@ -127,7 +133,7 @@ class DeadLetters:
             self._working = False
 
     def _may_move(self, discarded: _Discarded, message: Message) -> bool:
-        if discarded.queue.options.dead_letter_exchange is None:
+        if discarded.options.dead_letter_exchange is None:
             return True
         on_disk = message.persistent or discarded.entry.stored
         size = len(message.body) + len(message.header) if on_disk else 0
@@ -153,16 +159,16 @@ class DeadLetters:
         self._start()
 
     def _move(self, discarded: _Discarded, message: Message) -> Task:
-        queue, services = discarded.queue, self._services
+        queue, options, services = discarded.queue, discarded.options, self._services
         services.scheduler.spend(_STEPS)
         letter, targets = message, []
         if queue.spec.delays_for:
             letter, copies = released(message, services.timers.clock())
             more_keys = [key for each in copies for key in routing_keys(each)]
             targets = self._router.find_from(queue.spec.delays_for, letter, more_keys)
-        elif queue.options.dead_letter_exchange is not None:
+        elif options.dead_letter_exchange is not None:
             letter, more_keys, deaths = make_dead_letter(
-                message, queue.spec.name, queue.options, discarded.reason, services.timers.clock()
+                message, queue.spec.name, options, discarded.reason, services.timers.clock()
             )
             route = self._router.route(letter.address)
             found = self._router.find(route, letter, more_keys) if route else []
@@ -201,7 +207,8 @@ class DeadLetters:
         shelved.start += len(entries)
         if shelved.start == shelved.stop:
             waiting.popleft()
-        waiting.extendleft(_Discarded(shelved.queue, shelved.reason, e) for e in reversed(entries))
+        cause = shelved.queue, shelved.options, shelved.reason
+        waiting.extendleft(_Discarded(*cause, entry) for entry in reversed(entries))
         self._turns.append(queue)
         self._start()
 
@@ -209,6 +216,7 @@ class DeadLetters:
         self._services.report(kind, queue.spec.vhost, message, queue=queue.spec.name, reason=reason)
 
 
-def _shelve(queue: Queue, reason: str, entry: Entry) -> _Shelved:
+def _shelve(discarded: _Discarded) -> _Shelved:
+    cause, entry = (discarded.queue, discarded.options, discarded.reason), discarded.entry
     entry.subqueue.shelve(entry)
-    return _Shelved(queue, reason, entry.subqueue, entry.position, entry.position + 1)
+    return _Shelved(*cause, entry.subqueue, entry.position, entry.position + 1)

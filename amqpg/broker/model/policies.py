@@ -9,7 +9,7 @@ from typing import Any
 
 from amqpg.broker.model.arguments import MAX_TTL, UNLIMITED, QueueOptions
 from amqpg.broker.model.patterns import compile_pattern
-from amqpg.broker.model.registry import Registry
+from amqpg.broker.model.registry import POLICIES, Registry
 
 log = logging.getLogger("amqpg.broker")
 
@@ -94,7 +94,7 @@ class Policies:
                 (definition.entry for definition in self._registry.find(section, self._vhost)),
                 key=lambda entry: (-entry["priority"], entry["name"]),
             )
-            for section in ("policies", "operator_policies")
+            for section in POLICIES
         ]
         if ranked == self._ranked:
             return False

@@ -26,8 +26,9 @@ KEY_FIELDS: dict[str, Key] = {
     "topic_permissions": ("vhost", "user", "exchange"),
     "permissions": ("vhost", "user"),
 }
+POLICIES = ("policies", "operator_policies")
 #: The sections that say how a vhost behaves, whoever uses it.
-VHOST_SETTINGS = ("policies", "operator_policies", "vhost_limits")
+VHOST_SETTINGS = (*POLICIES, "vhost_limits")
 
 
 class Origin(Enum):

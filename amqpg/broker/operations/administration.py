@@ -114,6 +114,8 @@ class Administration:
         """Spell out an unrestricted user's permissions, so that one of them can be taken away."""
         user = self.registry.get("users", name)
         if user is not None and user.entry.get("unrestricted"):
+            if user.origin is Origin.GIVEN:
+                _warn_of_owner(user)
             origin = Origin.GIVEN if user.origin is Origin.GIVEN else Origin.STORED
             for permission in self._implied_permissions(user):
                 self.registry.put(replace(permission, origin=origin))
@@ -146,13 +148,16 @@ class Administration:
 
     def follow(self, pause: Pause) -> None:
         """Bring the model in line with the definitions."""
+        self.follow_all_but_policies(pause)
+        for vhost in paced(self.vhosts.values(), pause):
+            if vhost.follow_policies(pause):
+                self.clients.check_timeouts(vhost, pause)
+
+    def follow_all_but_policies(self, pause: Pause) -> None:
         for name in paced(self.registry.names("vhosts"), pause):
             if name not in self.vhosts:
                 self.vhosts[name] = VirtualHost(name, self.services, self.registry)
-            vhost = self.vhosts[name]
-            vhost.router.forget_routes()  # so that publishers check their permissions again
-            if vhost.follow_policies(pause):
-                self.clients.check_timeouts(vhost, pause)
+            self.vhosts[name].router.forget_routes()  # so that publishers check permissions again
 
 
 def _marks(old: Definition, new: Definition) -> Mapping[str, Any]:

@@ -2,6 +2,8 @@
 
 What the broker's own file and options give is never stored. So it is gone once they no longer give
 it. Exchanges, queues and bindings are only ever added, since they may hold messages.
+
+Policies take effect last, so that the queues to which they send dead letters exist by then.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from amqpg.broker.model.pausing import Pause, no_pause, paced
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.registry import (
     KEY_FIELDS,
+    POLICIES,
     VHOST_SETTINGS,
     Definition,
     Key,
@@ -53,7 +56,11 @@ def start(admin: Administration, given: Definitions, stored: Topology) -> None:
 
 def reload(admin: Administration, given: Definitions, pause: Pause) -> None:
     with admin.lock:
-        _declare(admin, _adopt(admin, given, _present(admin, pause), pause), pause)
+        additions = _adopt(admin, given, _present(admin, pause), pause)
+        try:
+            _declare(admin, additions, pause)
+        finally:
+            admin.follow(pause)
 
 
 def add(admin: Administration, wanted: Definitions, pause: Pause) -> None:
@@ -71,10 +78,19 @@ def add(admin: Administration, wanted: Definitions, pause: Pause) -> None:
         for name in queues.keys() & admin.vhosts.keys():
             admin.vhosts[name].check_room_for(queues[name])
         refuse("import the definitions", problems)
+        policies = []
         for definition in paced(_in_order(wanted.entries.values()), pause):
-            admin.put(definition)
-        admin.follow(pause)
-        _declare(admin, rehearsal.additions, pause)
+            if definition.section in POLICIES:  # stored last too, in case of a crash
+                policies.append(definition)
+            else:
+                admin.put(definition)
+        admin.follow_all_but_policies(pause)
+        try:
+            _declare(admin, rehearsal.additions, pause)
+        finally:
+            for definition in paced(policies, pause):
+                admin.put(definition)
+            admin.follow(pause)
 
 
 def export_all(admin: Administration, with_default_guest: bool, pause: Pause) -> Sections:
@@ -113,7 +129,7 @@ def _adopt(admin: Administration, given: Definitions, existing: Topology, pause:
     for definition in paced(reversed(registry.all()), pause):
         if (definition.section, definition.key) not in table:
             admin.remove(definition, pause)
-    admin.follow(pause)
+    admin.follow_all_but_policies(pause)
     return rehearsal.additions
 
 

@@ -43,13 +43,15 @@ def _traffic(*names: str) -> dict[str, str]:
 
 
 def _queue_depth(queue: Queue) -> _Counts:
-    return queue.count + queue.unacked, queue.count, queue.unacked
+    """The total includes dead letters that have yet to leave, as a quorum queue's does."""
+    return queue.count + queue.unacked + queue.dying, queue.count, queue.unacked
 
 
 def _vhost_depth(vhost: VirtualHost) -> _Counts:
     ready = sum([queue.count for queue in vhost.queues.values()])
     unacked = sum([queue.unacked for queue in vhost.queues.values()])
-    return ready + unacked, ready, unacked
+    dying = sum([queue.dying for queue in vhost.queues.values()])
+    return ready + unacked + dying, ready, unacked
 
 
 def _bytes(client: Client) -> _Counts:
