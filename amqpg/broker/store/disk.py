@@ -143,7 +143,8 @@ class DiskStore(Store):
         """It is empty, and the last seal has recorded that."""
         log_state = subqueue.log_state
         self._catalog.log_states.remove(log_state)
-        self._catalog.set_floor(log_state.queue, log_state.priority, log_state.placed_below)
+        # Not `placed_below`: the log may call positions gone at which it never placed a message.
+        self._catalog.set_floor(log_state.queue, log_state.priority, subqueue.next_position)
         self._subqueues.remove(subqueue)
         self._journal.cache.remove(subqueue)
 

@@ -284,3 +284,16 @@ def test_recovery_finishes_before_the_port_opens(path):
 
     with reserved_port() as port, Broker(path, port=port, on_recovery=watch):
         assert seen == [(False, False), (True, False)]
+
+
+def test_an_emptied_priority_reuses_no_position_of_a_transient_message(node, eventually):
+    channel = node.channel()
+    channel.declare("q", {"x-max-priority": 5}, durable=True)
+    channel.publish("", "q", "stays")
+    channel.publish("", "q", "persistent", priority=5)
+    channel.fill("q", "abc", priority=5, delivery_mode=1)
+    channel.ack([channel.get("q") for _ in range(4)][-1].tag, multiple=True)
+    subqueues = node.broker._node.services.store._subqueues
+    eventually(lambda: len(subqueues) == 1)
+    assert all(channel.fill("q", "12345", priority=5))
+    assert node.restart().bodies("q") == [*"12345", "stays"]
