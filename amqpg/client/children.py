@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -20,14 +21,18 @@ def watch_child(at_exit: Callable[[], None], after_task: Callable[[], None]) -> 
         return
     child = module.current_process()
     if getattr(child, "_inheriting", False):  # it is still importing what it is going to run
-        run = module.BaseProcess.run
+        bootstrap = module.BaseProcess._bootstrap
 
-        def watch_and_run(process: object) -> None:
-            module.BaseProcess.run = run
+        def watch_and_run(run: Callable[[], None]) -> None:
             watch_child(at_exit, after_task)
-            run(process)
+            run()
 
-        module.BaseProcess.run = watch_and_run
+        def wrap_run(process: Any, *args: object) -> object:  # a subclass has its own `run`
+            module.BaseProcess._bootstrap = bootstrap
+            process.run = partial(watch_and_run, process.run)
+            return bootstrap(process, *args)
+
+        module.BaseProcess._bootstrap = wrap_run
     elif module.parent_process() is not None:
         sys.modules["multiprocessing.util"].Finalize(None, at_exit, exitpriority=0)
         pool = sys.modules.get("multiprocessing.pool")

@@ -53,6 +53,25 @@ def test_so_do_those_without_confirms_and_of_a_worker_that_patches(run, take, qu
     assert sorted(map(int, take(queue))) == list(range(20))
 
 
+def test_a_process_with_its_own_run_flushes(tmp_path, proxy, take, queue):
+    source = """
+        import multiprocessing
+        channel.declare_queue(QUEUE)
+
+        class Child(multiprocessing.get_context("forkserver").Process):
+            def run(self):
+                for number in range(20):
+                    channel.publish_nowait("", QUEUE, str(number))
+
+        if __name__ == "__main__":
+            Child().start()
+    """
+    proxy.delay(0.01)
+    with Script(tmp_path, source, mode="unpatched", url=proxy.url, queue=queue) as script:
+        script.finish()
+    assert take(queue) == list(map(str, range(20)))
+
+
 def test_acks_arrive(run, proxy, fill, take, queue, eventually):
     fill(queue, range(20))
     run("channel.get(QUEUE).ack()")
