@@ -113,6 +113,20 @@ def test_a_route_by_bcc_gets_its_message(channel, route, name, parked):
     assert parked(failed).text == "bad"
 
 
+@pytest.mark.parametrize("is_known", [True, False], ids=["declared here", "declared elsewhere"])
+def test_a_rejection_after_a_retry_is_not_lost_for_want_of_its_key(
+    connect, channel, route, name, parked, is_known
+):
+    work, exchange, failed = route()
+    channel.declare_exchange(front := name())
+    channel.bind_queue(work, front, "mail")
+    channel.bind_queue(failed, exchange, "mail")
+    channel.publish(front, "mail", "bad")
+    consuming = channel if is_known else connect().channel()
+    consuming.consume(work, fail, retry_delays=[0.01], on_error=OnError.REJECT)
+    assert parked(failed if is_known else f"{work}.dead").text == "bad"
+
+
 @pytest.mark.parametrize("options", [{"concurrency": 1}, {"key": lambda _: "k"}])
 def test_an_ordered_requeue_ends_at_the_delivery_limit(channel, route, fill, parked, options):
     work, exchange, failed = route("fanout", **{"x-queue-type": "quorum", "x-delivery-limit": 1})

@@ -219,14 +219,16 @@ class ErrorPolicy:
         try:
             if choice is OnError.REQUEUE:
                 self._pause(delivery, _PAUSE if delivery.redelivered else 0)
-            elif choice is OnError.REJECT:
+            elif choice is OnError.REJECT and not _has_lost_its_key(delivery):
                 how = REJECT
             else:
                 channel = _SideChannel(self._context, None if no_ack else receiver.wire)
-                is_default = is_final and choice is None
+                is_dead_letter = is_final and choice is not OnError.PARK
                 needs_parking, then = (
-                    self._hand_on(channel, delivery) if is_default else (True, ACK)
+                    self._hand_on(channel, delivery) if is_dead_letter else (True, ACK)
                 )
+                if needs_parking and choice is OnError.REJECT:  # a policy may give it a route
+                    then = REJECT
                 if needs_parking:
                     self._parking().set_aside(channel, delivery, error, attempt, final=is_final)
                 how = then
@@ -292,6 +294,12 @@ def _after_outage(error: BaseException, this: Try) -> Try | None:
     if refusals > _MOST_REFUSALS or not any(isinstance(each, _TRANSPORT_ERRORS) for each in chain):
         return None
     return Try(_OUTAGE.pause(this.interruptions), this.failures, this.interruptions + 1, refusals)
+
+
+def _has_lost_its_key(delivery: Delivery) -> bool:
+    """Back from a retry queue, the broker would dead-letter it under its queue's name."""
+    is_retried = parking.retry_route(delivery, delivery.queue) is not None
+    return is_retried and delivery.routing_key != delivery.queue
 
 
 def _fingerprint(message: Message) -> int:
