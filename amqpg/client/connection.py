@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
 _RESET_TIMEOUT = 1.0
+_CALLBACKS = [field.name for field in fields(Settings) if field.name.startswith("on_")]
 
 
 class Connection:
@@ -112,7 +114,7 @@ class Connection:
 
     def clone(self, *, heartbeat: int | None = None) -> Connection:
         """Another Connection to the same broker, which has no callbacks and never reconnects."""
-        callbacks: Any = {f.name: None for f in fields(Settings) if f.name.startswith("on_")}
+        callbacks: Any = dict.fromkeys(_CALLBACKS)
         clone = Connection()
         clone._settings = replace(self._settings, reconnect=False, **callbacks)
         if heartbeat is not None:
@@ -209,10 +211,21 @@ class Connection:
             if self.is_closed if state is None else state.closing.phase >= Phase.FLUSHING:
                 raise Closed("the connection was closed")
             if state is None:
-                state = self._state = ConnectionState(self, self._settings)
+                state = self._state = ConnectionState(self, self._settings_for_state())
                 if self._closing.phase >= Phase.STOPPING:
                     state.request_stop()
             return state
+
+    def _settings_for_state(self) -> Settings:
+        """A callback may refer to us, as an owner's method does. That must not keep us open."""
+        names = [name for name in _CALLBACKS if getattr(self._settings, name) is not None]
+        callbacks: Any = {name: partial(_call_back, weakref.ref(self), name) for name in names}
+        return replace(self._settings, **callbacks)
+
+
+def _call_back(reference: Callable[[], Connection | None], name: str, *args: object) -> None:
+    if (connection := reference()) is not None:
+        getattr(connection._settings, name)(*args)
 
 
 def _source(url: URLs, tls: TLS | SSLContext | None) -> Any:

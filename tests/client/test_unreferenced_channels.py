@@ -102,6 +102,19 @@ def test_a_connection_for_each_request_leaves_no_socket(proxy, queue, ready, eve
     assert all(ConnectionClose.ID in link.sent for link in proxy.links)
 
 
+def test_its_own_callbacks_do_not_keep_a_connection(proxy, queue, eventually):
+    class Client:
+        def __init__(self):
+            self.connection = amqpg.Connection(proxy.url, on_disconnect=self.complain)
+
+        def complain(self, error):
+            pass
+
+    Client().connection.channel().publish("", queue)
+    gc.collect()
+    eventually(lambda: proxy.open_connections == 0)
+
+
 def test_a_dropped_connection_waits_out_an_outage_and_logs_a_failure(
     proxy, queue, take, eventually, caplog
 ):
