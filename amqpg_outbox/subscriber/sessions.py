@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session, SessionTransaction, scoped_session
+from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_session
 
 from amqpg_outbox.background import inherited
 from amqpg_outbox.db.deadlines import deadline
@@ -31,8 +32,8 @@ _current: ContextVar[Sessions | None] = ContextVar("amqpg_outbox.sessions", defa
 class Sessions:
     """The session that one attempt lends its handler, and any others that the handler begins.
 
-    A handler may use another session if it commits that. One that it leaves open, as code written
-    for a `scoped_session` does, would lose its writes while the event counted as done.
+    A handler may use another session if it commits that. One that it leaves open or removes, as
+    code for a `scoped_session` does, would lose its writes while the event counted as done.
     """
 
     def __init__(self) -> None:
@@ -42,6 +43,9 @@ class Sessions:
         self._lent: Session | None = None
         self._others: dict[Session, list[sa.Connection]] = {}
         self._writers: set[sa.Connection] = set()
+        self._begun: set[SessionTransaction] = set()
+        self._joined: set[SessionTransaction] = set()  # older ones, in which the handler wrote
+        self._has_dropped_writes = False
         self._pid = os.getpid()
 
     @staticmethod
@@ -51,9 +55,17 @@ class Sessions:
             sa.event.listen(Session, "after_transaction_create", _note_session)
             sa.event.listen(Session, "after_begin", _note_connection)
 
+    @staticmethod
+    def install_for_callers() -> None:
+        """A handler that runs in the application's own thread may find a session already begun."""
+        if not sa.event.contains(Session, "do_orm_execute", _note_execution):
+            sa.event.listen(Session, "transient_to_pending", _note_write)
+            sa.event.listen(Session, "before_flush", _note_write)
+            sa.event.listen(Session, "do_orm_execute", _note_execution)
+
     @property
     def another_has_written(self) -> bool:
-        return bool(self._writers)
+        return bool(self._writers or self._joined)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -64,6 +76,7 @@ class Sessions:
             _current.reset(token)
             if os.getpid() == self._pid:
                 for session, connections in self._others.items():
+                    vars(session).pop("close", None)
                     if self.connection not in connections:
                         with contextlib.suppress(sa.exc.SQLAlchemyError), deadline():
                             session.rollback()  # or it would keep its connection, and its locks
@@ -76,6 +89,7 @@ class Sessions:
             raise SetupError("session_factory must give each handler a session of its own")
         self._lent = session
         self._others.pop(session, None)
+        vars(session).pop("close", None)
         try:
             if not session.in_transaction():
                 session.begin()
@@ -90,16 +104,22 @@ class Sessions:
                 del _sessions_in_use[session]
 
     def require_no_lost_writes(self) -> None:
-        for session, connections in self._others.items():
-            is_pending = (
-                session.new or session.deleted or any(map(session.is_modified, session.dirty))
+        if self._has_dropped_writes or any(map(self._has_writes, self._others)):
+            raise SetupError(
+                "the handler left writes in a session that is not the one it was given, and "
+                "nothing would commit them; pass the application's scoped_session as "
+                "session_factory= and stay in its scope, or write through the handler's first "
+                "argument"
             )
-            if is_pending or any(map(self._has_uncommitted, connections)):
-                raise SetupError(
-                    "the handler left writes in a session that is not the one it was given, and "
-                    "nothing would commit them; pass the application's scoped_session as "
-                    "session_factory=, or write through the handler's first argument"
-                )
+
+    def _has_writes(self, session: Session) -> bool:
+        return bool(
+            session.new
+            or session.deleted
+            or any(map(session.is_modified, session.dirty))
+            or session.get_transaction() in self._joined
+            or any(map(self._has_uncommitted, self._others.get(session, ())))
+        )
 
     def _has_uncommitted(self, connection: sa.Connection) -> bool:
         if connection is self.connection or connection.closed or not connection.in_transaction():
@@ -124,11 +144,28 @@ class Sessions:
 
     def _add(self, session: Session, connection: sa.Connection | None = None) -> None:
         if session is not self._lent:
+            if session not in self._others:
+                self._watch_removal(session)
             connections = self._others.setdefault(session, [])
             if connection is not None:
                 connections.append(connection)
                 if connection is not self.connection:
                     sa.event.listen(connection, "before_cursor_execute", self._note_statement)
+
+    def _watch_removal(self, session: Session) -> None:
+        """The end of a scope, such as a second app context of Flask's, drops its session's writes.
+
+        Whoever closes a plain session, or leaves the scope with an error, means to drop them.
+        """
+
+        def close() -> None:
+            is_removal = isinstance(sys._getframe(1).f_locals.get("self"), scoped_session)
+            if is_removal and _current.get() is self and sys.exc_info()[1] is None:
+                with contextlib.suppress(sa.exc.SQLAlchemyError):
+                    self._has_dropped_writes |= self._has_writes(session)
+            type(session).close(session)
+
+        vars(session)["close"] = close
 
     def _note_statement(self, connection: sa.Connection, _: object, sql: str, *rest: Any) -> None:
         if _WRITES.match(sql):
@@ -138,6 +175,23 @@ class Sessions:
 def _note_session(session: Session, transaction: SessionTransaction) -> None:
     if (sessions := _current.get()) is not None:
         sessions._add(session)
+        if transaction.parent is None:
+            sessions._begun.add(transaction)
+
+
+def _note_write(session: Session, *details: object) -> None:
+    if (sessions := _current.get()) is not None and session is not sessions._lent:
+        sessions._add(session)
+        transaction = session.get_transaction()
+        if transaction is not None and transaction not in sessions._begun:
+            sessions._joined.add(transaction)
+
+
+def _note_execution(state: ORMExecuteState) -> None:
+    if (sessions := _current.get()) is not None:
+        sessions._add(state.session)
+        if state.statement.is_dml or _WRITES.match(getattr(state.statement, "text", "")):
+            _note_write(state.session)
 
 
 def _note_connection(session: Session, _: SessionTransaction, connection: sa.Connection) -> None:

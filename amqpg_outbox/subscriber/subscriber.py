@@ -24,7 +24,7 @@ from amqpg_outbox.subscriber.filing import Filing
 from amqpg_outbox.subscriber.housekeeping import Housekeeping
 from amqpg_outbox.subscriber.queues import Topology
 from amqpg_outbox.subscriber.reader import Reader, reading_right
-from amqpg_outbox.subscriber.sessions import SessionFactory
+from amqpg_outbox.subscriber.sessions import SessionFactory, Sessions
 from amqpg_outbox.subscriber.store import Store
 from amqpg_outbox.subscriber.turn import Turns
 
@@ -105,6 +105,7 @@ class Subscriber(Background):
         Returns the number of events, duplicates included. It does not wait for retries, and an
         outage raises. While a running subscriber reads the queue, it only helps with the inbox.
         """
+        Sessions.install_for_callers()
         store = self._store(background=False)
         claims = Claims(store, self._lease, concurrency=1)
         with contextlib.ExitStack() as stack:

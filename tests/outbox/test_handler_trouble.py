@@ -39,9 +39,10 @@ def effect_class(shop):
     return Effect
 
 
+@pytest.mark.parametrize("scope", ["left open", "removed", "begun before"])
 @pytest.mark.parametrize("way", ["add", "flush", "execute", "text"])
 def test_writes_through_the_applications_own_session_are_not_lost(
-    shop, bus, make_engine, effect_class, way
+    shop, bus, make_engine, effect_class, way, scope
 ):
     options = {"connect_args": {"timeout": 0.05}} if shop.engine.name == "sqlite" else {}
     engine = make_engine(**options)
@@ -56,7 +57,11 @@ def test_writes_through_the_applications_own_session_are_not_lost(
             own.add(effect_class("a"))
             if way == "flush":
                 own.flush()
+        if scope == "removed" and event.payload != "third":
+            own.remove()
 
+    if scope == "begun before" and way != "text":  # a bare connection tells its session nothing
+        own.execute(sa.select(1))
     errors = drained(shop, bus, handler, "first", "second", engine=engine)
     assert ["session_factory" in error for error in errors] == [True, True]
     assert (shop.effects(), engine.pool.checkedout()) == ([], 0)
@@ -72,7 +77,14 @@ def test_another_session_may_read_or_commit(shop, bus):
         shop.record(own, event)
         own.commit()
         own.execute(shop.effects_table.select()).all()
+        own.remove()
+        shop.record(own, event)
+        own.rollback()
+        own.execute(shop.effects_table.select()).all()
+        with sessionmaker(shop.engine)() as dry_run:
+            shop.record(dry_run, event)
 
+    own.execute(sa.select(1))
     assert drained(shop, bus, handler, "a") == []
     assert (shop.effects(), shop.engine.pool.checkedout()) == (["a"], 0)
 
