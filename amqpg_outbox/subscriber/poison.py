@@ -5,6 +5,8 @@ next time, each is noted in the database while its handler runs. A note that is 
 time after means that the process died meanwhile, perhaps of another event. From then on the event
 runs while no other handler in the process does, so that further notes are its own doing. Other
 events, which are nearly all, cost no write.
+
+A handler that freezes its process for longer than the lease is found in the same way.
 """
 
 from __future__ import annotations
@@ -28,7 +30,9 @@ from amqpg_outbox.subscriber.store import Store
 log = logging.getLogger("amqpg_outbox.subscriber")
 
 _POLL = 0.005
-_PATIENCE = 60.0  # a handler that hangs must not stop every subscriber for good
+# How long a suspect and the other handlers wait for each other. One that merely hangs must not
+# hold up every key, so they wait long only in the run that decides whether it is parked.
+_PATIENCE, _LAST_PATIENCE = 1.0, 60.0
 
 
 class Suspect:
@@ -41,19 +45,34 @@ class Suspect:
         self._started = store.tables.started
         self._is_note = self._started.c.fingerprint == fingerprint
 
-    def run(self, attempt: Callable[[], Outcome], max_crashes: int) -> Outcome:
+    def run(
+        self,
+        attempt: Callable[[], Outcome],
+        max_crashes: int,
+        is_claimed: Callable[[sa.Connection], bool],
+    ) -> Outcome:
         starts = self._store.read(self._unfinished_starts)
         if starts is None:
             outcome = Outcome(Ending.DUPLICATE)
         elif starts + 1 >= max_crashes:  # the first death left no note
-            reason = f"the process died {starts + 1} times while it handled this event"
+            reason = (
+                f"the process died {starts + 1} times while it handled this event, "
+                "or stood still for longer than the subscriber's lease"
+            )
             outcome = Outcome(Ending.FAILED, PermanentFailure(reason))
         else:
-            with alone() if starts else beside_others():
+            patience = _LAST_PATIENCE if starts + 2 >= max_crashes else _PATIENCE
+            with alone(patience) if starts else beside_others():
                 self._store.write(lambda connection: self._note_start(connection, starts + 1))
                 outcome = attempt()
+
+        def acquit(connection: sa.Connection) -> None:
+            """A process that has lost the key meanwhile was frozen, so its note still counts."""
+            if outcome.ending in (Ending.DONE, Ending.DUPLICATE) or is_claimed(connection):
+                self._forget(connection)
+
         try:
-            self._store.write(self._forget)
+            self._store.write(acquit)
         except sa.exc.SQLAlchemyError as error:
             log.info("a row stays in %s for now: %r", self._started.name, describe(error))
         return outcome
@@ -86,7 +105,7 @@ class _Solo:
 
 
 # Greenlets and threads share these without a lock. Each side enlists and then looks at the other.
-_running: set[object] = set()
+_running: dict[object, float] = {}  # with when each began
 _solos: list[_Solo] = []
 
 
@@ -94,27 +113,26 @@ _solos: list[_Solo] = []
 def beside_others() -> Iterator[None]:
     token = object()
     try:
-        _running.add(token)
+        _running[token] = time.monotonic()
         while _current_solo():
-            _running.discard(token)
+            del _running[token]
             time.sleep(_POLL)
-            _running.add(token)
+            _running[token] = time.monotonic()
         yield
     finally:
-        _running.discard(token)
+        _running.pop(token, None)
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
+def alone(patience: float) -> Iterator[None]:
     solo = _Solo()
     try:
         _solos.append(solo)
         while _current_solo() is not solo:
             time.sleep(_POLL)
-        deadline = time.monotonic() + _PATIENCE
-        while _running and time.monotonic() < deadline:
+        while time.monotonic() < max(_running.copy().values(), default=-math.inf) + patience:
             time.sleep(_POLL)
-        solo.until = time.monotonic() + _PATIENCE
+        solo.until = time.monotonic() + patience
         yield
     finally:
         _solos.remove(solo)

@@ -129,7 +129,8 @@ class Turns:
                     ending, error = attempt()
             else:
                 suspect = poison.Suspect(self.store, event, row.fingerprint)
-                ending, error = suspect.run(attempt, self.max_crashes)
+                is_claimed = functools.partial(self.claims.is_claimed, turn=turn)
+                ending, error = suspect.run(attempt, self.max_crashes, is_claimed)
             if ending is Ending.TIMED_OUT:
                 self.claims.clear_way(turn)
                 return Outcome(Ending.FAILED, error)
