@@ -57,10 +57,14 @@ def reading_right(
         channel = own.channel()
         try:
             channel.declare_queue(topology.reader_queue, exclusive=True)
+            is_ours = True
         except amqpg.ResourceLocked:
-            yield None
-        else:
-            yield channel
+            is_ours = False
+        except amqpg.AccessRefused:
+            is_ours = True
+        # A user who may make no queues has only the exclusive consumer of this one for a lock.
+        released = channel.declare_queue(topology.released_queue, passive=True)
+        yield channel if is_ours and not released.consumer_count else None
     finally:
         with contextlib.suppress(amqpg.Error):
             own.close(timeout=5)

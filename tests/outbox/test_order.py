@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from gevent.event import Event
 
 import amqpg
+from amqpg.broker import Broker, Permissions, User
 from amqpg_outbox import DeadQueue, PermanentFailure, telemetry
 from amqpg_outbox.cli import main
 from amqpg_outbox.subscriber import housekeeping, turn
@@ -351,3 +352,29 @@ def test_what_one_reader_leaves_unfiled_reaches_the_next_in_order(shop, bus, quo
     with shop.subscriber(bus, quorum=quorum):
         eventually(lambda: len(shop.effects()) == 299)
     assert shop.effects() == backlog[1:]
+
+
+class TestAUserWhoMayMakeNoQueues:
+    @pytest.fixture
+    def url(self):
+        rights = {"/": Permissions(configure="", write=".*", read=".*")}
+        users = [User("guest", "guest"), User("app", "secret", permissions=rights)]
+        with Broker.in_memory(port=0, users=users) as broker:
+            yield broker.url
+
+    @on_sqlite
+    def test_its_subscribers_keep_order_and_take_over(self, shop, bus, url, eventually):
+        shop.subscriber(bus).declare()
+        handler, address = Fussy(shop, "a1"), url.rpartition("@")[2].removeprefix("amqp://")
+        with amqpg.Connection(f"amqp://app:secret@{address}") as connection:
+            first, second = (shop.subscriber(bus, handler, connection=connection) for _ in "12")
+            bus.send_keyed("a0")
+            assert first.drain() == 1
+            with first, second:
+                bus.send_keyed("a1", "a2")
+                eventually(lambda: bus.depth(bus.dead))
+                first.stop()
+                handler.bad.clear()
+                assert DeadQueue(connection, bus.queue).replay() == 1
+                bus.send_keyed("a3")
+                eventually(lambda: shop.effects() == ["a0", "a1", "a2", "a3"])
