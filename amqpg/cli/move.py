@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections import deque
 from contextlib import ExitStack
-from itertools import islice
-from typing import Any
 
 import click
 
-import amqpg
 from amqpg.cli.connecting import (
     connected,
     declare_if_missing,
     queue_name,
-    take,
     timeout_option,
     url_option,
 )
-from amqpg.cli.terminal import Failure, brokers_option, counted, progress
-
-_WINDOW = 100
+from amqpg.cli.mover import Mover
+from amqpg.cli.terminal import Failure, brokers_option, counted, printable, progress
 
 
 @click.command()
@@ -50,7 +44,8 @@ def move(
     """Move the messages now in queue SOURCE to queue DESTINATION.
 
     Each leaves SOURCE only after its copy is confirmed, so a failure may double a message but
-    cannot lose one. Copies keep their order, are persistent, and have no expiry of their own.
+    cannot lose one. Copies keep their order, routing key, properties and expiry. A message that
+    DESTINATION refuses stays behind and is named, and the rest go on.
 
     \b
     Examples:
@@ -70,51 +65,26 @@ def move(
         # A fixed number, or messages that fail their way back to SOURCE would go round for ever.
         total = min(waiting, count or waiting)
         bar = stack.enter_context(progress("moving", total, unit=" messages"))
-        mover = _Mover(there, destination, bar)
-        mover.run(here, source, total)
+        mover = Mover(here, source, there, destination)
+        mover.run(total, bar.update)
+    show_exceptions(mover)
     if as_json:
         click.echo(json.dumps({"moved": mover.moved, "found": waiting}))
-    else:
+    outcome = f"{counted(mover.moved, 'message')} moved; the rest is still in {source!r}"
+    if mover.failure:
+        raise Failure.of(mover.failure, f"{str(mover.failure) or 'interrupted'} ({outcome})")
+    if mover.refused:
+        raise Failure(f"{destination!r} refused {len(mover.refused)} ({outcome})")
+    if not as_json:
         click.echo(f"moved {mover.moved} of {counted(waiting, 'message')}", err=True)
 
 
-class _Mover:
-    def __init__(self, channel: amqpg.Channel, destination: str, bar: Any) -> None:
-        self._channel = channel
-        self._destination = destination
-        self._bar = bar
-        self._open: deque[tuple[amqpg.Delivery, amqpg.Confirmation]] = deque()
-        self._failure: BaseException | None = None
-        self.moved = 0
-
-    def run(self, channel: amqpg.Channel, source: str, total: int) -> None:
-        try:
-            for delivery in islice(take(channel, source, idle_timeout=0), total):
-                copy = self._channel.publish_copy_nowait(delivery, "", self._destination)
-                self._open.append((delivery, copy))
-                self._settle(_WINDOW)
-                if self._failure:
-                    break
-        except (amqpg.Error, KeyboardInterrupt) as error:
-            self._failure = error
-        self._settle(0)
-        if self._failure:
-            reason = str(self._failure) or "interrupted"
-            outcome = f"{counted(self.moved, 'message')} moved; the rest is still in {source!r}"
-            raise Failure.of(self._failure, f"{reason} ({outcome})")
-
-    def _settle(self, leave: int) -> None:
-        while len(self._open) > leave:
-            delivery, copy = self._open[0]
-            try:
-                copy.wait()
-            except amqpg.Error as error:
-                self._failure = self._failure or error
-            else:
-                if delivery.ack():
-                    self.moved += 1
-                    self._bar.update()
-                else:
-                    lost = amqpg.ConnectionLost("lost the source's broker; expect duplicates")
-                    self._failure = self._failure or lost
-            self._open.popleft()
+def show_exceptions(mover: Mover) -> None:
+    for line in mover.refused:
+        click.echo(printable(f"stays behind: {line}"), err=True)
+    if mover.without_user:
+        click.echo(
+            f"the user_id of {counted(mover.without_user, 'message')} is now in the header"
+            " x-original-user-id; a user with the tag impersonator can keep it",
+            err=True,
+        )

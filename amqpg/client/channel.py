@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
 
@@ -27,6 +28,7 @@ from amqpg.client.telemetry import instruments
 from amqpg.client.transaction import Transaction
 from amqpg.client.waiting import FOREVER
 from amqpg.codec import methods
+from amqpg.codec.properties import Properties
 from amqpg.errors import Closed
 
 if TYPE_CHECKING:
@@ -130,6 +132,14 @@ class Channel:
         properties = copy_properties(delivery, headers, drop_headers)
         publisher, body = self._live().copy_publisher, bytes(delivery.body)
         return publisher.publish(exchange, routing_key, body, properties, True, timeout, False)
+
+    def publish_exact_nowait(
+        self, exchange: str, routing_key: str, body: bytes, properties: Properties
+    ) -> Confirmation:
+        """Publish with these properties and no default, always confirmed and mandatory."""
+        keywords = {field.name: getattr(properties, field.name) for field in fields(properties)}
+        publisher = self._live().copy_publisher
+        return publisher.publish(exchange, routing_key, bytes(body), keywords, True, None, False)
 
     def wait_for_confirms(self, timeout: float | None = None) -> None:
         """Wait for every publish so far, and raise a failure that nobody has looked at."""

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from amqpg.broker import Broker
+import amqpg
+from amqpg.broker import Broker, User
+from amqpg.codec.tables import int64
 
 on_ours = pytest.mark.parametrize("kind", ["memory"])
 
@@ -30,8 +32,8 @@ def test_some_move_to_another_broker_with_their_properties(cli, channel, filled,
         copies = [message.properties for message in other.peek(source)]
     assert err.endswith("moved 2 of 3 messages\n")
     assert [(p.message_id, p.expiration, p.delivery_mode) for p in copies] == [
-        ("a", None, 2),
-        ("b", None, 2),
+        ("a", "600000", 1),
+        ("b", "600000", 1),
     ]
     assert [(d.text, d.redelivered) for d in drain(source)] == [("c", False)]
 
@@ -57,7 +59,7 @@ def test_nothing_is_acked_before_its_confirm(spawn, url, server, filled, depth, 
     with Broker.in_memory(port=0) as other:
         other.raise_alarm()
         process = spawn("move", source, "q", "--declare", "--url", url, "--to-url", other.url)
-        eventually(lambda: server.stats()["messages"]["unacked"] == 5)
+        eventually(lambda: server.stats()["messages"]["unacked"] == 1)  # the first goes alone
         process.kill()
     eventually(lambda: depth(source) == 5)
 
@@ -77,3 +79,44 @@ def test_messages_that_come_back_do_not_go_round(cli, filled, depth, eventually)
     out, _ = cli("move", source, filled(arguments=back), "--json")
     assert json.loads(out) == {"moved": 3, "found": 3}
     eventually(lambda: depth(source) == 3)
+
+
+def test_a_copy_keeps_its_key_and_properties_and_reaches_no_other_queue(
+    cli, channel, filled, drain, depth
+):
+    source, destination, bystander = filled(), filled(), filled()
+    headers = {"CC": [source], "wide": int64(1)}
+    sent = amqpg.Properties(headers=headers, expiration="600000", user_id="guest", priority=3)
+    channel.publish_exact_nowait("", bystander, b"x", sent).wait()
+    cli("move", source, destination)
+    (copy,) = drain(destination)
+    assert (copy.routing_key, depth(bystander), depth(source)) == (bystander, 1, 0)
+    assert copy.exact_properties() == channel.get(bystander).exact_properties()
+    assert copy.delivery_mode is None
+    with pytest.raises(amqpg.NotFound):
+        channel.declare_exchange(copy.exchange, passive=True)
+
+
+@on_ours
+def test_a_dead_letter_can_go_back_by_way_of_a_delay_queue(cli, channel, filled, depth, eventually):
+    work, dead = filled(), filled()
+    back = {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": work}
+    channel.publish("", dead, headers={"x-death": [{"queue": work, "reason": "expired"}]})
+    cli("move", dead, filled(arguments=back))
+    eventually(lambda: depth(work) == 1)
+
+
+@on_ours
+def test_a_refused_message_is_named_and_the_rest_go_on_once_each(cli, channel, filled, drain):
+    source = filled(30)
+    channel.publish("", source, "x" * 2000, message_id="big")
+    for number in range(30, 60):
+        channel.publish("", source, str(number), user_id="guest")
+    with Broker.in_memory(port=0, max_message_size=1000, users=[User("app", "pw")]) as other:
+        to_url = other.url.replace("//", "//app:pw@")
+        _, err = cli("move", source, "q", "--declare", "--to-url", to_url, code=1)
+        copies = other.peek("q")
+    assert [copy.body.decode() for copy in copies] == numbers(60)
+    assert copies[-1].properties.headers == {"x-original-user-id": "guest"}
+    assert "stays behind: message 31 " in err and "id 'big'" in err and "user_id of 30" in err
+    assert [delivery.message_id for delivery in drain(source)] == ["big"]

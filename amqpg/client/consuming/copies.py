@@ -10,13 +10,14 @@ from amqpg.client.message import Message
 
 # Left in place, CC and BCC would fan the copy out, and a record of deaths would get it dropped as
 # a cycle. Each keeps one new name, so a copy of a copy is no larger.
-_RENAMED = {"CC": "x-original-cc", "BCC": "x-original-bcc", "x-death": "x-original-death"} | {
+DEATH_HEADERS = {"x-death": "x-original-death"} | {
     f"x-{which}-death-{part}": f"x-original-{which}-death-{part}"
     for which in ("first", "last")
     for part in ("exchange", "queue", "reason")
 }
+_RENAMED = {"CC": "x-original-cc", "BCC": "x-original-bcc"} | DEATH_HEADERS
 # A quorum queue's counts are about the original.
-_DROPPED = ("x-delivery-count", "x-acquired-count")
+QUORUM_COUNTS = ("x-delivery-count", "x-acquired-count")
 
 
 def copy_properties(
@@ -38,7 +39,7 @@ def copy_properties(
     ):
         if properties[name] is not None:
             table[new_name] = properties.pop(name)
-    for name in (*_DROPPED, *drop_headers):
+    for name in (*QUORUM_COUNTS, *drop_headers):
         table.pop(name, None)
     table.update(headers or {})
     return properties | {"headers": table or None, "delivery_mode": 2}

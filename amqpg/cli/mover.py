@@ -1,0 +1,174 @@
+"""Moving one queue's messages into another, for `move` and `migrate`.
+
+A message is acked only once its copy is confirmed. One that the destination refuses is held
+unsettled, so that it is not fetched again, and goes back to its place at the end.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice, takewhile
+
+import amqpg
+from amqpg.cli.connecting import take
+from amqpg.client.consuming.copies import DEATH_HEADERS, QUORUM_COUNTS
+
+_WINDOW = 100
+#: So many nacks in a row mean that the destination is full.
+_MOST_NACKS = 100
+
+
+class Mover:
+    def __init__(
+        self, here: amqpg.Channel, source: str, there: amqpg.Channel, destination: str
+    ) -> None:
+        self._here, self._source = here, source
+        self._there, self._destination = there, destination
+        self._exchange: str | None = None
+        self._open: deque[tuple[int, amqpg.Delivery, amqpg.Confirmation]] = deque()
+        self._held: list[amqpg.Delivery] = []
+        self._largest = -1
+        #: Whether the destination lets our user give each `user_id` that has been tried.
+        self._may_name: dict[str | None, bool] = {None: True}
+        self._nacks = 0
+        self._on_moved: Callable[[], object] = lambda: None
+        self.moved = 0
+        #: How many copies have their `user_id` in a header.
+        self.without_user = 0
+        #: One line for each message that stays behind.
+        self.refused: list[str] = []
+        #: What ended the move early.
+        self.failure: BaseException | None = None
+
+    def run(self, total: int, on_moved: Callable[[], object]) -> None:
+        self._on_moved = on_moved
+        try:
+            deliveries = islice(take(self._here, self._source, idle_timeout=0), total)
+            for number, delivery in enumerate(deliveries, 1):
+                self._move(number, delivery)
+                if self.failure:
+                    break
+        except (amqpg.Error, KeyboardInterrupt) as error:
+            self.failure = self.failure or error
+        self._settle(0)
+        for delivery in self._held:
+            delivery.nack()
+        if self._exchange is not None:
+            with suppress(amqpg.Error):  # the next run takes it over
+                self._there.delete_exchange(self._exchange)
+
+    def _move(self, number: int, delivery: amqpg.Delivery) -> None:
+        # A size or a user that the broker refuses closes the channel, and leaves in doubt all that
+        # was in flight. So a message goes alone unless one like it has been accepted.
+        user = delivery.user_id
+        is_untried = len(delivery.body) > self._largest or user not in self._may_name
+        if is_untried:
+            self._settle(0)
+        if self.failure:
+            self._held.append(delivery)
+            return
+        try:
+            copy = self._send(delivery)
+        except amqpg.EncodeError as error:
+            self._leave(number, delivery, error)
+            return
+        if user not in self._may_name and "user_id" in str(_refusal(_outcome(copy))):
+            self._may_name[user] = False
+            copy = self._send(delivery)
+        self._open.append((number, delivery, copy))
+        self._settle(0 if is_untried else _WINDOW, alone=is_untried)
+
+    def _send(self, delivery: amqpg.Delivery) -> amqpg.Confirmation:
+        properties = delivery.exact_properties()
+        headers = properties.headers or {}
+        for name in QUORUM_COUNTS:
+            headers.pop(name, None)
+        if self._could_pass_for_a_cycle(delivery):
+            for name in DEATH_HEADERS.keys() & headers.keys():
+                headers[DEATH_HEADERS[name]] = headers.pop(name)
+        if not self._may_name.get(properties.user_id, True):
+            headers["x-original-user-id"], properties.user_id = properties.user_id, None
+        for name in headers.keys() & {"CC", "BCC"}:  # the client checks that these are lists
+            headers[name] = headers[name].decode()
+        if headers:
+            properties.headers = headers
+        key = delivery.routing_key
+        is_direct = key == self._destination and headers.keys().isdisjoint(["CC", "BCC"])
+        exchange = "" if is_direct else self._way_in()
+        return self._there.publish_exact_nowait(exchange, key, delivery.body, properties)
+
+    def _could_pass_for_a_cycle(self, delivery: amqpg.Delivery) -> bool:
+        """A broker drops a dead letter that is bound for a queue in which it has died before,
+        unless a client has rejected it since. A new queue may dead-letter to any of those."""
+        history = delivery.headers.get("x-death")
+        if self._source == self._destination or not isinstance(history, list):
+            return False
+        deaths = (death for death in history if isinstance(death, dict))
+        recent = takewhile(lambda death: death.get("reason") != "rejected", deaths)
+        return any(death.get("queue") != self._destination for death in recent)
+
+    def _way_in(self) -> str:
+        """An exchange that leads to the destination alone, whatever the routing key."""
+        if self._exchange is None:
+            pair = ascii((self._source, self._destination)).encode()
+            name = f"amqpg.move.{hashlib.sha256(pair).hexdigest()[:16]}"
+            self._there.declare_exchange(name, "fanout", auto_delete=True)
+            self._exchange = name
+            self._there.bind_queue(self._destination, name, "")
+        return self._exchange
+
+    def _settle(self, leave: int, alone: bool = False) -> None:
+        while len(self._open) > leave:
+            number, delivery, copy = self._open[0]
+            error = _outcome(copy)
+            self._open.popleft()
+            if error is None:
+                self._finish(delivery)
+            elif isinstance(error, amqpg.Nacked):
+                self._leave(number, delivery, error)
+                self._nacks += 1
+                if self._nacks >= _MOST_NACKS:
+                    self.failure = self.failure or error
+            elif alone and (refusal := _refusal(error)):
+                self._leave(number, delivery, refusal)
+            elif isinstance(error, amqpg.EncodeError):
+                self._leave(number, delivery, error)
+            else:
+                self._held.append(delivery)
+                self.failure = self.failure or error
+
+    def _finish(self, delivery: amqpg.Delivery) -> None:
+        self._nacks = 0
+        self._largest = max(self._largest, len(delivery.body))
+        self.without_user += not self._may_name.setdefault(delivery.user_id, True)
+        if delivery.ack():
+            self.moved += 1
+            self._on_moved()
+        else:
+            lost = amqpg.ConnectionLost("lost the source's broker; expect duplicates")
+            self.failure = self.failure or lost
+
+    def _leave(self, number: int, delivery: amqpg.Delivery, reason: BaseException) -> None:
+        about = f"{len(delivery.body)} bytes, routing key {delivery.routing_key!r}"
+        if delivery.message_id is not None:
+            about += f", id {delivery.message_id!r}"
+        self.refused.append(f"message {number} of {self._source!r} ({about}): {reason}")
+        delivery.body = b""  # many large ones may be refused
+        self._held.append(delivery)
+
+
+def _outcome(copy: amqpg.Confirmation) -> amqpg.Error | None:
+    try:
+        copy.wait()
+    except amqpg.Error as error:
+        return error
+    return None
+
+
+def _refusal(error: amqpg.Error | None) -> BaseException | None:
+    """The broker's objection to the message itself, if that is why its publish failed."""
+    cause = None if error is None else error.__cause__
+    return cause if isinstance(cause, amqpg.PreconditionFailed) else None
