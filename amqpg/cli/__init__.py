@@ -23,7 +23,7 @@ _COMMANDS = {
     "consume": "Take messages from a queue, and write them as JSON Lines.",
     "move": "Move messages to another queue, on any broker.",
     "export": "Write a stopped broker's definitions in RabbitMQ's format.",
-    "store": "Check or repair a data directory.",
+    "store": "Back up, check or repair a data directory.",
 }
 
 

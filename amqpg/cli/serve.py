@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import resource
 import signal
 import time
 from contextlib import closing, suppress
@@ -15,6 +14,7 @@ from amqpg.broker import Broker
 from amqpg.broker.alarms import use_one_heap
 from amqpg.cli import broker_options
 from amqpg.cli.broker_options import option, was_given
+from amqpg.cli.descriptors import raise_descriptor_limit
 from amqpg.cli.garbage import Collector
 from amqpg.cli.log_writer import LogWriter
 from amqpg.cli.terminal import log_to_stderr, on_stop_signal, printable, progress
@@ -72,7 +72,7 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     stop = Signal()
     recovery = RecoveryProgress(stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
-    _raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
+    raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
     collector = Collector(broker)
 
     on_stop_signal(stop.set)
@@ -106,14 +106,6 @@ def _ready_json(broker: Broker) -> str:
             "data_dir": broker.data_dir and str(broker.data_dir),
         }
     )
-
-
-def _raise_descriptor_limit(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Stopped(Exception):

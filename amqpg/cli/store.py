@@ -1,4 +1,4 @@
-"""`amqpg store`: check and repair the data directory of a stopped broker."""
+"""`amqpg store`: back up, check and repair a data directory."""
 
 from __future__ import annotations
 
@@ -9,15 +9,37 @@ from pathlib import Path
 import click
 
 from amqpg.broker import store as storage
+from amqpg.broker.store.backup import back_up
+from amqpg.cli.descriptors import raise_descriptor_limit
 from amqpg.cli.terminal import printable, reading_progress
 
+_MOST_SEGMENTS = 2**16  # a backup holds open all that it has yet to copy
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 @click.group()
 def store() -> None:
-    """Check or repair a data directory. Stop its broker first."""
+    """Back up a data directory, or check or repair one whose broker is stopped."""
+
+
+@store.command()
+@click.argument("directory", type=_DIRECTORY)
+@click.argument("new_directory", type=click.Path(file_okay=False, path_type=Path))
+@_json_option
+def backup(directory: Path, new_directory: Path, as_json: bool) -> None:
+    """Copy DIRECTORY to NEW_DIRECTORY as of one moment. Its broker may be running.
+
+    The copy has all that was confirmed before the command began. A repeat to the same place copies
+    only what is new, and a kill leaves the last backup whole. To restore it, serve a copy of it.
+    """
+    raise_descriptor_limit(_MOST_SEGMENTS)
+    with reading_progress() as on_progress:
+        report = back_up(directory, new_directory, on_progress)
+    if as_json:
+        click.echo(json.dumps(asdict(report)))
+    else:
+        click.echo(printable(f"copied {report.copied} of {report.size} bytes to {new_directory}"))
 
 
 @store.command()

@@ -9,6 +9,7 @@
 - index, ranges, segments: where those messages lie, and how full each file is
 - worker, writer, reader: the threads and their jobs
 - scan, recovery, fsck: reading a directory from the start
+- backup: copying one while it is written
 - framing, records, messages, manifest: the format
 - directory: every system call
 """

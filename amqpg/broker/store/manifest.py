@@ -47,7 +47,11 @@ def install(directory: Directory, head: str, payload: bytes) -> None:
     """Create the empty head and put the manifest in force. A crash leaves the old or the new."""
     header = framing.commit_header(_MARK, len(FILE_HEADER), payload)
     directory.create(head, FILE_HEADER)
-    directory.create(_DRAFT, FILE_HEADER, header, payload, header, payload)
+    replace(directory, FILE_HEADER, header, payload, header, payload)
+
+
+def replace(directory: Directory, *parts: bytes) -> None:
+    directory.create(_DRAFT, *parts)
     directory.sync()  # the files that it names must exist before it does
     directory.rename(_DRAFT, NAME)
     directory.sync()  # and it must exist before a file that it dropped is removed

@@ -24,6 +24,10 @@ from amqpg.broker.store.segments import Segment
 
 OnProgress = Callable[[int, int], None]
 
+#: A file that says that the directory is a backup. One that was interrupted has segments beyond its
+#: manifest, which are no damage there.
+BACKUP_MARKER = "amqpg-backup"
+
 _LIMITS = {"x-message-ttl", "x-max-length", "x-max-length-bytes"}
 
 
@@ -118,6 +122,8 @@ class Scan:
             expected = {name: self._sizes[name] for name in logs} | {logs[-1]: None}
             stateful = logs
         self.leftovers = [name for name in logs if name not in expected]
+        if BACKUP_MARKER in self._sizes:  # last, and no later backup may overwrite a broker's work
+            self.leftovers.append(BACKUP_MARKER)
 
         # First what is gone, so that the index never holds more than the live messages.
         for name in stateful:
@@ -166,7 +172,9 @@ class Scan:
     def _read_manifest(self, logs: list[str]) -> manifest.Files | None:
         if manifest.NAME not in self._sizes:
             # A crash during the very first start leaves at most an empty first segment.
-            if any(self._has_commits(name) or framing.number_of(name) > 1 for name in logs):
+            if BACKUP_MARKER in self._sizes:
+                self.damage.append(Damage(manifest.NAME, 0, "the first backup did not finish"))
+            elif any(self._has_commits(name) or framing.number_of(name) > 1 for name in logs):
                 self.damage.append(Damage(manifest.NAME, 0, "the file is missing"))
             return None
         found, damaged_at = manifest.find_copies(self._read(manifest.NAME))
@@ -179,7 +187,7 @@ class Scan:
             self._apply(kind, body)
         self.next_id = self._deleted_below = files.next_id
         # A segment is written to only once a manifest names it, so this is no leftover of a crash.
-        for name in logs:
+        for name in () if BACKUP_MARKER in self._sizes else logs:
             if framing.number_of(name) > framing.number_of(files.head) and self._has_commits(name):
                 self.damage.append(Damage(manifest.NAME, 0, f"it is older than {name}"))
                 return None
