@@ -173,6 +173,7 @@ class DeadLetters:
             route = self._router.route(letter.address)
             found = self._router.find(route, letter, more_keys) if route else []
             targets = [target for target in found if not is_cycle(deaths, target.spec.name)]
+        queue.count_discard(bool(targets))
         if services.events.active and not queue.spec.delays_for:
             if discarded.reason == "expired":
                 self._report(Kind.MESSAGE_EXPIRED, queue, message, None)

@@ -46,6 +46,8 @@ _TIDY_MILLISECONDS = 100
 class QueueHost(Protocol):
     """What a queue asks of its virtual host."""
 
+    traffic: Traffic
+
     def dead_letter(self, queue: Queue, entry: Entry, reason: str) -> None:
         """Forget the taken entry and republish it, now or later, and then call `on_buried`."""
 
@@ -156,6 +158,8 @@ class Queue:
         return outcome | BEHIND if self.is_behind() else outcome
 
     def _refuse(self, message: Message) -> None:
+        self.traffic.refused += 1
+        self._vhost.traffic.refused += 1
         if self.options.overflow == "reject-publish-dlx":
             self._discard(Entry(message, Subqueue(), 0), "maxlen")
         self._report(Kind.MESSAGE_REFUSED, message, "maxlen")
@@ -311,6 +315,44 @@ class Queue:
         self._asked_at = 0
         return self._hand_out(self._front_subqueue()) if self.count else None
 
+    def lend(self) -> Entry | None:
+        """As `get`, but it is no delivery. It ends in `take_back` or `write_off`."""
+        self._asked_at = 0
+        if not self.count:
+            return None
+        self.unacked += 1
+        return self._take(self._front_subqueue(), True)
+
+    def take_back(self, entry: Entry) -> None:
+        """Put an unsettled entry back in its place, as it is."""
+        self.unacked -= 1
+        if self.deleted:
+            entry.subqueue.forget(entry)
+        else:
+            entry.subqueue.put_back(entry)
+            self.count += 1
+            self.size += entry.size
+
+    def write_off(self, entry: Entry) -> None:
+        self.unacked -= 1
+        entry.subqueue.forget(entry)
+
+    def subqueues(self) -> list[Subqueue]:
+        """Highest priority first."""
+        return list(self._subqueues)
+
+    def oldest_arrival(self) -> int | None:
+        """Of the ready messages. None while there is none, or a front is yet to be read."""
+        arrivals, known = [], True
+        for subqueue in self._subqueues:
+            if front := subqueue.front():
+                arrivals.append(front.arrived)
+            elif subqueue.count:
+                known, awaited = False, subqueue.awaited
+                subqueue.load()
+                subqueue.awaited = awaited
+        return min(arrivals) if arrivals and known else None
+
     def browse(self) -> list[Entry]:
         self.advance()
         return [entry for subqueue in self._subqueues for entry in subqueue.browse()]
@@ -357,6 +399,9 @@ class Queue:
 
     def _discard(self, entry: Entry, reason: str) -> None:
         events = self._services.events
+        if reason == "expired" and not self.spec.delays_for:
+            self.traffic.expired += 1
+            self._vhost.traffic.expired += 1
         if self.options.dead_letter_exchange is not None or (
             events.active and not events.wanted.isdisjoint(_DISCARD_EVENTS)
         ):
@@ -365,6 +410,18 @@ class Queue:
         else:
             subqueue = entry.subqueue
             subqueue.forget(entry)
+            self.count_discard(False)
+
+    def count_discard(self, dead_lettered: bool) -> None:
+        """A discarded message has reached another queue, or else is lost."""
+        if self.spec.delays_for:  # its message was due, and has been routed
+            self._vhost.traffic.drop_unroutable += not dead_lettered
+        elif dead_lettered:
+            self.traffic.dead_lettered += 1
+            self._vhost.traffic.dead_lettered += 1
+        else:
+            self.traffic.dropped += 1
+            self._vhost.traffic.dropped += 1
 
     def on_buried(self) -> None:
         """One of its discarded messages has been dead-lettered."""

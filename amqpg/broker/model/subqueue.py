@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
+from operator import attrgetter
 
 from amqpg.broker.model.message import Entry, Message
 
@@ -75,6 +77,10 @@ class Subqueue:
         """Every ready entry, front first, for tests and tools. May read the disk, blocking."""
         return [entry for _, entry in sorted(self.returned)] + list(self.fresh)
 
+    def upcoming(self, position: int, count: int) -> list[Entry]:
+        """The first entries from `position` on that were never taken. They may lack messages."""
+        return entries_from(self.fresh, position, count)
+
     # Paging. None of it is asked of a subqueue whose entries are never `stored`.
 
     def load(self) -> None:
@@ -92,6 +98,15 @@ class Subqueue:
     def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
         """Read the first one or more of these shelved positions, and call back with the entries."""
         raise NotImplementedError
+
+    def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
+        """Read the first one or more of these that are not gone, for the caller alone."""
+        raise NotImplementedError
+
+
+def entries_from(entries: deque[Entry], position: int, count: int) -> list[Entry]:
+    start = bisect_left(entries, position, key=attrgetter("position"))
+    return [entries[at] for at in range(start, min(start + count, len(entries)))]
 
 
 def _drain(returned: list[tuple[int, Entry]], fresh: deque[Entry]) -> Iterator[Entry]:

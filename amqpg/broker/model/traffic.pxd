@@ -5,6 +5,7 @@ cimport cython
 cdef class Traffic:
     cdef public long long publish, publish_out, confirm, return_unroutable, drop_unroutable
     cdef public long long deliver, deliver_no_ack, get, get_no_ack, get_empty, redeliver, ack
+    cdef public long long expired, dead_lettered, dropped, refused
 
     cpdef count_delivery(self, bint is_get, bint no_ack, bint redelivered)
 

@@ -19,6 +19,10 @@ class Traffic:
         "get_empty",
         "redeliver",
         "ack",
+        "expired",
+        "dead_lettered",
+        "dropped",
+        "refused",
     )
 
     def __init__(self) -> None:
@@ -27,6 +31,8 @@ class Traffic:
         self.confirm = self.return_unroutable = self.drop_unroutable = 0
         self.deliver = self.deliver_no_ack = self.get = self.get_no_ack = self.get_empty = 0
         self.redeliver = self.ack = 0
+        #: RabbitMQ's API lacks these. What expires is then dead-lettered or dropped too.
+        self.expired = self.dead_lettered = self.dropped = self.refused = 0
 
     @property
     def deliver_get(self) -> int:

@@ -120,6 +120,13 @@ class Index:
                 del blocks[at]
             yield removed
 
+    def reaches(self, position: int) -> bool:
+        """Whether it holds this position or a later one."""
+        return bool(self.blocks) and self.blocks[-1].positions[-1] >= position
+
+    def holds(self, position: int) -> bool:
+        return self.reaches(position) and self.starting_at(position, 1, 0).positions[0] == position
+
     def look_up(self, positions: list[int], size: int) -> Slots:
         """The first of these rising positions, up to `size` bytes, but at least one."""
         addresses: list[int] = []

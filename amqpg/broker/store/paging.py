@@ -24,7 +24,7 @@ from itertools import islice
 from amqpg.broker.model.budget import ENTRY_COST
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.storage import Backlog
-from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.subqueue import Subqueue, entries_from
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import LogState
@@ -39,6 +39,7 @@ BUSY_MEMORY = 32 << 10
 _MESSAGE_COST = 200
 _MOST_ENTRIES = 256
 _RECALL_BYTES = 1 << 20
+_COPY_BYTES = 256 << 10
 _ANY_SIZE = 1 << 62
 
 
@@ -210,6 +211,30 @@ class PagedSubqueue(Subqueue):
                 entries.append(self._stored_entry(message, position))
             position += 1
         return entries + list(self.tail)
+
+    def upcoming(self, position: int, count: int) -> list[Entry]:
+        if found := Subqueue.upcoming(self, position, count):
+            return found
+        index, start = self.log_state.index, max(position, self.load_from)
+        if self.paged and index.reaches(start):
+            stop = self.tail[0].position if self.tail else self.next_position
+            positions = index.starting_at(start, count, _ANY_SIZE).positions
+            found = [self._stored_entry(None, each) for each in positions if each < stop]
+        return found or entries_from(self.tail, position, count)
+
+    def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
+        def read() -> None:
+            index = self.log_state.index
+            alive = [each for each in positions if self.count and index.holds(each)]
+            if alive:
+                self.cache.read(index.look_up(alive, _COPY_BYTES), partial(on_read, alive))
+            else:
+                done({})
+
+        def on_read(alive: list[int], messages: list[Message]) -> None:
+            done(dict(zip(alive, messages, strict=False)))
+
+        self.cache.when_steady(read)
 
     def on_disk_only(self) -> int:
         return self.paged + self.evicted

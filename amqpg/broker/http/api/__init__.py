@@ -7,6 +7,7 @@
 - listing: JSON out, with paging, sorting and columns
 - rates: the counts, and how fast they change
 - overview, health, entries, definitions, topology, bindings, messages, connections: the endpoints
+- parked: our own endpoints, which look at messages and send parked ones back
 
 An endpoint changes nothing itself: it calls the operations that AMQP and definitions files call.
 It calls `pause` in every loop whose length the broker's users can choose.

@@ -20,6 +20,7 @@ from amqpg.broker.http.api import (
     health,
     messages,
     overview,
+    parked,
     topology,
 )
 from amqpg.broker.http.api.endpoint import Call, Endpoint, Port
@@ -41,7 +42,17 @@ from amqpg.broker.node import Node
 from amqpg.broker.tls import BrokerTLS
 from amqpg.errors import BrokerError, DecodeError, EncodeError
 
-_MODULES = (bindings, connections, definitions, entries, health, messages, overview, topology)
+_MODULES = (
+    bindings,
+    connections,
+    definitions,
+    entries,
+    health,
+    messages,
+    overview,
+    parked,
+    topology,
+)
 _WITHOUT_TAG = {
     "management": "Not management user",
     "policymaker": "User not authorised to access object",

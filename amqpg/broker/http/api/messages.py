@@ -16,7 +16,7 @@ from werkzeug import Response
 from werkzeug.wsgi import ClosingIterator
 
 from amqpg.broker.http.api.body import MAX_LARGE_BODY, Body
-from amqpg.broker.http.api.endpoint import Answer, Call, Routes
+from amqpg.broker.http.api.endpoint import Answer, Call, Routes, Row
 from amqpg.broker.http.api.errors import bad_request, lacking, not_allowed, unavailable
 from amqpg.broker.http.api.tables import checked_table, to_json
 from amqpg.broker.http.streaming import chunks
@@ -38,7 +38,7 @@ _ACK_MODES = (
     "reject_requeue_false",
 )
 #: How much of a payload is converted between two pauses.
-_PIECE = 128 * 1024
+PIECE = 128 * 1024
 
 
 def _open_channel(call: Call, vhost: str) -> LocalChannel:
@@ -82,7 +82,7 @@ def _read_properties(body: Body) -> Properties:
 
 def _read_payload(body: Body, pause: Pause) -> list[bytes]:
     text, encoding = body.get("payload", ""), body.get("payload_encoding", "")
-    pieces = (text[at : at + _PIECE] for at in paced(range(0, len(text), _PIECE), pause))
+    pieces = (text[at : at + PIECE] for at in paced(range(0, len(text), PIECE), pause))
     try:
         if encoding == "string":
             return [piece.encode() for piece in pieces]
@@ -115,8 +115,7 @@ def get(call: Call, vhost: str, name: str) -> Answer:
     if mode not in _ACK_MODES:
         valid = ", ".join(_ACK_MODES)
         raise bad_request(f"Invalid ackmode value: {mode:.100}. Valid values are: {valid}")
-    if encoding not in ("auto", "base64"):
-        raise bad_request("Unsupported encoding. Please use auto or base64.")
+    check_encoding(encoding)
     if name not in call.vhost(vhost).queues:
         raise lacking("queue_not_found")
 
@@ -127,7 +126,7 @@ def get(call: Call, vhost: str, name: str) -> Answer:
             yield b"["
             sent = 0
             while message is not None:
-                yield from chunks(_message_pieces(message, encoding, call.pause, bool(sent)))
+                yield from chunks(message_pieces(message, encoding, call.pause, bool(sent)))
                 sent += 1
                 message = channel.get(name, truncate) if sent < count else None
             if sent:
@@ -136,10 +135,16 @@ def get(call: Call, vhost: str, name: str) -> Answer:
                 log.info(text, call.user, sent, name, vhost, mode)
         yield b"]"
 
-    return Response(_begun(answer()), mimetype="application/json")
+    return Response(begun(answer()), mimetype="application/json")
 
 
-def _begun(pieces: Generator[bytes, None, None]) -> Iterator[bytes]:
+def check_encoding(encoding: str) -> str:
+    if encoding not in ("auto", "base64"):
+        raise bad_request("Unsupported encoding. Please use auto or base64.")
+    return encoding
+
+
+def begun(pieces: Generator[bytes, None, None]) -> Iterator[bytes]:
     """Run up to the first piece now, while a refusal can still choose the status."""
     try:
         first = next(pieces)
@@ -160,10 +165,13 @@ def _until_refused(pieces: Iterator[bytes]) -> Iterator[bytes]:
         raise ConnectionAbortedError(str(refusal)) from None
 
 
-def _message_pieces(message: Fetched, encoding: str, pause: Pause, follows: bool) -> Iterator[str]:
+def message_pieces(
+    message: Fetched, encoding: str, pause: Pause, follows: bool, more: Row | None = None
+) -> Iterator[str]:
     is_text = encoding == "auto" and _is_utf8(message.body, pause)
     values = ((name, getattr(message.properties, name)) for name in _PROPERTIES)
     about = {
+        **(more or {}),
         "payload_bytes": message.size,
         "redelivered": message.redelivered,
         "exchange": message.exchange,
