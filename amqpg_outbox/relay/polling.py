@@ -5,7 +5,7 @@ the next lane. So a lane is always read from its oldest event, and it costs at m
 however long it is: neither a hot key nor one that is held back can hide the others.
 
 Where lanes are long, PostgreSQL makes those jumps itself, and one page holds the fronts of many.
-And while its `Tail` can name the lanes that have events, only those are read.
+And while the `Tail` can name the lanes that have events, only those are read.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import sqlalchemy as sa
 from amqpg_outbox.db import deadlines
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.db.statements import chunks
+from amqpg_outbox.db.statements import ROWS_PER_STATEMENT, chunks, is_in
 from amqpg_outbox.db.tables import LANES_PER_SHARD
 from amqpg_outbox.relay import pages
 from amqpg_outbox.relay.pages import Row
@@ -68,7 +68,8 @@ class Poller:
         self._page = pages.select_page(events, dialect)
         self._fronts = pages.select_fronts(events)
         self._lanes = pages.select_lanes(events)
-        self._can_jump = self._follows_tail = dialect == "postgresql"
+        self._can_jump = dialect == "postgresql"
+        self._has_tail = self._follows_tail = dialect != "sqlite"  # which keeps no deleted rows
         self._tail = Tail(events)
         self._budget = ByteBudget(too_long=4 * MAX_SECONDS)
         self._patience = deadlines.SECONDS
@@ -85,7 +86,7 @@ class Poller:
             self.restart()
 
     def restart(self) -> None:
-        self._follows_tail = self._can_jump
+        self._follows_tail = self._has_tail
         self._ahead.clear()
         for shard in self._shards:
             first = shard * LANES_PER_SHARD
@@ -167,11 +168,16 @@ class Poller:
     ) -> list[Row]:
         first, last = self._ahead[0]
         ahead = known[bisect_left(known, first) : bisect_right(known, last)]
-        if not (lanes := ahead[: min(limit, width)]):
+        if not (lanes := ahead[: min(limit, width, ROWS_PER_STATEMENT)]):
             return self._take(connection, [], last)
-        starts = [self._tail.start_of(lane) for lane in lanes]
-        bounds = {"lanes": lanes, "starts": starts, "depth": depth, "limit": limit}
-        page = [Row(values) for values in connection.execute(self._lanes, bounds).all()]
+        if self._can_jump:
+            starts = [self._tail.start_of(lane) for lane in lanes]
+            bounds = {"lanes": lanes, "starts": starts, "depth": depth, "limit": limit}
+            found = connection.execute(self._lanes, bounds)
+        else:
+            these = self._page.where(is_in(self._events.c.lane, lanes))
+            found = connection.execute(these, {"first": first, "last": last, "limit": limit})
+        page = [Row(values) for values in found.all()]
         if len(page) == limit:
             lanes = lanes[: bisect_right(lanes, page[-1].lane)]
         self._tail.note(lanes, page)

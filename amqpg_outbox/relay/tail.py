@@ -1,4 +1,4 @@
-"""Lets polls on PostgreSQL start where the table's living rows do.
+"""Lets polls start where the table's living rows do.
 
 While an old snapshot lasts, as pg_dump's does, deleted rows stay in the table and its indexes,
 and a walk through all lanes would visit each of them, every time. So a poll learns which lanes
@@ -7,6 +7,10 @@ have events from the ids at and above a floor, and remembers the few lanes with 
 The floor passes an id only when no row with that id can still appear. An INSERT locks the table
 before it takes its id, and keeps that lock to the end of its transaction. So once all who held the
 lock at some moment are gone, every id given out before that moment is settled.
+
+Only PostgreSQL tells that, and a cached sequence or a long transaction keeps its floor down too.
+Where looking from the floor has become slow, most looks start from a guess instead. That can
+delay an event, but not reorder any: each lane is still read from the floor.
 """
 
 from __future__ import annotations
@@ -31,6 +35,12 @@ _SETTLING_INTERVAL = 0.25
 _RESTART_SHARE = 0.001
 _RESTART_INTERVAL = 1.0, 600.0
 
+_LOOK_INTERVAL = 1.0
+# What a look takes beyond these is put down to deleted rows, and kept to this share of the time.
+_SECONDS_PER_LOOK, _SECONDS_PER_ROW, _FULL_LOOK_SHARE = 0.005, 5e-6, 0.02
+_LONGEST_GUESSING = 30.0
+_GUESS_AGE = 2.0  # most transactions commit within this long of their `add`
+
 # The last id given out, or NULL where that says nothing; then what changes when ids start again.
 _SEQUENCE = sa.text("""
     SELECT CASE WHEN seqcache = 1 AND seqincrement > 0 AND NOT pg_is_in_recovery()
@@ -48,6 +58,31 @@ _WRITERS = sa.text(f"""
     WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND relation = CAST(CAST(:table AS text) AS regclass) AND mode = 'RowExclusiveLock'
 """)
+
+
+class _Guess:
+    """An id below which new events seldom appear, and whether to look only from there."""
+
+    def __init__(self) -> None:
+        self.is_needed = False
+        self._floor = self._next_floor = self._highest = 0
+        self._rise_due = self._full_look_due = self._last_waste = 0.0
+
+    def floor(self) -> int:
+        return self._floor if time.monotonic() < self._full_look_due else 0
+
+    def note_id(self, id: int) -> None:
+        self._highest = max(self._highest, id + 1)
+        if (now := time.monotonic()) >= self._rise_due:
+            self._floor, self._next_floor = self._next_floor, self._highest
+            self._rise_due = now + _GUESS_AGE
+
+    def note_full_look(self, seconds: float) -> None:
+        """A single slow one may have been this process's fault."""
+        waste = seconds - _SECONDS_PER_LOOK
+        pause = min(waste, self._last_waste) / _FULL_LOOK_SHARE
+        self._full_look_due = time.monotonic() + min(pause, _LONGEST_GUESSING)
+        self.is_needed, self._last_waste = waste > 0, waste
 
 
 class Tail:
@@ -68,35 +103,42 @@ class Tail:
         self._settling_due = 0.0
         self._restart_due: float | None = None
         self._history: Sequence[object] = ()
+        self._guess = _Guess()
+        self._named: set[int] = set()  # lanes that looks have found, until they are seen empty
+        self._look_due = 0.0
 
     def follow(self, connection: sa.Connection, is_ours: Callable[[int], bool]) -> list[int] | None:
         """Our lanes that may have events, in order. None means that all must be read."""
-        table = {"table": quoted_name(connection, self._events)}
-        last_id, *history = connection.execute(_SEQUENCE, table).first() or (None,)
-        is_due = self._restart_due is not None and time.monotonic() >= self._restart_due
-        if last_id is None or last_id + 1 < self._settled or history != self._history or is_due:
-            self.forget()
-            self._history = history
-        if last_id is None:
-            return None
-        if last_id - self._settled >= _SLACK and time.monotonic() >= self._settling_due:
-            self._settle(last_id + 1, set(connection.scalars(_WRITERS, table)))
+        has_floor = connection.dialect.name == "postgresql" and self._settle(connection)
+        started, guess = time.monotonic(), self._guess
+        if not (has_floor or guess.is_needed):  # so a walk is as good, but see if that stays so
+            if started < self._look_due:
+                return None
+            self._look_due = started + _LOOK_INTERVAL
 
-        started, room = time.monotonic(), MAX_LANES - len(self._below)
-        bounds = {"floor": self._floor, "rows": MAX_ROWS, "lanes": room + 1}
+        start, room = max(self._floor, guess.floor()), MAX_LANES - len(self._below)
+        bounds = {"floor": start, "rows": MAX_ROWS, "lanes": room + 1}
         found: Sequence[Any] = connection.execute(self._lanes, bounds).all()
+        seconds = time.monotonic() - started
         if self._restart_due is None:
             shortest, longest = _RESTART_INTERVAL
-            interval = (time.monotonic() - started) / _RESTART_SHARE
-            self._restart_due = started + max(shortest, min(interval, longest))
+            self._restart_due = started + max(shortest, min(seconds / _RESTART_SHARE, longest))
+        rows = sum(count for *_, count in found)
+        highest = max((highest for _, _, highest, _ in found), default=0)
+        fronts = {lane: lowest for lane, lowest, _, _ in found if is_ours(lane)}
+        guess.note_id(highest)
+        if len(found) > room or rows >= MAX_ROWS:
+            self._guess = _Guess()  # it would skip the lanes that were left out
+        elif start == self._floor:
+            guess.note_full_look(seconds - rows * _SECONDS_PER_ROW)
         if len(found) > room:
             return None
-        is_whole = sum(count for *_, count in found) < MAX_ROWS
-        seen = self._settled if is_whole else max(highest for _, _, highest, _ in found) + 1
-        self._floor = min(self._settled, seen)
-        fronts = {lane: lowest for lane, lowest, _, _ in found if is_ours(lane)}
-        self._below = {lane: id for lane, id in fronts.items() if id < self._floor} | self._below
-        return sorted(self._below.keys() | fronts.keys()) if is_whole else None
+        if start == self._floor:
+            self._floor = min(self._settled, highest + 1) if rows >= MAX_ROWS else self._settled
+            below = {lane: id for lane, id in fronts.items() if id < self._floor}
+            self._below, self._named = below | self._below, set()
+        self._named.update(fronts)
+        return sorted(self._below.keys() | self._named) if rows < MAX_ROWS else None
 
     def start_of(self, lane: int) -> int:
         """No event of the lane has a lower id."""
@@ -106,9 +148,26 @@ class Tail:
         """The page has the oldest event of each of these lanes, unless it is empty."""
         for lane in lanes:
             self._below.pop(lane, None)
+        self._named.difference_update(lanes)
+        self._named.update([row.lane for row in page])
         self._below.update({row.lane: row.id for row in reversed(page) if row.id < self._floor})
 
-    def _settle(self, next_id: int, writers: set[str]) -> None:
+    def _settle(self, connection: sa.Connection) -> bool:
+        """Settle what ids it can, and say whether this sequence lets any be."""
+        table = {"table": quoted_name(connection, self._events)}
+        last_id, *history = connection.execute(_SEQUENCE, table).first() or (None,)
+        is_due = self._restart_due is not None and time.monotonic() >= self._restart_due
+        has_fallen = self._settled and (last_id is None or last_id + 1 < self._settled or is_due)
+        if has_fallen or history != self._history:
+            self.forget()
+            self._history = history
+        if last_id is None:
+            return False
+        if last_id - self._settled >= _SLACK and time.monotonic() >= self._settling_due:
+            self._await_writers(last_id + 1, set(connection.scalars(_WRITERS, table)))
+        return True
+
+    def _await_writers(self, next_id: int, writers: set[str]) -> None:
         self._settling_due = time.monotonic() + _SETTLING_INTERVAL
         if not writers:
             self._settled, self._unsettled = next_id, None

@@ -5,10 +5,8 @@ import sqlalchemy as sa
 
 from amqpg_outbox import Refused
 from amqpg_outbox.relay import tail
-from tests.outbox.conftest import on_postgresql
+from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers
 from tests.outbox.test_long_lanes import fill
-
-pytestmark = on_postgresql
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +44,7 @@ def poll_a_few_times(reads, eventually):
     eventually(lambda: len(reads) >= target)
 
 
+@on_postgresql
 @pytest.mark.parametrize("lanes", [1, 3000])
 def test_a_poll_does_not_read_what_was_deleted_since_the_snapshot(
     shop, sink, reads, lanes, eventually
@@ -64,6 +63,7 @@ def test_a_poll_does_not_read_what_was_deleted_since_the_snapshot(
     assert 0 < max(reads) < 200
 
 
+@on_postgresql
 def test_the_floor_waits_for_a_transaction_that_has_a_low_id(shop, sink, reads, eventually):
     with shop.relay(sink), shop.engine.connect() as slow:
         shop.outbox.add(slow, "a", "slow")
@@ -75,6 +75,7 @@ def test_the_floor_waits_for_a_transaction_that_has_a_low_id(shop, sink, reads, 
         eventually(lambda: "slow" in sink.confirmed)
 
 
+@on_postgresql
 @pytest.mark.parametrize(
     "statement",
     ["TRUNCATE outbox_events RESTART IDENTITY", "SELECT setval('outbox_events_id_seq', 1)"],
@@ -90,6 +91,7 @@ def test_the_floor_falls_when_ids_start_again(shop, sink, reads, statement, even
         eventually(lambda: "again" in sink.confirmed)
 
 
+@on_postgresql
 def test_rows_that_are_loaded_with_old_ids_are_found(shop, sink, reads, monkeypatch, eventually):
     monkeypatch.setattr(tail, "_RESTART_INTERVAL", (1, 1))
     with shop.relay(sink):
@@ -102,6 +104,7 @@ def test_rows_that_are_loaded_with_old_ids_are_found(shop, sink, reads, monkeypa
         eventually(lambda: "loaded" in sink.confirmed)
 
 
+@on_postgresql
 @pytest.mark.parametrize("limit", ["MAX_LANES", "MAX_ROWS"])
 def test_a_tail_that_is_too_long_changes_nothing_but_the_speed(shop, sink, limit, monkeypatch):
     monkeypatch.setattr(tail, limit, 20)
@@ -110,3 +113,89 @@ def test_a_tail_that_is_too_long_changes_nothing_but_the_speed(shop, sink, limit
     shop.relay(sink).run_once()
     arrived = sorted(sink.confirmed, key=lambda payload: payload[0])
     assert arrived == [[lane, n] for lane, length in lengths.items() for n in range(length)]
+
+
+@pytest.fixture
+def slow_looks(monkeypatch):
+    """Every look from the floor counts as slow, and a guess is as bold as can be."""
+    settings = {"_SECONDS_PER_LOOK": -1000, "_GUESS_AGE": 0, "_LOOK_INTERVAL": 0}
+    for name, value in (settings | {"_LONGEST_GUESSING": 1000}).items():
+        monkeypatch.setattr(tail, name, value)
+
+
+@on_postgresql
+@pytest.mark.parametrize("cause", ["open transaction", "cached sequence"])
+def test_polls_skip_deleted_rows_though_the_floor_stays_down(
+    shop, sink, reads, slow_looks, cause, eventually
+):
+    with shop.engine.connect() as backup:
+        if cause == "cached sequence":
+            backup.exec_driver_sql("ALTER SEQUENCE outbox_events_id_seq CACHE 20")
+            backup.commit()
+        shop.outbox.add(backup.execution_options(isolation_level="REPEATABLE READ"), "a", "open")
+        with shop.relay(sink):
+            fill(shop, dict.fromkeys(range(3000), 1))
+            eventually(lambda: len(sink.confirmed) == 3000)
+            poll_a_few_times(reads, eventually)
+            reads.clear()
+            fill(shop, {0: 1})
+            eventually(lambda: len(sink.confirmed) == 3001)
+            poll_a_few_times(reads, eventually)
+    assert 0 < max(reads) < 200
+
+
+@on_mariadb
+def test_polls_skip_deleted_rows_on_mariadb(shop, sink, slow_looks, eventually):
+    pages = []  # how many the server has read, by each of the relay's reads of events
+
+    def count(cursor):
+        with cursor.connection.cursor() as other:
+            other.execute("SHOW GLOBAL STATUS LIKE 'Innodb_buffer_pool_read_requests'")
+            return int(other.fetchone()[1])
+
+    @sa.event.listens_for(shop.engine, "before_cursor_execute")
+    def before(connection, cursor, statement, *_):
+        connection.info["pages"] = count(cursor)
+
+    @sa.event.listens_for(shop.engine, "after_cursor_execute")
+    def after(connection, cursor, statement, *_):
+        if statement.startswith("SELECT") and "FROM outbox_events" in statement:
+            pages.append(count(cursor) - connection.info["pages"])
+
+    with shop.engine.connect() as backup:
+        backup.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+        with shop.engine.begin() as connection:
+            digits = " UNION ".join(f"SELECT {n} AS n" for n in range(40))
+            connection.exec_driver_sql(
+                "INSERT INTO outbox_events (lane, event_id, event_type, payload, created_ms, "
+                f"attempts) WITH d AS ({digits}) "
+                "SELECT FLOOR(RAND() * 9e18), 'e', 'a', '1', 0, 0 FROM d a, d b, d c"
+            )
+            connection.execute(shop.outbox.tables.events.delete())
+        with shop.relay(sink):
+            for number in range(2):
+                shop.add(number, key="k")
+                eventually(lambda number=number: number in sink.confirmed)
+                poll_a_few_times(pages, eventually)
+    assert max(pages) > 50 > sorted(pages[-4:])[2], pages
+
+
+@on_servers
+def test_an_event_below_the_guess_keeps_its_place_and_is_found(
+    shop, sink, slow_looks, monkeypatch, eventually
+):
+    def load(id, lane):
+        row = {"id": id, "lane": lane, "event_id": "e", "event_type": "a", "created_ms": 0}
+        connection.execute(shop.outbox.tables.events.insert(), row | {"payload": str(id)})
+
+    monkeypatch.setattr(tail, "_LONGEST_GUESSING", 2)
+    with shop.relay(sink), shop.engine.connect() as connection:
+        for id in range(10, 15):
+            load(id, lane=1)
+            connection.commit()
+            eventually(lambda id=id: id in sink.confirmed)
+        for id, lane in ((1, 1), (2, 2), (20, 1)):
+            load(id, lane)
+        connection.commit()
+        eventually(lambda: len(sink.confirmed) == 8)
+    assert sink.confirmed.index(1) < sink.confirmed.index(20)
