@@ -87,6 +87,7 @@ setup(
         "psutil>=6.0.0",
         "python-rapidjson>=1.16",
         "regex>=2023.12.25",
+        "tomli>=2.0.1; python_version < '3.11'",
         "tqdm>=4.66",
         "Werkzeug>=3.1.3",
     ],

@@ -164,7 +164,8 @@ class Broker:
             if self._node is not None:
                 raise BrokerError("the broker is running already")
             given, self._given = self._given or self._read_given(), None
-            access = AccessControl(Registry(), *self._judges, self.settings.handshake_timeout)
+            rules = self.settings.handshake_timeout, self.settings.allow_remote_guest
+            access = AccessControl(Registry(), *self._judges, *rules)
             node = Node(io, self.settings, access, self._notifier.emitter)
             try:
                 node.recover(self.data_dir, given, self._report_recovery)
@@ -201,6 +202,19 @@ class Broker:
                 wait_for_sync(node.services.store)
             except Refusal as refusal:
                 raise BrokerError(refusal.detail) from None
+
+        self._on_hub(reload)
+
+    def reload_certificates(self) -> None:
+        """Read the TLS files again, for connections to come. A bad one changes nothing."""
+
+        def reload(node: Node) -> None:
+            if self._tls is None:
+                raise BrokerError("this broker has no TLS port; give it tls=BrokerTLS(...)")
+            context = self._tls.context()
+            for server in self._http.values():
+                server.reload_certificate(self._tls)
+            node.tls_context = context
 
         self._on_hub(reload)
 

@@ -55,6 +55,8 @@ class Node(Clients):
         self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
         self._listeners: list[Listener] = []
+        #: For the next connection to the TLS port.
+        self.tls_context: SSLContext | None = None
         timers = Timers(self._clock, self._wake_at)
         self._model_timer = LoopTimer(timers.run_due)
         self._resource_timer = LoopTimer(self._look_around)
@@ -96,18 +98,20 @@ class Node(Clients):
     def listen(self, port: int, tls: BrokerTLS | None = None) -> int:
         """Open a port, and return its number."""
         by_certificate = tls is not None and tls.login_by_certificate
-        serve = partial(self._serve, tls.context() if tls else None, by_certificate)
+        if tls is not None:
+            self.tls_context = tls.context()
+        serve = partial(self._serve, tls is not None, by_certificate)
         listener = Listener(listen(self.context.settings.host, port), serve, self._greenlets.spawn)
         self._listeners.append(listener)
         listener.start()
         return listener.port
 
-    def _serve(self, tls: SSLContext | None, by_certificate: bool, socket: Any, peer: Any) -> None:
+    def _serve(self, is_tls: bool, by_certificate: bool, socket: Any, peer: Any) -> None:
         if not self.context.stopping:
             connection = Connection(self.context, socket, peer)
             self.connections[connection.client.id] = connection
             try:
-                connection.serve(tls, by_certificate)
+                connection.serve(self.tls_context if is_tls else None, by_certificate)
             finally:
                 del self.connections[connection.client.id]
 

@@ -19,6 +19,9 @@ def _option(default: Any, help: str, least: float = 1, most: float = 2**62) -> A
 class Settings:
     host: str = field(default="127.0.0.1", metadata={"help": "Address to listen on."})
     port: int | None = _option(5672, "Port for plain AMQP; 0 picks a free one.", 0, 65535)
+    allow_remote_guest: bool = field(
+        default=False, metadata={"help": "Let guest log in from other machines, as CI may need."}
+    )
 
     channel_max: int = _option(2047, "Most channels on one connection.", 1, 65535)
     frame_max: int = _option(128 * KIB, "Largest frame, in bytes.", MIN_FRAME_MAX, 2**31)
@@ -47,6 +50,8 @@ class Settings:
     event_buffer: int = _option(4096, "Events that may wait for slow subscribers.")
 
     def __post_init__(self) -> None:
+        if type(self.allow_remote_guest) is not bool:  # the text "false" must not open the door
+            raise BrokerError("allow_remote_guest must be True or False")
         for option in fields(self):
             value, limits, hint = getattr(self, option.name), option.metadata, str(option.type)
             if "least" not in limits or (value is None and "None" in hint):

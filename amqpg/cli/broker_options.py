@@ -61,6 +61,9 @@ def _function(name: str) -> Any:
 
 def _setting(field: dataclasses.Field[Any]) -> Callable[[F], F]:
     help, hint, default = field.metadata["help"], str(field.type), field.default
+    flag = "--" + field.name.replace("_", "-")
+    if hint == "bool":
+        return option(flag, is_flag=True, help=help)
     kind: Callable[[str], object]
     if "bytes" in help or "bytes" in field.name:
         kind, metavar = _size, "SIZE"
@@ -73,7 +76,6 @@ def _setting(field: dataclasses.Field[Any]) -> Callable[[F], F]:
         kind, metavar = int, "N"
     else:
         kind, metavar = str, field.name.upper()
-    flag = "--" + field.name.replace("_", "-")
     return option(flag, type=kind, metavar=metavar, default=default, help=help)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import signal
 import time
 from contextlib import closing, suppress
@@ -12,19 +13,24 @@ import click
 
 from amqpg.broker import Broker
 from amqpg.broker.alarms import use_one_heap
-from amqpg.cli import broker_options
+from amqpg.cli import broker_options, systemd
 from amqpg.cli.broker_options import option, was_given
+from amqpg.cli.config import config_option
 from amqpg.cli.descriptors import raise_descriptor_limit
 from amqpg.cli.garbage import Collector
 from amqpg.cli.log_writer import LogWriter
 from amqpg.cli.terminal import log_to_stderr, on_stop_signal, printable, progress
+from amqpg.errors import Error
 from amqpg.net.hub import Signal
+
+log = logging.getLogger("amqpg.broker")
 
 _LONG_RECOVERY = 1.0
 _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and logins under way
 
 
 @click.command()
+@config_option
 @broker_options.content_options
 @option("--in-memory", is_flag=True, help="Write no file, and forget everything on stopping.")
 @broker_options.settings_options
@@ -40,7 +46,7 @@ _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and lo
 )
 @option("--json", "as_json", is_flag=True, help="Write the ready line as JSON.")
 def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
-    """Run a broker until SIGTERM or Ctrl-C.
+    """Run a broker until SIGTERM or Ctrl-C. SIGHUP reloads its certificates and definitions.
 
     It writes one line to standard output once clients can connect. Unless told otherwise it is
     durable in ./amqpg-data, listens on this machine only, and admits guest with password guest.
@@ -59,7 +65,8 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
         raise click.UsageError("--status-host and --status-name need --status-port")
     if flags["management_port"] is None and was_given("management_host"):
         raise click.UsageError("--management-host needs --management-port")
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # log rotators and closing terminals send it
+    signals = _Signals()
+    signal.signal(signal.SIGHUP, lambda *_: signals.ask_to_reload())
     use_one_heap()
     log_writer = LogWriter()
     click.get_current_context().call_on_close(log_writer.finish)
@@ -69,18 +76,60 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     broker_options.check_settings(flags)
     flags["vhosts"] = ["/", *flags["vhosts"]]
     data_dir = flags.pop("data_dir")
-    stop = Signal()
-    recovery = RecoveryProgress(stop)
+    recovery = RecoveryProgress(signals.stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
     collector = Collector(broker)
 
-    on_stop_signal(stop.set)
+    on_stop_signal(signals.ask_to_stop)
     with suppress(Stopped), closing(recovery), broker:
         recovery.close()
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))
-        while not stop.wait(Collector.INTERVAL):
+        systemd.notify("READY=1")
+        while not signals.stop.is_set():
+            if signals.await_reload(Collector.INTERVAL):
+                _reload(broker)
             collector.tick()
+        systemd.notify("STOPPING=1")
+
+
+class _Signals:
+    """What the signal handlers ask of the main thread."""
+
+    def __init__(self) -> None:
+        self.stop = Signal()
+        self._woken = Signal()
+        self._reloads = False
+
+    def ask_to_stop(self) -> None:
+        self.stop.set()
+        self._woken.set()
+
+    def ask_to_reload(self) -> None:
+        self._reloads = True
+        self._woken.set()
+
+    def await_reload(self, seconds: float) -> bool:
+        """Wait for any signal, and say whether a reload is wanted."""
+        self._woken.wait(seconds)
+        self._woken = Signal()
+        if not self._reloads:
+            return False
+        self._reloads = False
+        return True
+
+
+def _reload(broker: Broker) -> None:
+    systemd.notify_reloading()
+    steps = {"certificates": broker.reload_certificates} if broker.tls_port else {}
+    for what, reload in (steps | {"definitions": broker.reload_definitions}).items():
+        try:
+            reload()
+        except (Error, OSError) as error:
+            log.error("the %s were not reloaded: %s", what, error)
+        else:
+            log.info("reloaded the %s", what)
+    systemd.notify("READY=1")
 
 
 def _ready_line(broker: Broker) -> str:
@@ -123,6 +172,7 @@ class RecoveryProgress:
     def update(self, done: int, total: int) -> None:
         if self._stop.is_set():
             raise Stopped
+        systemd.notify_still_starting()
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         elif time.monotonic() >= self._show_at:

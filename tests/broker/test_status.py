@@ -181,7 +181,12 @@ def test_it_is_read_only_and_shows_no_body(broker, path):
     assert {get(broker, path, method=verb).status for verb in ("POST", "PUT", "DELETE")} == {405}
 
 
-@pytest.mark.parametrize("path", [*PATHS, "/healthz"])
+def test_a_probe_may_give_any_host(broker):
+    for host in ("broker.internal:8000", "", "[x"):
+        assert get(broker, "/healthz", Host=host).text == "ok\n"
+
+
+@pytest.mark.parametrize("path", PATHS)
 def test_a_strange_host_is_refused(broker, path):
     for host in ("other.example", "localhost.other.example:80", "127.0.0.1.example", "", "[x"):
         assert get(broker, path, Host=host).status == 421

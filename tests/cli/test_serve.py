@@ -56,7 +56,7 @@ def test_it_says_one_line_is_durable_and_stops_cleanly(spawn, tmp_path, eventual
         assert [(m.body, m.redelivered) for m in broker.peek("jobs")] == [(b"kept", False)]
 
 
-def test_sighup_changes_nothing(serve):
+def test_sighup_with_nothing_to_reload_changes_nothing(serve):
     process = serve("--in-memory")
     with Peer(process.ready["url"]) as peer:
         channel = peer.open().channel()

@@ -56,17 +56,19 @@ class AccessControl:
         authenticator: Authenticator | None = None,
         authorizer: Authorizer | None = None,
         timeout: float = 0,
+        allow_remote_guest: bool = False,
     ) -> None:
         self.registry = registry
         self.has_authenticator = authenticator is not None
         self._authenticator = authenticator
         self._authorizer = authorizer
         self._timeout = timeout
+        self.allows_remote_guest = allow_remote_guest
         self._log = BoundedLog()
         self._nobody = User("", os.urandom(16).hex()).password_hash
 
     def admits(self, login: Login) -> bool:
-        if login.username == "guest" and not is_loopback(login.host):
+        if login.username == "guest" and not (self.allows_remote_guest or is_loopback(login.host)):
             return False
         if self._authenticator is not None:
             return self._ask(self._authenticator, login)

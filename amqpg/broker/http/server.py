@@ -141,6 +141,10 @@ class HTTPServer:
     ) -> Iterable[bytes]:
         raise NotImplementedError
 
+    def reload_certificate(self, tls: BrokerTLS) -> None:
+        if self._tls is not None:
+            self._tls = tls.context(gevent.ssl.SSLContext)
+
     def _serve(self, socket: Any, peer: Any) -> None:
         try:
             if self._tls is not None:

@@ -71,7 +71,8 @@ class StatusServer(HTTPServer):
         return [] if request["REQUEST_METHOD"] == "HEAD" else body
 
     def _answer(self, request: Request) -> _Content:
-        self._guard.check_host(request)
+        if request["PATH_INFO"] != "/healthz":  # a load balancer's probe may give any name
+            self._guard.check_host(request)
         if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
             raise HTTPError(HTTPStatus.METHOD_NOT_ALLOWED, "the status port is read-only")
         if request["PATH_INFO"] == "/healthz":  # probes have no login, and learn one bit

@@ -59,7 +59,8 @@ class RequestGuard:
 def admit(context: Context, login: Login, request: Request, port: str) -> bool:
     # Behind a proxy on this machine, a remote guest would pass for a local one. So would a page of
     # another site that has pointed its own name at this machine.
-    if (login.username != "guest" or _is_local(request)) and context.access.admits(login):
+    may_try = login.username != "guest" or context.access.allows_remote_guest or _is_local(request)
+    if may_try and context.access.admits(login):
         return True
     context.log.warning(f"refused the {port} login of %.100r from %s", login.username, login.host)
     return False

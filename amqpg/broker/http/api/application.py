@@ -106,6 +106,11 @@ class ManagementServer(HTTPServer):
         self._ports.append(Port(self.scheme, host, self.port))
         self._rates = Rates(node, self.give_way)
 
+    def reload_certificate(self, tls: BrokerTLS) -> None:
+        ends = tls.expiry()
+        super().reload_certificate(tls)
+        self._certificate_ends = ends
+
     def close(self) -> None:
         super().close()
         self._rates.close()
