@@ -12,6 +12,7 @@ from amqpg_outbox.errors import (
     OutboxError,
     PermanentFailure,
     Refused,
+    Retry,
     SetupError,
     TransactionEnded,
     Undeliverable,
@@ -22,6 +23,7 @@ from amqpg_outbox.outbox import Outbox, Status
 from amqpg_outbox.relay.dead_table import DeadTable
 from amqpg_outbox.relay.relay import Relay
 from amqpg_outbox.relay.sinks import AmqpSink, Sink
+from amqpg_outbox.router import Router
 from amqpg_outbox.subscriber.queues import DeadQueue
 from amqpg_outbox.subscriber.subscriber import Subscriber
 
@@ -40,6 +42,8 @@ __all__ = [
     "PermanentFailure",
     "Refused",
     "Relay",
+    "Retry",
+    "Router",
     "SetupError",
     "Sink",
     "Status",

@@ -6,11 +6,14 @@ amqpg.Error
     ├── SetupError         this engine, driver or session cannot keep the promises
     ├── TransactionEnded   a handler ended the transaction that holds its dedup row
     ├── PermanentFailure   raised by a handler: park the event without more attempts
+    ├── Retry              raised by a handler: try the event again after this long
     ├── Refused            returned by a sink: try this event again later
     └── Undeliverable      returned by a sink: nobody takes this event
 """
 
 from __future__ import annotations
+
+from datetime import timedelta
 
 import amqpg
 
@@ -33,6 +36,19 @@ class TransactionEnded(OutboxError):
 
 class PermanentFailure(OutboxError):
     """Raise this in a handler to send the event to the dead queue without more attempts."""
+
+
+class Retry(OutboxError):
+    """Raise this in a handler to choose the delay before the next attempt, if there is one."""
+
+    def __init__(self, reason: str = "", *, after: float | timedelta | None = None) -> None:
+        seconds = after.total_seconds() if isinstance(after, timedelta) else after
+        if not isinstance(reason, str):
+            raise TypeError("give the delay by its name, as in Retry(after=30)")
+        if seconds is not None and not 0 <= seconds <= 10**10:
+            raise ValueError(f"after must be a finite time of 0 seconds or more, not {after!r}")
+        super().__init__(reason or "the handler asked for another attempt")
+        self.after = seconds
 
 
 class Refused(OutboxError):

@@ -65,6 +65,7 @@ class DeadEvent:
     body: str
     error: str | None
     died_at: datetime | None
+    traceback: str | None = None
 
 
 def check_field(name: str, value: object) -> str:

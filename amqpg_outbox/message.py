@@ -9,7 +9,7 @@ from typing import Any
 
 import amqpg
 from amqpg.client.consuming import parking
-from amqpg_outbox import payloads, telemetry
+from amqpg_outbox import telemetry
 from amqpg_outbox.errors import InvalidEvent
 from amqpg_outbox.event import CORRELATION, DeadEvent, Envelope, Event, check_field
 
@@ -19,13 +19,16 @@ KEY = "event-key"
 TICKET = "x-ticket"
 #: On a parked copy that comes back only to free its key.
 DISCARDED = "x-discarded"
+#: On a copy of a message that came with no id: the one that the subscriber derived.
+DERIVED_ID = "x-event-id"
 
 MAX_HEADER_BYTES = 16 * 2**10
 
 # Those that we or a broker set, or that would route the message.
 _RESERVED = frozenset(
     (
-        *(TENANT, KEY, CORRELATION, TICKET, DISCARDED, "CC", "BCC", "x-death", "x-delivery-count"),
+        *(TENANT, KEY, CORRELATION, TICKET, DISCARDED, DERIVED_ID),
+        *("CC", "BCC", "x-death", "x-delivery-count"),
         *(parking.ORIGINAL_QUEUE, parking.ORIGINAL_EXCHANGE, parking.ORIGINAL_ROUTING_KEY),
         *parking.FAILURE_HEADERS,
         *(f"x-{a}-death-{b}" for a in ("first", "last") for b in ("queue", "reason", "exchange")),
@@ -72,26 +75,32 @@ def key_of(delivery: amqpg.Message) -> str | None:
     return _text(delivery.headers.get(KEY))
 
 
-def identity_of(delivery: amqpg.Message) -> tuple[str | None, str, str]:
+def id_of(delivery: amqpg.Message) -> str | None:
+    return _text(delivery.message_id or delivery.headers.get(DERIVED_ID))
+
+
+def identity_of(delivery: amqpg.Message, id: str | None) -> tuple[str | None, str, str]:
     """The tenant, the id and the type. Raises `InvalidEvent` for a message that is no event."""
-    if not delivery.message_id:
-        raise InvalidEvent("the message has no message_id, so duplicates cannot be told apart")
+    if not id:
+        raise InvalidEvent(
+            "the message has no message_id, so duplicates cannot be told apart; "
+            "Subscriber(message_id=) can derive one"
+        )
     tenant = delivery.headers.get(TENANT)
     return (
         None if tenant in (None, "") else check_field(TENANT, tenant),
-        check_field("message_id", delivery.message_id),
-        _type_of(delivery) or "",
+        check_field("message_id", id),
+        type_of(delivery) or "",
     )
 
 
-def event_of(delivery: amqpg.Message, failed_attempts: int) -> Event:
-    """Raises `InvalidEvent` for a message that no attempt could handle."""
-    tenant, id, type = identity_of(delivery)
+def event_of(delivery: amqpg.Message, id: str, payload: object, failed_attempts: int) -> Event:
+    tenant, id, type = identity_of(delivery, id)
     headers = delivery.headers
     return Event(
         id,
         type,
-        payloads.decode_plain(delivery.body),
+        payload,
         key_of(delivery),
         tenant,
         _time(delivery.properties.timestamp),
@@ -101,16 +110,17 @@ def event_of(delivery: amqpg.Message, failed_attempts: int) -> Event:
     )
 
 
-def dead_event_of(delivery: amqpg.Delivery) -> DeadEvent:
+def dead_event_of(delivery: amqpg.Message) -> DeadEvent:
     headers = delivery.headers
     return DeadEvent(
-        _text(delivery.message_id),
-        _type_of(delivery),
+        id_of(delivery),
+        type_of(delivery),
         key_of(delivery),
         _text(headers.get(TENANT)),
         delivery.body.decode(errors="replace"),
         _text(headers.get(parking.ERROR)),
         _time(headers.get(parking.FAILED_AT)),
+        _text(headers.get(parking.TRACEBACK)),
     )
 
 
@@ -125,7 +135,7 @@ def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | N
             raise refusal from None
 
 
-def _type_of(delivery: amqpg.Message) -> str | None:
+def type_of(delivery: amqpg.Message) -> str | None:
     """Other publishers may set no type. The routing key that they used stands in."""
     first_key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
     return _text(delivery.properties.type or first_key)

@@ -116,6 +116,33 @@ class PrivateConnection:
         return connection
 
 
+class BorrowedConnection(PrivateConnection):
+    """Works inside the transaction of a test that will roll it back. Each block is a savepoint."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self._borrowed = connection
+
+    @contextlib.contextmanager
+    def read(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+        with self._borrowed.begin_nested() as savepoint:
+            yield self._borrowed
+            savepoint.rollback()  # which undoes the block's settings
+
+    @contextlib.contextmanager
+    def use(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+        with self._borrowed.begin_nested():
+            yield self._borrowed
+
+    def close(self) -> None:
+        pass
+
+
+def connection_for(bind: dialects.Bind, *, max_freeze: float) -> PrivateConnection:
+    if isinstance(bind, sa.Connection):
+        return BorrowedConnection(bind)
+    return PrivateConnection(bind, max_freeze=max_freeze)
+
+
 def _set_locally(connection: sa.Connection, max_freeze: float) -> None:
     """Behind a pooler, a setting that outlasted the transaction would reach other clients."""
     connection.exec_driver_sql(

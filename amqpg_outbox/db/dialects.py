@@ -15,7 +15,9 @@ from gevent import monkey
 from amqpg_outbox.db import clock, deadlines, sqlite
 from amqpg_outbox.errors import SetupError
 
-EngineSource = sa.Engine | Callable[[], sa.Engine]
+#: A Connection is that of a test, and serves only `run_once` and `drain`.
+Bind = sa.Engine | sa.Connection
+EngineSource = Bind | Callable[[], Bind]
 Context = Callable[[], AbstractContextManager[Any]]
 
 MYSQL = ("mysql", "mariadb")
@@ -56,6 +58,14 @@ def prepare(source: EngineSource, context: Context, *, background: bool) -> sa.E
         )
     adapt(engine)
     return engine
+
+
+def prepare_in_caller(source: EngineSource, context: Context) -> Bind:
+    with context():
+        bind = source() if callable(source) else source
+    engine = bind.engine if isinstance(bind, sa.Connection) else bind
+    prepare(engine, contextlib.nullcontext, background=False)
+    return bind
 
 
 def adapt(engine: sa.Engine) -> None:

@@ -57,15 +57,15 @@ def is_at_work(connection: sa.Connection, mark: int, seconds: float) -> bool:
 
 
 def end_holders(connection: sa.Connection, marks: Collection[int]) -> None:
-    """End the sessions that hold these marks, and so roll their transactions back."""
+    """End the other sessions that hold these marks, and so roll their transactions back."""
     if connection.dialect.name in MYSQL:
         for mark in marks:
-            thread = connection.exec_driver_sql(f"SELECT IS_USED_LOCK({_name(mark)})").scalar()
-            if thread is not None:
+            asking = f"SELECT NULLIF(IS_USED_LOCK({_name(mark)}), CONNECTION_ID())"
+            if (thread := connection.exec_driver_sql(asking).scalar()) is not None:
                 _try(connection, f"KILL {thread:d}")
     elif connection.dialect.name == "postgresql" and marks:
         holders = _POSTGRESQL_HOLDERS.format(", ".join(f"{mark:d}" for mark in marks))
-        _try(connection, f"SELECT pg_terminate_backend(pid) {holders}")
+        _try(connection, f"SELECT pg_terminate_backend(pid) {holders} AND pid <> pg_backend_pid()")
 
 
 def _try(connection: sa.Connection, statement: str) -> None:

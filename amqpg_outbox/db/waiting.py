@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.dialects import MYSQL
-from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RELEASED, InboxTables
+from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RELEASED, RETRYING, InboxTables
 from amqpg_outbox.db.statements import ROWS_PER_STATEMENT
 
 T = TypeVar("T")
@@ -118,6 +118,20 @@ class WaitingEvents:
             self.refresh(connection, lanes)
             released += len(found)
         return released
+
+    def hasten_retries(self, connection: sa.Connection) -> None:
+        waiting = self.tables.waiting
+        is_retrying = self.is_ours & (waiting.c.state == RETRYING)
+        lanes = self.lock(
+            connection, connection.scalars(sa.select(waiting.c.lane).where(is_retrying))
+        )
+        connection.execute(waiting.update().where(is_retrying).values(due_ms=0))
+        self.refresh(connection, lanes)
+
+    def count_parked_keys(self, connection: sa.Connection) -> int:
+        waiting = self.tables.waiting
+        is_held = (self.is_ours, waiting.c.state == PARKED, waiting.c.event_key.is_not(None))
+        return connection.execute(sa.select(sa.func.count()).where(*is_held)).scalar_one()
 
     def totals(self, connection: sa.Connection) -> tuple[int, int]:
         """How many events wait, and their bytes."""

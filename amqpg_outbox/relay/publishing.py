@@ -21,14 +21,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import sqlalchemy as sa
-
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox import telemetry
 from amqpg_outbox.db import upgrades
 from amqpg_outbox.db.clock import Now, to_ms
-from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.connections import PrivateConnection, connection_for
+from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.db.leases import Leases
 from amqpg_outbox.db.statements import (
     Identity,
@@ -69,7 +68,7 @@ class Settings:
 
 class Publisher:
     def __init__(
-        self, outbox: Outbox, engine: sa.Engine, sink: Sink, settings: Settings, *, greedy: bool
+        self, outbox: Outbox, bind: Bind, sink: Sink, settings: Settings, *, greedy: bool
     ) -> None:
         self.delivered = 0
         self.progress: Progress = quietly
@@ -81,9 +80,9 @@ class Publisher:
         self._sink = sink
         self._settings = settings
         self._labels = {"outbox": outbox.name}
-        self._database = database = PrivateConnection(engine, max_freeze=min(settings.lease / 3, 4))
+        self._database = database = connection_for(bind, max_freeze=min(settings.lease / 3, 4))
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
-        self._poller = Poller(outbox.tables.events, database, engine.name)
+        self._poller = Poller(outbox.tables.events, database, bind.dialect.name)
         self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)
         self._destination = Destination(outbox.tables, database, sink, settings.lease)
         self._budget = ByteBudget(too_long=max(1.0, settings.lease / 4))

@@ -92,16 +92,23 @@ class Relay(Background):
         if (error := self.last_error) is not None:
             yield f"the relay pauses: {describe(error)}"
 
-    def run_once(self, progress: Progress = quietly, *, skip_delays: bool = False) -> int:
+    def run_once(
+        self,
+        progress: Progress = quietly,
+        *,
+        skip_delays: bool = False,
+        connection: sa.Connection | None = None,
+    ) -> int:
         """Deliver, in the caller, all that is due and that no other relay has leased.
 
         Returns the number delivered, which `progress` is told in parts. An outage raises.
-        With `skip_delays`, scheduled events go out now.
+        With `skip_delays`, scheduled events go out now. With `connection`, it works inside
+        that one's transaction, for a test that rolls back.
         """
-        engine = dialects.prepare(self._engine, self._context, background=False)
+        bind = dialects.prepare_in_caller(connection or self._engine, self._context)
         if not self.wait(0):
             raise RuntimeError("this relay is running already")
-        publisher = Publisher(self._outbox, engine, self._sink, self._settings, greedy=True)
+        publisher = Publisher(self._outbox, bind, self._sink, self._settings, greedy=True)
         publisher.progress, publisher.skips_delays = progress, skip_delays
         try:
             while publisher.poll(amqpg.Signal()):

@@ -6,6 +6,8 @@ filing         the reader's transaction: new events, duplicates, and copies that
 dispatcher     every process claims keys that are due, and gives each to a worker
 claims         the dispatcher's transactions, its lease, and taking over from the dead
 turn           a worker runs one key's next events, and retries or parks the one that fails
+batches        the same for many keys at once, and the search for a batch's culprit
+decoding       from a message to an event and its handler
 attempt        one run of the handler, in the transaction that holds the dedup row
 endings        what an attempt's error means: the event's fault, or the database's
 sessions       the guards that keep a handler's writes in that transaction

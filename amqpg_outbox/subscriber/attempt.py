@@ -3,6 +3,9 @@
 The dedup row comes first, so two runs of one event cannot overlap. Before the commit, one query
 shows that the row is still there, that the key is still this process's, and that the event
 before has its dedup row. Nobody can get past the event between that query and the commit.
+
+A batch has a dedup row for each event. A handler with `transaction=False` runs before the row is
+written, once that same query has shown that it is the event's turn.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ import sqlite3
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -34,6 +37,7 @@ from amqpg_outbox.db.clock import Now
 from amqpg_outbox.errors import SetupError, TransactionEnded
 from amqpg_outbox.event import Event, current_correlation
 from amqpg_outbox.inbox import LONG_RUN, Inbox
+from amqpg_outbox.router import PLAIN_FUNCTION, Route
 from amqpg_outbox.subscriber import endings
 from amqpg_outbox.subscriber.endings import Ending, Outcome
 from amqpg_outbox.subscriber.sessions import SessionFactory, Sessions, kept_open
@@ -41,9 +45,6 @@ from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
-Handler = Callable[[Session, Event], object]
-
-_PLAIN_FUNCTION = "the handler must be a plain function of a session and an event"
 _UNWINDING_SECONDS = 1.0
 
 _thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
@@ -62,8 +63,10 @@ class Fence(NamedTuple):
 class Run:
     """An attempt in progress, as other workers see it."""
 
-    def __init__(self, event: Event, fence: Fence) -> None:
-        self.event, self.fence = event, fence
+    def __init__(self, route: Route, events: Sequence[Event], fences: Sequence[Fence]) -> None:
+        self.route, self.events, self.fences = route, events, fences
+        #: The first stands for a batch: its id is logged, and its key's mark is held.
+        self.event, self.fence = events[0], fences[0]
         self.sessions = Sessions()
         #: When the handler began.
         self.began: float | None = None
@@ -118,13 +121,10 @@ class Attempts:
         self,
         inbox: Inbox,
         subscriber: str,
-        handler: Handler,
         context: dialects.Context,
         session_factory: SessionFactory | None,
         timeout: float | None,
     ) -> None:
-        if not callable(handler) or inspect.iscoroutinefunction(handler):
-            raise TypeError(_PLAIN_FUNCTION)
         processed, keys = inbox.tables.processed, inbox.tables.keys
         if session_factory is None and "bind_key" in processed.metadata.info:
             raise SetupError(
@@ -134,7 +134,6 @@ class Attempts:
             )
         Sessions.install()
         self._subscriber = subscriber
-        self._handler = handler
         self._context = context
         self._session_factory = session_factory
         self._timeout = timeout
@@ -153,6 +152,16 @@ class Attempts:
             sa.exists().where(
                 keys.c.lane == sa.bindparam("lane"), keys.c.claim == sa.bindparam("claim")
             ),
+        )
+        count = sa.select(sa.func.count())
+        lists: list[sa.BindParameter[Any]] = [
+            sa.bindparam(name, expanding=True) for name in ("rows", "lanes", "claims")
+        ]
+        rows, lanes, claims = lists
+        self._checking_batch = sa.select(
+            sa.exists().where(processed.c.fingerprint == sa.bindparam("fingerprint")),
+            count.where(processed.c.fingerprint.in_(rows)).scalar_subquery(),
+            count.where(keys.c.lane.in_(lanes), keys.c.claim.in_(claims)).scalar_subquery(),
         )
 
     def running(self) -> Iterator[Run]:
@@ -183,11 +192,17 @@ class Attempts:
     def is_inside(self) -> bool:
         return any(run.greenlet is gevent.getcurrent() for run in self.running())
 
-    def run(self, engine: sa.Engine, event: Event, fence: Fence) -> Outcome:
-        run = Run(event, fence)
-        if self._timeout is None or sqlite.shares_one_connection(engine):
-            return self._run(engine, run)
-        return self._run_in_time(engine, run, self._timeout)
+    def run(
+        self, bind: dialects.Bind, route: Route, events: Sequence[Event], fences: Sequence[Fence]
+    ) -> Outcome:
+        run = Run(route, events, fences)
+        if (
+            self._timeout is None
+            or isinstance(bind, sa.Connection)
+            or sqlite.shares_one_connection(bind)
+        ):
+            return self._run(bind, run)
+        return self._run_in_time(bind, run, self._timeout)
 
     def _run_in_time(self, engine: sa.Engine, run: Run, timeout: float) -> Outcome:
         """The handler gets a worker of its own, so that this one can go on without it."""
@@ -216,7 +231,7 @@ class Attempts:
             run.cut_off()
         return Outcome(Ending.TIMED_OUT, error)
 
-    def _run(self, engine: sa.Engine, run: Run) -> Outcome:
+    def _run(self, bind: dialects.Bind, run: Run) -> Outcome:
         sessions, pid = run.sessions, os.getpid()
         run.greenlet, run.thread = gevent.getcurrent(), _thread_id()
         ending: Ending | None = None
@@ -225,7 +240,7 @@ class Attempts:
             with (
                 sessions.watching(),
                 self._context(),
-                sessions.lending(engine, self._session_factory) as session,
+                sessions.lending(bind, self._session_factory) as session,
             ):
                 ending = self._transact(session, run)
             if ending is None:  # which must not pass for success
@@ -238,58 +253,100 @@ class Attempts:
             if ending is not None:
                 log.warning("after event %r, tidying up failed: %r", run.event.id, describe(error))
                 return Outcome(ending)
-            return self._judge(error, engine, run)
+            return self._judge(error, bind.engine, run)
         finally:
             self._running.discard(run)
 
     def _transact(self, session: Session, run: Run) -> Ending:
+        if not run.route.transaction and (refusal := self._call_outside(session, run)):
+            return refusal
         with deadlines.deadline():
-            connection = session.connection(bind_arguments={"clause": self._inserting})
-            run.sessions.connection = connection
-            dialects.require_transaction(connection)
-            if refusal := self._insert_dedup_row(connection, run):
+            connection = run.sessions.connection = self._connection(session)
+            if refusal := self._insert_dedup_rows(connection, run):
                 return refusal
-        run.began = time.monotonic()
+        run.began = run.began or time.monotonic()
         with (
-            _correlated(run.event),
+            _correlated(*run.events),
             kept_open(session, connection),
             dialects.rollbacks_raised(connection),
         ):
-            _require_finished(self._handler(session, run.event))
+            if run.route.transaction:
+                _require_finished(run.route.call(session, run.events))
             session.flush()
         if not run.decide(may_commit=True):
             return Ending.TIMED_OUT
         with deadlines.deadline():
             run.sessions.require_no_lost_writes()
-            is_held, *in_turn = connection.execute(self._checking, run.fence._asdict()).one()
+            is_held, is_in_turn = self._check(connection, run)
             # A database error that the handler swallowed may have ended the transaction.
             # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would commit
             # only the later writes. After a deadlock, which is raised above, this check would not
             # do: the row that it finds may be another copy's.
             if not is_held:
                 raise TransactionEnded("the database rolled back the handler's transaction")
-            if not all(in_turn):
+            if not is_in_turn:
                 return Ending.OUT_OF_TURN
             session.commit()
         return Ending.DONE
 
-    def _insert_dedup_row(self, connection: sa.Connection, run: Run) -> Ending | None:
+    def _call_outside(self, session: Session, run: Run) -> Ending | None:
+        """The session takes a connection again only if the handler uses it."""
+        with deadlines.deadline():
+            connection = self._connection(session)
+            for fence in run.fences:
+                is_done, follows, is_claimed = connection.execute(
+                    self._checking, fence._asdict()
+                ).one()
+                if is_done:
+                    return Ending.DUPLICATE
+                if not is_claimed or not (
+                    follows or any(fence.previous == f.fingerprint for f in run.fences)
+                ):
+                    return Ending.OUT_OF_TURN
+            session.commit()
+        run.began = time.monotonic()
+        with _correlated(*run.events):
+            _require_finished(run.route.call(session, run.events))
+        return None if run.decide(may_commit=True) else Ending.TIMED_OUT
+
+    def _connection(self, session: Session) -> sa.Connection:
+        connection = session.connection(bind_arguments={"clause": self._inserting})
+        dialects.require_transaction(connection)
+        return connection
+
+    def _check(self, connection: sa.Connection, run: Run) -> tuple[bool, bool]:
+        """Whether the first dedup row is there, and whether it is every event's turn."""
+        if len(run.fences) == 1:
+            is_held, *in_turn = connection.execute(self._checking, run.fence._asdict()).one()
+            return is_held, all(in_turn)
+        rows, lanes = {f.previous for f in run.fences}, {f.lane for f in run.fences}
+        wanted = {"rows": [*rows], "lanes": [*lanes], "claims": [*{f.claim for f in run.fences}]}
+        is_held, *counts = connection.execute(
+            self._checking_batch, {"fingerprint": run.fence.fingerprint, **wanted}
+        ).one()
+        return is_held, counts == [len(rows), len(lanes)]
+
+    def _insert_dedup_rows(self, connection: sa.Connection, run: Run) -> Ending | None:
         """A plain INSERT, unlike the forms that ignore conflicts, hides no other error."""
-        row: dict[str, Any] = {
-            "fingerprint": run.fence.fingerprint,
-            "subscriber": self._subscriber,
-            "tenant": run.event.tenant,
-            "event_id": run.event.id,
-        }
+        rows: list[dict[str, Any]] = [
+            {
+                "fingerprint": fence.fingerprint,
+                "subscriber": self._subscriber,
+                "tenant": event.tenant,
+                "event_id": event.id,
+            }
+            for event, fence in zip(run.events, run.fences, strict=True)
+        ]
         dialect = connection.dialect.name
         try:
             if dialect == "postgresql":
-                row["mark"] = run.fence.mark
-                is_in = connection.execute(self._marking_and_inserting, row).rowcount
-                return None if is_in else Ending.BLOCKED
-            if dialect in dialects.MYSQL and not marks.take_on_mysql(connection, run.fence.mark):
+                first = rows.pop(0) | {"mark": run.fence.mark}
+                if not connection.execute(self._marking_and_inserting, first).rowcount:
+                    return Ending.BLOCKED
+            elif dialect in dialects.MYSQL and not marks.take_on_mysql(connection, run.fence.mark):
                 return Ending.BLOCKED
-            connection.execute(self._inserting, row)
+            if rows:
+                connection.execute(self._inserting, rows)
         except sa.exc.IntegrityError as error:
             if dialects.is_duplicate(error):
                 return Ending.DUPLICATE
@@ -321,4 +378,4 @@ def _correlated(*events: Event) -> Iterator[None]:
 def _require_finished(result: object) -> None:
     """A coroutine or a generator has done none of its work, and must not pass for success."""
     if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise TypeError(_PLAIN_FUNCTION)
+        raise TypeError(PLAIN_FUNCTION)

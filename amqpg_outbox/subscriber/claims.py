@@ -16,9 +16,9 @@ import secrets
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
@@ -51,10 +51,26 @@ class Turn:
     #: How many of `events` have their dedup rows.
     done: int = 0
     has_begun: bool = False
+    is_batched: bool = False
+    #: The other turns of its batch. They are taken and given back with it.
+    companions: list[Turn] = field(default_factory=list)
+
+    def with_companions(self) -> list[Turn]:
+        return [self, *self.companions]
+
+
+class Gatherer(Protocol):
+    #: The most events of one key that it can use.
+    depth: int
+
+    def gather(self, turns: list[Turn], claim_more: Callable[[int], list[Turn]]) -> list[Turn]: ...
 
 
 class Claims:
-    def __init__(self, store: Store, lease: float, concurrency: int) -> None:
+    def __init__(self, store: Store, lease: float, concurrency: int, batches: Gatherer) -> None:
+        #: How many keys parked events held at the last renewal.
+        self.parked_keys = 0
+        self._batches = batches
         #: How often to `renew`. The stored lease is that much shorter, for others to see its end.
         self.interval = min(lease / 8, 2.0)
         self._store, self._events = store, store.events
@@ -85,8 +101,8 @@ class Claims:
         self._long_lanes = sa.select(keys.c.lane).where(
             keys.c.lane.in_(EACH), one_more.scalar_subquery().is_not(None)
         )
-        columns = "lane", "fingerprint", "event_key", "message", "state", "attempts", "error"
-        events = sa.select(*waiting.c[(*columns, "ticket")])
+        columns = "lane", "fingerprint", "event_id", "event_key", "message", "state", "attempts"
+        events = sa.select(*waiting.c[(*columns, "error", "ticket")])
         events = events.order_by(waiting.c.lane, waiting.c.position)
         self._whole_lanes = events.where(waiting.c.lane.in_(EACH))
         self._front = events.where(waiting.c.lane == sa.bindparam("of")).limit(limit)
@@ -111,6 +127,7 @@ class Claims:
         if self._others < len(expiries) or began >= self._next_scan:
             self._store.write(lambda connection: self._free_orphans(connection, in_hand))
             self._next_scan, self._floor_ms = began + self._lease, 0
+        self.parked_keys = self._store.read(self._events.count_parked_keys)
         self._next_renewal = began + self.interval
 
     def doubt(self) -> None:
@@ -149,7 +166,9 @@ class Claims:
 
         def exchange(connection: sa.Connection) -> list[Turn]:
             if finished:
-                self._give_back(connection, finished)
+                self._give_back(
+                    connection, [t for each in finished for t in each.with_companions()]
+                )
             if not keys + spare_keys:
                 return []
             due = self._count_due(connection, keys + spare_keys + left_to_others + 1)
@@ -158,7 +177,15 @@ class Claims:
             rows = connection.execute(self._picking, wanted).all() if due and limit else []
             seconds = _QUIET_TURN_SECONDS if due <= keys else TURN_SECONDS
             events = int(min(seconds / max(event_seconds, 1e-6) + 1, _MOST_EVENTS_IN_A_TURN))
-            return self._claim(connection, rows, seconds, events)
+            if self._batches.depth == 1:
+                return self._claim(connection, rows, seconds, events)
+            events = max(events, self._batches.depth)
+
+            def claim_more(count: int) -> list[Turn]:
+                more = connection.execute(self._picking, wanted | {"keys": count}).all()
+                return self._claim(connection, more, seconds, events)
+
+            return self._batches.gather(self._claim(connection, rows, seconds, events), claim_more)
 
         return self._store.write(exchange)
 
@@ -166,13 +193,14 @@ class Claims:
         """Lock the turn's key, and say whether its claim still stands."""
         return self._events.lock(connection, [turn.lane]).get(turn.lane) == turn.claim
 
-    def clear_way(self, turn: Turn) -> bool:
-        """End any transaction that is open on the turn's key. False if the turn is lost."""
+    def clear_way(self, *turns: Turn) -> bool:
+        """End any transaction that is open on the turns' keys. False if a turn is lost."""
 
         def clear(connection: sa.Connection) -> bool:
-            if is_claimed := self.is_claimed(connection, turn):
-                marks.end_holders(connection, [turn.mark])
-            return is_claimed
+            claims = self._events.lock(connection, (turn.lane for turn in turns))
+            ours = [turn.mark for turn in turns if claims.get(turn.lane) == turn.claim]
+            marks.end_holders(connection, ours)
+            return len(ours) == len(turns)
 
         return self._store.write(clear)
 
@@ -209,7 +237,7 @@ class Claims:
         finding = sa.select(keys).where(
             keys.c.scope == store.scope, keys.c.claim.is_not(None), ~sa.exists().where(is_another)
         )
-        known = {(turn.lane, turn.claim) for turn in in_hand}
+        known = {(turn.lane, turn.claim) for each in in_hand for turn in each.with_companions()}
         rows = [
             row
             for row in connection.execute(finding)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox.background import FAILURES, OUTAGE, is_interrupt
+from amqpg_outbox.subscriber.batches import Batches
 from amqpg_outbox.subscriber.claims import TURN_SECONDS, Claims, Turn
-from amqpg_outbox.subscriber.turn import Turns
 from amqpg_outbox.wakeups import Sleeper
 
 log = logging.getLogger("amqpg_outbox.subscriber")
@@ -26,7 +26,7 @@ _PATIENCE = 1.0
 
 class Dispatcher:
     def __init__(
-        self, name: str, claims: Claims, turns: Turns, *, concurrency: int, prefetch: int
+        self, name: str, claims: Claims, turns: Batches, *, concurrency: int, prefetch: int
     ) -> None:
         self.sleeper = Sleeper()
         self._name = name
@@ -47,6 +47,8 @@ class Dispatcher:
     def troubles(self) -> Iterator[str]:
         if trouble := self._trouble:
             yield f"{self._name!r} cannot use its inbox: {trouble}"
+        elif held := self._claims.parked_keys:
+            yield f"{self._name!r} holds {held} key(s) behind parked events"
 
     def on_filed(self, began: float) -> None:
         self._filings.append(began)

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from amqpg.errors import causes
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.deadlines import deadline
-from amqpg_outbox.errors import PermanentFailure, SetupError, TransactionEnded
+from amqpg_outbox.errors import PermanentFailure, Retry, SetupError, TransactionEnded
 
 _POSTGRESQL_LIMITS = (
     "SELECT setting::float / 1000 FROM pg_settings "
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 def judge(error: BaseException, engine: sa.Engine, *, is_lost: bool, seconds: float) -> Outcome:
     """The error came `seconds` after the handler began. `is_lost` is about its connection."""
     for cause in causes(error):
-        if isinstance(cause, PermanentFailure) or not isinstance(cause, Exception):
+        if isinstance(cause, PermanentFailure | Retry) or not isinstance(cause, Exception):
             return Outcome(Ending.FAILED, error)  # a time-out costs the connection, too
         if isinstance(cause, TransactionEnded):
             break

@@ -61,10 +61,12 @@ class _Arrival(NamedTuple):
     key: str | None
 
 
-def fingerprints_of(subscriber: str, delivery: amqpg.Delivery) -> tuple[str, str]:
+def fingerprints_of(
+    subscriber: str, delivery: amqpg.Delivery, id: str | None = None
+) -> tuple[str, str]:
     """With and without the type. A message that is no event is like no other."""
     try:
-        tenant, event_id, type = message.identity_of(delivery)
+        tenant, event_id, type = message.identity_of(delivery, id or message.id_of(delivery))
     except InvalidEvent:
         return (unique := secrets.token_hex(16)), unique
     typed = fingerprint_of(subscriber, tenant, event_id, type)
@@ -126,11 +128,12 @@ class Filing:
             raise Superseded("the database has gone back in time, or another reader has begun")
 
     def _arrival(self, delivery: amqpg.Delivery) -> _Arrival:
-        fingerprint, untyped = fingerprints_of(self._store.name, delivery)
+        id = self._store.decoding.id_of(delivery)
+        fingerprint, untyped = fingerprints_of(self._store.name, delivery, id)
         # Nobody could name a message without an id, to release its key.
         key = message.key_of(delivery) if fingerprint != untyped else None
         lane = inbox_lane_of(self._store.scope, key, fingerprint)
-        return _Arrival(delivery, fingerprint, untyped, lane, delivery.message_id, key)
+        return _Arrival(delivery, fingerprint, untyped, lane, id, key)
 
     def _file(self, connection: sa.Connection, arrivals: list[_Arrival]) -> int:
         """Return the number of duplicates."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import amqpg
 from amqpg.client.consuming.parking import FAILURE_HEADERS, Parking
@@ -28,13 +28,13 @@ class Topology:
         self,
         queue: str,
         exchange: str | None,
-        bindings: Sequence[str],
+        bindings: Sequence[str] | Callable[[], Sequence[str]],
         retry_delays: Sequence[float],
         quorum: bool,
     ) -> None:
         if isinstance(bindings, str):
             raise TypeError(f"bindings is a list of patterns, such as [{bindings!r}]")
-        if bool(exchange) != bool(bindings):
+        if not callable(bindings) and bool(exchange) != bool(bindings):
             raise ValueError("give both exchange and bindings, or neither; ['#'] takes every event")
         self.parking = Parking(queue, retry_delays, "quorum" if quorum else "classic")
         if not queue or len(f"{queue}{_DEAD_LOCK}".encode()) > MAX_FIELD_BYTES:
@@ -45,14 +45,14 @@ class Topology:
         self.released_queue = queue + _RELEASED
         self.reader_queue = queue + _READER
         self._exchange = exchange
-        self._bindings = list(bindings)
+        self._bindings = bindings if callable(bindings) else list(bindings).copy
 
     def declare(self, channel: amqpg.Channel) -> None:
         for queue in (*self.parking.queues, self.released_queue):
             self.parking.declare(channel, queue)
         if self._exchange:
             declare_topic_exchange(channel, self._exchange)
-            for pattern in self._bindings:
+            for pattern in self._bindings():
                 channel.bind_queue(self.queue, self._exchange, pattern)
 
 
@@ -86,7 +86,7 @@ class DeadQueue:
         total = 0
         with each_parked(self._connection, self._queue) as (channel, deliveries):
             for delivery in deliveries:
-                if wanted is None or delivery.message_id in wanted:
+                if wanted is None or message.id_of(delivery) in wanted:
                     if message.TICKET in delivery.headers and message.key_of(delivery) is not None:
                         self._send(channel, delivery, self._queue + _RELEASED, replay=replay)
                     elif replay:

@@ -15,6 +15,7 @@ from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_
 
 from amqpg_outbox.background import inherited
 from amqpg_outbox.db.deadlines import deadline
+from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.errors import SetupError, TransactionEnded
 
 SessionFactory = Callable[[], Session | scoped_session[Any]]
@@ -82,8 +83,12 @@ class Sessions:
                             session.rollback()  # or it would keep its connection, and its locks
 
     @contextlib.contextmanager
-    def lending(self, engine: sa.Engine, factory: SessionFactory | None) -> Iterator[Session]:
-        made = Session(engine) if factory is None else factory()
+    def lending(self, bind: Bind, factory: SessionFactory | None) -> Iterator[Session]:
+        made = (
+            Session(bind, join_transaction_mode="create_savepoint")
+            if factory is None
+            else factory()
+        )
         session = made() if isinstance(made, scoped_session) else made
         if _sessions_in_use.setdefault(session, self) is not self:
             raise SetupError("session_factory must give each handler a session of its own")

@@ -10,10 +10,11 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from amqpg_outbox.db import dialects, upgrades
-from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.connections import connection_for
 from amqpg_outbox.db.inbox_tables import scope_of
 from amqpg_outbox.db.waiting import WaitingEvents
 from amqpg_outbox.inbox import Inbox, SubscriberStatus
+from amqpg_outbox.subscriber.decoding import Decoding
 from amqpg_outbox.telemetry import InboxFigures
 
 T = TypeVar("T")
@@ -25,13 +26,20 @@ class Store:
     """One connection outside the application's pool, on which the parts take turns."""
 
     def __init__(
-        self, inbox: Inbox, name: str, queue: str, engine: sa.Engine, lease: float
+        self,
+        inbox: Inbox,
+        name: str,
+        queue: str,
+        bind: dialects.Bind,
+        lease: float,
+        decoding: Decoding,
     ) -> None:
-        self.inbox, self.name, self.queue, self.engine = inbox, name, queue, engine
+        self.inbox, self.name, self.queue, self.engine = inbox, name, queue, bind.engine
+        self.bind, self.decoding = bind, decoding
         self.tables = inbox.tables
         self.scope = scope_of(name, queue)
         self.events = WaitingEvents(self.tables, self.scope)
-        self.database = PrivateConnection(engine, max_freeze=lease / 3)
+        self.database = connection_for(bind, max_freeze=lease / 3)
         #: Held around each use of `database`.
         self.lock = threading.Lock()
         self._is_checked = False

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import sqlalchemy as sa
@@ -15,10 +18,13 @@ from amqpg_outbox.background import Background
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.errors import SetupError
-from amqpg_outbox.event import check_field
+from amqpg_outbox.event import DeadEvent, Identifier, check_field
 from amqpg_outbox.inbox import LONG_RUN, Inbox
-from amqpg_outbox.subscriber.attempt import Attempts, Handler
+from amqpg_outbox.router import Handler, Router
+from amqpg_outbox.subscriber.attempt import Attempts
+from amqpg_outbox.subscriber.batches import Batches, Gathering
 from amqpg_outbox.subscriber.claims import Claims, Turn
+from amqpg_outbox.subscriber.decoding import Decoding
 from amqpg_outbox.subscriber.dispatcher import Dispatcher
 from amqpg_outbox.subscriber.filing import Filing
 from amqpg_outbox.subscriber.housekeeping import Housekeeping
@@ -40,6 +46,9 @@ class Subscriber(Background):
     parked. Duplicates are told apart per `name`, which is the queue's unless given.
     `context()` is entered around each attempt, and `session_factory()` is called inside it.
     `engine` may be a function that returns it, which is called inside `context()` too.
+
+    A `Router` in the handler's place supplies the bindings. For messages from other publishers,
+    `message_id(message)` derives a missing id, and `decode(message)` makes the payload.
     """
 
     def __init__(
@@ -47,7 +56,7 @@ class Subscriber(Background):
         inbox: Inbox,
         engine: dialects.EngineSource,
         connection: amqpg.Connection,
-        handler: Handler,
+        handler: Handler | Router,
         *,
         queue: str,
         exchange: str | None = None,
@@ -64,6 +73,9 @@ class Subscriber(Background):
         max_crashes: int = 5,
         context: dialects.Context = contextlib.nullcontext,
         session_factory: SessionFactory | None = None,
+        on_dead: Callable[[DeadEvent], object] | None = None,
+        message_id: Callable[[amqpg.Message], Identifier] | None = None,
+        decode: Callable[[amqpg.Message], object] | None = None,
     ) -> None:
         super().__init__("subscriber")
         prefetch = 4 * concurrency if prefetch is None else prefetch
@@ -77,11 +89,25 @@ class Subscriber(Background):
             raise ValueError(f'on_parked must be "hold" or "continue", not {on_parked!r}')
         check_seconds("lease", [lease])
         check_seconds("handler_timeout", [] if handler_timeout is None else [handler_timeout])
-        self._topology = Topology(queue, exchange, bindings, retry_delays, quorum)
+        for option, hook in {
+            "on_dead": on_dead,
+            "message_id": message_id,
+            "decode": decode,
+        }.items():
+            if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
+                raise TypeError(f"{option} must be a plain function of one argument")
+        if isinstance(handler, Router):
+            router = handler
+        else:
+            router = Router()
+            router.add(["#"], handler)
+        # Handlers may be registered until the subscriber is used.
+        patterns = (lambda: router.patterns) if router is handler and not bindings else bindings
+        self._topology = Topology(queue, exchange, patterns, retry_delays, quorum)
+        self._decoding = Decoding(router, message_id, decode)
+        self._on_dead = on_dead
         self.name = check_field("name", queue if name is None else name)
-        self._attempts = Attempts(
-            inbox, self.name, handler, context, session_factory, handler_timeout
-        )
+        self._attempts = Attempts(inbox, self.name, context, session_factory, handler_timeout)
         self._inbox = inbox
         self._engine = engine
         self._connection = connection
@@ -99,35 +125,58 @@ class Subscriber(Background):
         with self._connection.channel() as channel:
             self._topology.declare(channel)
 
-    def drain(self) -> int:
-        """Declare, then handle what is in the queue now, in the caller, one event at a time.
+    def drain(
+        self,
+        *,
+        raise_errors: bool = False,
+        skip_delays: bool = False,
+        connection: sa.Connection | None = None,
+    ) -> int:
+        """Declare, then handle what is in the queue now, in the caller, one attempt at a time.
 
         Returns the number of events, duplicates included. It does not wait for retries, and an
         outage raises. While a running subscriber reads the queue, it only helps with the inbox.
+
+        For tests: `raise_errors` raises, at the end, what first failed an attempt. `skip_delays`
+        runs retries at once. With `connection`, it works inside that one's transaction.
         """
         Sessions.install_for_callers()
-        store = self._store(background=False)
-        claims = Claims(store, self._lease, concurrency=1)
+        store = self._store(dialects.prepare_in_caller(connection or self._engine, self._context))
+        claims = Claims(store, self._lease, 1, Gathering(self._decoding))
         with contextlib.ExitStack() as stack:
             stack.callback(store.close)
+            if isinstance(store.bind, sa.Connection):
+                # Inside a savepoint, a session from the application's factory makes its own.
+                stack.enter_context(store.bind.begin_nested())
             channel = stack.enter_context(self._connection.channel())
             self._topology.declare(channel)
             turns = self._turns(store, claims, channel, None)
             claims.renew(())
             stack.callback(claims.leave)
-            count = 0
+            if skip_delays:
+                turns.skips_delays = True
+                store.write(store.events.hasten_retries)
+            count, width = 0, self._decoding.router.largest_batch
             own = stack.enter_context(reading_right(self._connection, self._topology, self._lease))
             if own is not None:
                 filing, queue = Filing(store), self._topology.queue
                 for name in (self._topology.released_queue, queue):
-                    while (delivery := own.get(name)) is not None:
-                        filing.file([delivery])
-                        count += max(_take_all_turns(claims, turns), int(name == queue))
-                        delivery.ack()
-            return count + _take_all_turns(claims, turns)
+                    get = functools.partial(own.get, name)
+                    while deliveries := list(itertools.islice(iter(get, None), width)):
+                        filing.file(deliveries)
+                        count += max(
+                            _take_all_turns(claims, turns), len(deliveries) * (name == queue)
+                        )
+                        for delivery in deliveries:
+                            delivery.ack()
+            count += _take_all_turns(claims, turns)
+        if raise_errors and turns.first_failure is not None:
+            raise turns.first_failure
+        return count
 
     def _begin(self, stopping: amqpg.Signal) -> None:
-        store, channel = self._store(background=True), self._connection.channel()
+        engine = dialects.prepare(self._engine, self._context, background=True)
+        store, channel = self._store(engine), self._connection.channel()
         try:
             _check_existing_tables(store)
             if is_declared := _is_reachable(self._connection, stopping):
@@ -137,10 +186,10 @@ class Subscriber(Background):
             raise
         # SQLite has one writer, and each handler is that from its first statement on.
         concurrency = 1 if store.engine.name == "sqlite" else self._concurrency
-        claims = Claims(store, self._lease, concurrency)
+        claims = Claims(store, self._lease, concurrency, Gathering(self._decoding))
         turns = self._turns(store, claims, channel, stopping)
         dispatcher = Dispatcher(
-            self.name, claims, turns, concurrency=concurrency, prefetch=self._prefetch
+            self.name, claims, Batches(turns), concurrency=concurrency, prefetch=self._prefetch
         )
         reader = Reader(
             store,
@@ -185,9 +234,14 @@ class Subscriber(Background):
             if (seconds := run.seconds) >= LONG_RUN:
                 yield f"the handler of event {run.event.id!r} has run for {seconds:.0f} s"
 
-    def _store(self, *, background: bool) -> Store:
-        engine = dialects.prepare(self._engine, self._context, background=background)
-        return Store(self._inbox, self.name, self._topology.queue, engine, self._lease)
+    def _store(self, bind: dialects.Bind) -> Store:
+        queue = self._topology.queue
+        return Store(self._inbox, self.name, queue, bind, self._lease, self._decoding)
+
+    def _tell_of_parking(self, event: DeadEvent) -> None:
+        if self._on_dead is not None:
+            with self._context():
+                self._on_dead(event)
 
     def _turns(
         self, store: Store, claims: Claims, channel: amqpg.Channel, stopping: amqpg.Signal | None
@@ -200,6 +254,7 @@ class Subscriber(Background):
             self._topology.parking,
             self._holds_parked,
             self._max_crashes,
+            self._tell_of_parking,
             stopping,
         )
 
@@ -213,7 +268,7 @@ def _take_all_turns(claims: Claims, turns: Turns) -> int:
             claims.renew(finished)
         finished = claims.exchange(finished, keys=1)
         for turn in finished:
-            turns.take(turn)
+            Batches(turns).take(turn)
         if not finished:
             return turns.results - before
 

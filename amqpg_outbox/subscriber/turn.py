@@ -2,7 +2,8 @@
 
 A failure is written to the event's row, and only then copied to a retry queue or the dead queue.
 The row is what counts. If the retry copy does not come back, the event runs a little later all
-the same, and a parked event stays due until the broker has confirmed its copy.
+the same, and a parked event stays due until the broker has confirmed its copy. A delay that
+the handler chooses has no retry queue, so the row alone keeps it.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ import functools
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -26,8 +29,9 @@ from amqpg_outbox.background import OUTAGE, is_interrupt
 from amqpg_outbox.db import sqlite
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RETRYING
-from amqpg_outbox.errors import InvalidEvent, PermanentFailure
-from amqpg_outbox.event import Event
+from amqpg_outbox.errors import InvalidEvent, PermanentFailure, Retry
+from amqpg_outbox.event import DeadEvent, Event
+from amqpg_outbox.router import Route
 from amqpg_outbox.subscriber import poison
 from amqpg_outbox.subscriber.attempt import Attempts, Fence
 from amqpg_outbox.subscriber.claims import Claims, Turn
@@ -55,7 +59,11 @@ class Turns:
     parking: Parking
     holds_parked: bool
     max_crashes: int
+    on_dead: Callable[[DeadEvent], object]
     stopping: amqpg.Signal | None
+    skips_delays: bool = False
+    #: In the caller of `drain`, what first failed an attempt.
+    first_failure: BaseException | None = None
     #: How many events have come to a result.
     results: int = 0
     _trouble: str | None = None
@@ -71,7 +79,7 @@ class Turns:
             for row in turn.events:
                 is_first = not turn.done
                 may_run = row.state is None or (is_first and row.state != PARKED)
-                if not (may_run and self._may_go_on(turn) and self._settle(turn, row)):
+                if not (may_run and self.may_go_on(turn) and self.settle(turn, row)):
                     return
                 turn.done += 1
                 if self.store.engine.name == "sqlite":
@@ -81,19 +89,23 @@ class Turns:
         except BaseException as error:
             if is_interrupt(error):
                 raise
-            self._pause(error)
+            self.pause(error)
 
-    def _may_go_on(self, turn: Turn) -> bool:
+    def may_go_on(self, turn: Turn) -> bool:
         return self.claims.holds(turn) and not (self.stopping and self.stopping.is_set())
 
-    def _pause(self, error: BaseException) -> None:
+    def note_no_outage(self) -> None:
+        if self._trouble:
+            self._trouble, self._pauses = None, OUTAGE.pauses()
+
+    def pause(self, error: BaseException) -> None:
         if self.stopping is None:
             raise error
         self._trouble = describe(error)
         log.warning("%r pauses: %r", self.store.name, self._trouble)
         self.stopping.wait(next(self._pauses))
 
-    def _settle(self, turn: Turn, row: sa.Row[Any]) -> bool:
+    def settle(self, turn: Turn, row: sa.Row[Any]) -> bool:
         """Return whether the event has its dedup row."""
         packed = row.message or self.store.read(
             lambda connection: self.store.events.load_parts(connection, row.fingerprint)
@@ -106,22 +118,23 @@ class Turns:
             return False
         with self.channel.traced(original, self.store.queue):
             try:
-                ending, error = self._attempt(turn, row, message.event_of(original, row.attempts))
+                ending, error = self._attempt(
+                    turn, row, *self.store.decoding.event_of(original, row)
+                )
             except InvalidEvent as invalid:
                 self._fail(turn, row, original, invalid, final=True)
                 return False
             if ending in (Ending.DONE, Ending.DUPLICATE):
-                self._record("done" if ending is Ending.DONE else "duplicate")
+                self.record("done" if ending is Ending.DONE else "duplicate")
                 return True
             if ending is Ending.FAILED:
                 assert error is not None
                 self._fail(turn, row, original, error, final=isinstance(error, PermanentFailure))
         return False
 
-    def _attempt(self, turn: Turn, row: sa.Row[Any], event: Event) -> Outcome:
-        previous = turn.events[max(0, turn.done - 1)].fingerprint
-        fence = Fence(row.fingerprint, previous, turn.lane, turn.claim, turn.mark)
-        attempt = functools.partial(self.attempts.run, self.store.engine, event, fence)
+    def _attempt(self, turn: Turn, row: sa.Row[Any], route: Route, event: Event) -> Outcome:
+        fence = fence_of(turn, turn.done)
+        attempt = functools.partial(self.attempts.run, self.store.bind, route, [event], [fence])
         for runs in range(1, _MAX_INTERRUPTIONS + 1):
             turn.has_begun = True
             if turn.crashed_ms is None:
@@ -142,13 +155,12 @@ class Turns:
                     break
             elif ending in (Ending.INTERRUPTED, Ending.UNAVAILABLE):
                 assert error is not None
-                self._pause(error)
+                self.pause(error)
                 # Another process may have the connection that this one lacks.
-                if ending is Ending.UNAVAILABLE or not self._may_go_on(turn):
+                if ending is Ending.UNAVAILABLE or not self.may_go_on(turn):
                     break
             else:
-                if self._trouble:
-                    self._trouble, self._pauses = None, OUTAGE.pauses()
+                self.note_no_outage()
                 break
         return Outcome(ending, error)
 
@@ -163,10 +175,15 @@ class Turns:
     ) -> None:
         waiting, attempt = self.store.tables.waiting, row.attempts + 1
         delay = None if final else self.parking.delay_after(attempt)
-        ticket = secrets.token_hex(16)
+        chosen = 0.0 if self.skips_delays else error.after if isinstance(error, Retry) else None
+        has_copy = delay is None or chosen is None
+        delay = delay if has_copy else chosen
+        is_retried, ticket = delay is not None, secrets.token_hex(16)
+        if self.stopping is None and self.first_failure is None:
+            self.first_failure = error
         noting = self._update(row).values(
             state=PARKING if delay is None else RETRYING,
-            due_ms=Now() + to_ms((delay or 0) + _COPY_MARGIN),
+            due_ms=Now() + to_ms((delay or 0) + (_COPY_MARGIN if has_copy else 0)),
             attempts=attempt,
             failed_ms=sa.func.coalesce(waiting.c.failed_ms, Now()),
             error=describe(error),
@@ -179,22 +196,25 @@ class Turns:
             )
         ):
             return
-        fate = f"runs again in {delay:g} s" if delay else f"goes to {self.parking.dead_queue!r}"
-        if row.event_key is not None and (delay or self.holds_parked):
-            until = "then" if delay else "it is replayed or discarded"
+        fate = (
+            f"runs again in {delay:g} s" if is_retried else f"goes to {self.parking.dead_queue!r}"
+        )
+        if row.event_key is not None and (is_retried or self.holds_parked):
+            until = "then" if is_retried else "it is replayed or discarded"
             fate += f", and holds the key {row.event_key!r} until {until}"
         log.log(
-            logging.WARNING if delay else logging.ERROR,
+            logging.WARNING if is_retried else logging.ERROR,
             "attempt %d at event %r failed, so it %s",
             attempt,
-            original.message_id,
+            row.event_id,
             fate,
             exc_info=error,
         )
         try:
-            self._copy(turn, row, original, error, attempt, ticket, final=delay is None)
+            if has_copy:
+                self._copy(turn, row, original, error, attempt, ticket, final=not is_retried)
         finally:
-            self._record("retried" if delay else "parked")
+            self.record("retried" if is_retried else "parked")
 
     def _copy(
         self,
@@ -222,37 +242,63 @@ class Turns:
             if is_parked and (row.event_key is None or not self.holds_parked):
                 events.release(connection, [row.fingerprint])
 
+        ours = {message.TICKET: ticket}
+        if row.event_id and not original.message_id:
+            ours[message.DERIVED_ID] = row.event_id
         try:
             if self.channel.connection.is_blocked:  # waiting for it would tie up every worker
                 raise amqpg.NotSent("the broker has paused publishers")
             queue = self.parking.set_aside(
-                _WithTicket(self.channel, ticket), original, error, attempt, final=final
+                _WithTicket(self.channel, ours), original, error, attempt, final=final
             )
         except amqpg.Error as trouble:
             if self.stopping is None:
                 raise
-            log.warning("cannot copy event %r yet: %r", original.message_id, describe(trouble))
+            log.warning("cannot copy event %r yet: %r", row.event_id, describe(trouble))
             with contextlib.suppress(sa.exc.SQLAlchemyError):
                 self.store.write(put_off)
             return
         if queue == self.parking.dead_queue:
+            self._tell_of_parking(row, original, error)  # first, so that a crash repeats it
             self.store.write(park)
+
+    def _tell_of_parking(
+        self, row: sa.Row[Any], original: amqpg.Message, error: BaseException | str
+    ) -> None:
+        dead = message.dead_event_of(original)
+        dead = replace(dead, id=dead.id or row.event_id, died_at=datetime.now(timezone.utc))
+        if isinstance(error, str):
+            dead = replace(dead, error=error)
+        else:
+            trace = "".join(traceback.format_exception(error))
+            dead = replace(dead, error=describe(error), traceback=trace)
+        try:
+            self.on_dead(dead)
+        except BaseException as failure:
+            if is_interrupt(failure):
+                raise
+            log.exception("on_dead failed for event %r, which is parked all the same", dead.id)
 
     def _update(self, row: sa.Row[Any]) -> sa.Update:
         waiting = self.store.tables.waiting
         is_that_event = (self.store.events.is_ours, waiting.c.fingerprint == row.fingerprint)
         return waiting.update().where(*is_that_event)
 
-    def _record(self, result: str) -> None:
+    def record(self, result: str) -> None:
         self.results += 1
         telemetry.record_result(self.store.name, result)
+
+
+def fence_of(turn: Turn, place: int) -> Fence:
+    own, previous = (turn.events[n].fingerprint for n in (place, max(0, place - 1)))
+    return Fence(own, previous, turn.lane, turn.claim, turn.mark)
 
 
 class _WithTicket(NamedTuple):
     """Parking's calls, with a short time-out and the ticket, unless no header of ours has room."""
 
     channel: amqpg.Channel
-    ticket: str
+    ours: Mapping[str, str]
 
     def declare_queue(
         self, name: str, *, arguments: Mapping[str, Any] | None = None, passive: bool = False
@@ -274,7 +320,7 @@ class _WithTicket(NamedTuple):
             delivery,
             exchange,
             routing_key,
-            headers={**headers, message.TICKET: self.ticket} if headers else None,
+            headers={**headers, **self.ours} if headers else None,
             drop_headers=(*drop_headers, message.TICKET),
             timeout=_COPY_TIMEOUT,
         )
