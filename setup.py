@@ -83,6 +83,7 @@ setup(
         "click>=8.4.0",
         "gevent>=24.10.1",
         "opentelemetry-api>=1.39.0",  # earlier ones import ssl, perhaps before it is patched
+        "opentelemetry-sdk>=1.39.0",
         "prometheus_client>=0.20",
         "psutil>=6.0.0",
         "python-rapidjson>=1.16",

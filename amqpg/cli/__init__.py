@@ -1,5 +1,5 @@
 """The `amqpg` command. It leaves the process unpatched, so that sockets have a thread of their own
-and heartbeats go on while a command waits for a pipe."""
+and heartbeats go on while a command waits for a pipe. Only `run` patches it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from amqpg.version import __version__
 #: none, since the broker's commands cannot be imported on Windows.
 _COMMANDS = {
     "serve": "Run a broker.",
+    "run": "Run an application's relays, subscribers and consumers.",
     "publish": "Publish a message, or each line of standard input.",
     "consume": "Take messages from a queue, and write them as JSON Lines.",
     "move": "Move messages to another queue, on any broker.",

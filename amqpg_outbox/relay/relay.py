@@ -21,7 +21,7 @@ from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.publishing import Publisher, Settings
-from amqpg_outbox.relay.sinks import ConnectionEnded, Sink
+from amqpg_outbox.relay.sinks import AmqpSink, ConnectionEnded, Sink
 from amqpg_outbox.telemetry import Progress, quietly
 
 log = logging.getLogger("amqpg_outbox.relay")
@@ -91,6 +91,8 @@ class Relay(Background):
     def _troubles(self) -> Iterator[str]:
         if (error := self.last_error) is not None:
             yield f"the relay pauses: {describe(error)}"
+        elif isinstance(self._sink, AmqpSink) and (error := self._sink.outage) is not None:
+            yield f"the relay has no connection to its broker: {describe(error)}"
 
     def run_once(
         self,

@@ -95,6 +95,11 @@ class AmqpSink(Sink):
                     outage = verdicts[index]
         return verdicts
 
+    @property
+    def outage(self) -> amqpg.Error | None:
+        """What keeps it from the broker, which a relay with nothing to send would not notice."""
+        return None if self._connection.is_ready else self._connection.last_error
+
     def connecting(self) -> Iterator[None]:
         """Wait for the broker as `open` would, but yield now and then, so that a relay can stop."""
         deadline = time.monotonic() + self._timeout
