@@ -59,7 +59,8 @@ class Resources:
         self.memory = 0
         self.disk_free: int | None = None
 
-    def check(self) -> None:
+    def check(self, excused: int = 0) -> None:
+        """`excused` bytes of memory do not count, since pausing publishers could not free them."""
         if "memory" in self._alarms.raised:
             _return_freed_memory()
         try:
@@ -68,7 +69,8 @@ class Resources:
                 self.disk_free = shutil.disk_usage(self._directory).free
         except OSError as error:  # out of descriptors, say; the last figures stand
             log.debug("cannot measure memory and disk: %s", error)
-        self._alarms.set("memory", "low on memory" if self.memory > self.memory_limit else None)
+        high = self.memory - excused > self.memory_limit
+        self._alarms.set("memory", "low on memory" if high else None)
         short = self.disk_free is not None and self.disk_free < self.disk_free_limit
         self._alarms.set("disk", "low on disk" if short else None)
 

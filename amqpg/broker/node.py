@@ -51,6 +51,7 @@ class Node(Clients):
         # large message is faulted in page by page, which costs more than all its copying.
         bytes(4 << 20)
         self._epoch = 0.0
+        self._has_directory = False
         #: Every accepted socket, logged in or not, by its id.
         self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
@@ -76,6 +77,7 @@ class Node(Clients):
     ) -> None:
         settings = self.context.settings
         if directory is not None:
+            self._has_directory = True
             self.services.store = open_store(
                 directory,
                 io=self.io,
@@ -166,7 +168,19 @@ class Node(Clients):
         self.close_connections("broker forced connection closure with reason 'shutdown'")
         self._greenlets.join(self.context.settings.close_timeout)
         self._greenlets.kill()
+        self._finish_dead_letters()
         self.services.close()
+
+    def _finish_dead_letters(self) -> None:
+        """Most can wait for the next start, but not those of a deleted or transient queue."""
+        waiting = [vhost.dead_letters for vhost in self.context.vhosts.values()]
+        deadline = time.monotonic() + self.context.settings.close_timeout
+        while self._has_directory and any(each.would_lose_some() for each in waiting):
+            if time.monotonic() > deadline:
+                self.context.log.warning("dropping dead letters whose queues are gone or transient")
+                return
+            self.services.timers.run_due()
+            gevent.sleep(0.001)
 
     def abandon(self) -> None:
         """In a forked child: let go of every descriptor, sending and writing nothing."""
@@ -183,7 +197,7 @@ class Node(Clients):
         self._model_timer.cancel()
 
     def _look_around(self) -> None:
-        self.resources.check()
+        self.resources.check(self.services.budget.held_by_transactions())
         self.services.store.look_around("memory" in self.alarms.raised)
 
     def _on_alarm(self) -> None:

@@ -76,6 +76,27 @@ def test_a_transaction_under_way_may_finish_during_a_memory_alarm(start, connect
     assert isinstance(channel.peer.read_method(), Connection.Blocked)
 
 
+def test_an_open_transaction_does_not_hold_up_the_alarm_that_blocks_its_commit(
+    start, connect, monkeypatch, eventually
+):
+    limit, used = 2**40, SimpleNamespace(rss=0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)
+    broker = start(memory_limit=limit)
+    peer = connect(broker).open()
+    in_transaction, other = peer.channel(), peer.channel()
+    in_transaction.call(Tx.Select())
+    in_transaction.publish("", in_transaction.declare("jobs"), bytes(100_000))
+    in_transaction.sync()
+    used.rss = limit + 200_000
+    eventually(lambda: broker.stats()["alarms"])
+    other.publish("", "jobs")
+    assert isinstance(peer.read_method(), Connection.Blocked)
+    used.rss = limit + 100_000
+    in_transaction.call(Tx.Commit())
+    assert other.depth("jobs") == 2
+    eventually(lambda: broker.stats()["alarms"])  # committed, the message counts
+
+
 def test_a_broker_stops_during_an_alarm(start, connect):
     broker = start(close_timeout=0.1)
     channel = connect(broker).open().channel()

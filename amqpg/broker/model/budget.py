@@ -24,6 +24,7 @@ class Budget:
         "taken",
         "taken_limit",
         "uncommitted",
+        "uncommitted_bytes",
         "uncommitted_limit",
         "unwritten_entries_limit",
         "unwritten_limit",
@@ -34,8 +35,9 @@ class Budget:
         self.ready = 0
         #: Bytes of the entries that have left a front: unacked, requeued, or to be dead-lettered.
         self.taken = 0
-        #: Bytes of the publishes that transactions hold.
+        #: What committing all transactions will take, and the part that their publishes take now.
         self.uncommitted = 0
+        self.uncommitted_bytes = 0
 
         #: When `ready` or `taken` is above this, it drops bodies that the log holds.
         self.cache_limit = min(memory_limit // 8, MOST_CACHE)
@@ -49,3 +51,7 @@ class Budget:
         self.unwritten_entries_limit = min(memory_limit // 6, _MOST_UNWRITTEN_ENTRIES * ENTRY_COST)
         #: Past this, a transaction is refused.
         self.uncommitted_limit = memory_limit // 4
+
+    def held_by_transactions(self) -> int:
+        """Only a commit frees this, and that may be behind a publish on which an alarm blocks."""
+        return min(self.uncommitted_bytes, self.uncommitted_limit)

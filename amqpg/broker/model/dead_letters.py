@@ -15,13 +15,14 @@ from amqpg.broker.model.arguments import QueueOptions
 from amqpg.broker.model.delays import released
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
+from amqpg.broker.model.pausing import as_task
 from amqpg.broker.model.queue import OFFERS_AT_ONCE, Queue
 from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.model.timers import Timer
-from amqpg.broker.model.x_death import is_cycle, make_dead_letter
+from amqpg.broker.model.x_death import cycle_of, make_dead_letter
 
 #: Behind this many of one queue's dead letters, those that the log holds are not kept in memory.
 _KEPT = 256
@@ -101,6 +102,10 @@ class DeadLetters:
             waiting.append(_shelve(discarded))
         self._start()
 
+    def would_lose_some(self) -> bool:
+        """Whether any come from a queue that will not be there after a restart."""
+        return any(queue.deleted or not queue.survives_restart for queue in self._waiting)
+
     def _start(self) -> None:
         if self._turns and not self._working:
             self._working = True
@@ -165,14 +170,16 @@ class DeadLetters:
         if queue.spec.delays_for:
             letter, copies = released(message, services.timers.clock())
             more_keys = [key for each in copies for key in routing_keys(each)]
-            targets = self._router.find_from(queue.spec.delays_for, letter, more_keys)
+            find = partial(self._router.find_from, queue.spec.delays_for, letter, more_keys)
+            targets = yield from as_task(find, services.scheduler)
         elif options.dead_letter_exchange is not None:
             letter, more_keys, deaths = make_dead_letter(
                 message, queue.spec.name, options, discarded.reason, services.timers.clock()
             )
-            route = self._router.route(letter.address)
-            found = self._router.find(route, letter, more_keys) if route else []
-            targets = [target for target in found if not is_cycle(deaths, target.spec.name)]
+            if route := self._router.route(letter.address):
+                find = partial(self._router.find, route, letter, more_keys)
+                found, cycle = (yield from as_task(find, services.scheduler)), cycle_of(deaths)
+                targets = [target for target in found if target.spec.name not in cycle]
         queue.count_discard(bool(targets))
         if services.events.active and not queue.spec.delays_for:
             if discarded.reason == "expired":
@@ -180,7 +187,7 @@ class DeadLetters:
             kind = Kind.MESSAGE_DEAD_LETTERED if targets else Kind.MESSAGE_DROPPED
             self._report(kind, queue, message, discarded.reason)
         offering = self._offer(discarded, letter, targets)
-        return offering if len(targets) <= OFFERS_AT_ONCE else services.atomically(offering)
+        yield from offering if len(targets) <= OFFERS_AT_ONCE else services.atomically(offering)
 
     def _offer(self, discarded: _Discarded, letter: Message, targets: list[Queue]) -> Task:
         discarded.entry.subqueue.forget(discarded.entry)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
+
+from greenlet import getcurrent, greenlet
+
+from amqpg.broker.model.scheduler import STEPS_PER_LOOK, Scheduler
 
 T = TypeVar("T")
 
@@ -20,3 +25,31 @@ def paced(items: Iterable[T], pause: Pause) -> Iterator[T]:
     for item in list(items):
         pause()
         yield item
+
+
+class _Overdue(Exception):
+    pass
+
+
+def as_task(work: Callable[[Pause], T], scheduler: Scheduler) -> Generator[None, None, T]:
+    """Let a task do such work: the task yields where the work pauses.
+
+    That takes a greenlet, so the work is first tried without one, and begun again if it is long.
+    """
+    runner: greenlet | None = None
+
+    def pause() -> None:
+        if scheduler.spend(STEPS_PER_LOOK):
+            if runner is None or runner.parent is None:
+                raise _Overdue
+            runner.parent.switch()
+
+    with suppress(_Overdue):
+        return work(pause)
+    runner = greenlet(lambda: work(pause))
+    while True:
+        yield None
+        runner.parent = getcurrent()
+        result: T = runner.switch()
+        if runner.dead:
+            return result

@@ -433,12 +433,17 @@ class Queue:
         if self._watchers:
             self._tell_watchers()
 
-    def await_burials(self, milliseconds: int = UNLIMITED) -> Task:
-        """End once those discarded so far are dead-lettered, or the store has no room for them."""
+    def await_burials(self, patience: int = UNLIMITED) -> Task:
+        """End once those discarded so far are dead-lettered, or the store has no room for them.
+
+        Give up if none has moved for `patience` milliseconds.
+        """
         services, total = self._services, self.buried + self.dying
-        deadline = services.timers.clock() + milliseconds
+        seen, deadline = -1, 0
         while self.buried < total and services.store.refusal is None:
-            if services.timers.clock() > deadline:
+            if self.buried != seen:
+                seen, deadline = self.buried, services.timers.clock() + patience
+            elif services.timers.clock() > deadline:
                 return
             yield BLOCKED
 

@@ -104,14 +104,15 @@ class Router:
             self._weight += len(queues) // _QUEUES_PER_ROUTE
         return queues
 
-    def find_from(self, name: str, message: Message, more_keys: list[str]) -> list[Queue]:
+    def find_from(
+        self, name: str, message: Message, more_keys: list[str], pause: Pause
+    ) -> list[Queue]:
         """Route on from an exchange that has held the message, if that still exists."""
         exchange = self._exchanges.get(name)
         if exchange is None:
             return []
-        return self.find(
-            Route(message.address, exchange, message.routing_key, -1), message, more_keys
-        )
+        route = Route(message.address, exchange, message.routing_key, -1)
+        return self.find(route, message, more_keys, pause)
 
     def _destinations(
         self,

@@ -54,7 +54,8 @@ class VirtualHost:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.router = Router(self.exchanges, self.queues)
-        self.dead_letter = DeadLetters(self.router, services).post
+        self.dead_letters = DeadLetters(self.router, services)
+        self.dead_letter = self.dead_letters.post
         self._exclusive: dict[object, set[Queue]] = {}
         #: Deleted queues and exchanges that may still have bindings.
         self._deleted: list[Exchange | Queue] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from itertools import takewhile
 from typing import Any
 
 from amqpg.broker.model.arguments import QueueOptions
@@ -21,14 +22,10 @@ from amqpg.codec.tables import (
 Death = tuple[Any, Any]  # queue and reason, as a client may have written them
 
 
-def is_cycle(deaths: list[Death], target: str) -> bool:
-    """Whether the message has died in `target` before, and no client has rejected it since."""
-    for queue, reason in deaths:
-        if reason == "rejected":
-            return False
-        if queue == target:
-            return True
-    return False
+def cycle_of(deaths: list[Death]) -> set[str]:
+    """The queues that it must not return to: where it has died since a client last rejected it."""
+    since = takewhile(lambda death: death[1] != "rejected", deaths)
+    return {queue for queue, _ in since if isinstance(queue, str)}
 
 
 def make_dead_letter(

@@ -18,7 +18,7 @@ cdef class Channel:
     cdef readonly Deliveries deliveries
     cdef readonly Publisher publisher
     cdef public object last_queue
-    cdef public bint global_qos
+    cdef public bint global_qos, has_declared
     cdef readonly bint closing
 
     @cython.locals(publisher=Publisher, kind=int, payload=bytes)

@@ -33,6 +33,8 @@ class Channel:
         self.publisher = Publisher(client, number, self.traffic)
         #: The queue declared last, for which an empty name stands.
         self.last_queue = ""
+        #: Whether it has declared a queue since it last began to consume.
+        self.has_declared = False
         #: Whether its shared prefetch was asked for with the `global` flag.
         self.global_qos = False
         self.closing = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 from gevent.event import Event
@@ -208,6 +209,18 @@ class Client:
             return False
 
         self.wait_while_open(is_over)
+
+    def wait_while_behind(self, queue: Queue) -> None:
+        """On a full disk its dead letters may wait for long, so a death must be noticed."""
+        silence, first_look = Stopwatch(), monotonic() + _POLL
+
+        def may_go_on() -> bool:
+            if self.holds_something and monotonic() > first_look:
+                probe(self.transport, silence, self.heartbeat)
+                self.resume_if_gone()
+            return self._gone or not queue.is_behind()
+
+        self.wait_for_queue(queue, may_go_on)
 
     def wait_for_sync(self) -> None:
         """Return once all that the store has recorded is on the disk."""

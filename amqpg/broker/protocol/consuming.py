@@ -38,19 +38,21 @@ def _is_from_celery(channel: Channel, count: int) -> bool:
     """Whether a prefetch without the `global` flag is meant for the whole channel.
 
     That is its meaning in the specification, and Celery expects it of any broker not named
-    RabbitMQ. Others that use Celery's library, as Nameko does, expect RabbitMQ's meaning. They
-    show it by asking once for each consumer, before any has started.
+    RabbitMQ. Others that use Celery's library expect RabbitMQ's meaning. Celery asks once, and
+    then declares its queues. They declare first, as kombu's Consumer does, or ask again.
     """
     deliveries = channel.deliveries
-    asked_again = 0 < count == deliveries.shared_prefetch and not deliveries.consumers
-    per_consumer = asked_again or deliveries.prefetch
+    if deliveries.shared_prefetch:
+        per_consumer = count == deliveries.shared_prefetch and not deliveries.consumers
+    else:
+        per_consumer = channel.has_declared or deliveries.prefetch > 0
     return channel.client.product == "py-amqp" and not per_consumer and not channel.global_qos
 
 
 def consume(channel: Channel, request: methods.BasicConsume) -> Method | None:
     deliveries = channel.deliveries
     tag = request.consumer_tag or f"amq.ctag-{secrets.token_urlsafe(16)}"
-    channel.client.holds_something = True
+    channel.client.holds_something, channel.has_declared = True, False
     replies = deliveries.direct_reply
     if tag in deliveries.consumers or (replies is not None and replies.tag == tag):
         raise Refusal(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")

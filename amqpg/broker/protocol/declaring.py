@@ -97,7 +97,7 @@ def declare_queue(channel: Channel, request: methods.QueueDeclare) -> Method:
         spec = QueueSpec(vhost.name, name, *flags, request.arguments)
         queue = topology.declare_queue(_Request(channel, request), spec)
         channel.client.holds_something |= request.exclusive
-    channel.last_queue = queue.spec.name
+    channel.last_queue, channel.has_declared = queue.spec.name, True
     queue.advance()  # the count leaves out what has just expired
     return methods.QueueDeclareOk(queue.spec.name, queue.count, len(queue.consumers.all))
 

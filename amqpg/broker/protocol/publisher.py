@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from amqpg.broker.model.events import Kind
@@ -172,7 +171,7 @@ class Publisher:
         """Wait until these have caught up with what they must drop or dead-letter."""
         for queue in queues:
             if queue.is_behind():
-                self._client.wait_for_queue(queue, partial(_has_caught_up, queue))
+                self._client.wait_while_behind(queue)
 
     def _find_route(self) -> Route:
         route = self._router.route(self._address)
@@ -286,7 +285,3 @@ def _offer(message: Message, queues: list[Queue]) -> int:
     for queue in queues:
         outcome |= queue.offer(message)
     return outcome
-
-
-def _has_caught_up(queue: Queue) -> bool:
-    return not queue.is_behind()

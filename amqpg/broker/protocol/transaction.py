@@ -75,6 +75,8 @@ class Transaction:
         queues: list[Queue],
         mandatory: bool,
     ) -> None:
+        if self._deliveries.released:  # while the message was being routed
+            raise Interrupted
         size = len(message.body) + len(message.header) + len(message.blind_keys) + _OVERHEAD
         limit = self._client.context.settings.max_transaction_bytes
         if self._client.uncommitted + size > limit:
@@ -83,6 +85,7 @@ class Transaction:
         self._draw(size + ENTRY_COST * len(queues))
         self._work.size += size
         self._client.uncommitted += size
+        self._client.services.budget.uncommitted_bytes += size
         self._work.publishes.append(_Publish(message, route, more_keys, queues, mandatory))
 
     def may_finish(self) -> bool:
@@ -125,6 +128,7 @@ class Transaction:
 
     def _give_back(self, work: _Work) -> None:
         self._client.uncommitted -= work.size
+        self._client.services.budget.uncommitted_bytes -= work.size
         self._client.services.budget.uncommitted -= work.cost
 
     # Committing

@@ -41,18 +41,22 @@ def test_py_amqp_can_change_the_prefetch_of_a_running_consumer(dial, channel, qu
     assert celery.depth(queue) == 5 - len(expected)
 
 
-@pytest.mark.parametrize("times_asked", [1, 3], ids=["as Celery", "as Nameko"])
-def test_py_amqp_shares_a_prefetch_that_it_asks_for_once(
-    dial, channel, new_queue, kind, times_asked
+@pytest.mark.parametrize(
+    "steps",
+    ["qos declare", "declare qos", "declare qos declare qos", "qos qos"],
+    ids=["as Celery", "as kombu", "as Nameko", "twice"],
+)
+def test_py_amqp_shares_a_prefetch_that_it_asks_for_as_celery_does(
+    dial, channel, new_queue, kind, steps
 ):
     queues = [new_queue() for _ in range(3)]
     worker = dial().open(product="py-amqp").channel()
-    for _ in range(times_asked):
-        worker.qos(1)
+    for step in steps.split():
+        worker.qos(1) if step == "qos" else worker.depth(queues[0])
     for queue in queues:
         channel.fill(queue, "ab")
         worker.consume(queue)
     # Celery knows RabbitMQ by its name, and sets the `global` flag there.
-    held = 1 if times_asked == 1 and kind != "rabbitmq" else 3
+    held = 1 if steps == "qos declare" and kind != "rabbitmq" else 3
     worker.take(held)
     assert sum(map(worker.depth, queues)) == 6 - held

@@ -1,5 +1,6 @@
 """Long work lets others in, and is none the less orderly or atomic for it."""
 
+import itertools
 import random
 
 import gevent
@@ -8,10 +9,12 @@ from pika.spec import Basic, Channel, Tx
 
 from amqpg.broker import Broker
 from amqpg.broker.model.queue import OFFERS_AT_ONCE
+from amqpg.broker.model.refusal import Refusal
+from amqpg.codec.replies import Reply
 from tests.broker.store.bursts import TO_DEAD, burst, flush, numbered, subscribe, take_all
 from tests.broker.store.driver import disk_use, files, write_files
 from tests.broker.store.test_power_cuts import assert_recovers, has_compacted, run
-from tests.support.peer import method_frame
+from tests.support.peer import ChannelClosed, method_frame
 
 pytestmark = pytest.mark.usefixtures("disk", "thin_slices")
 
@@ -31,6 +34,13 @@ def channel(broker, connect):
 @pytest.fixture
 def bystander(broker, connect):
     return connect(broker).open().channel()
+
+
+@pytest.fixture
+def slow_moves(monkeypatch):
+    """Each dead letter finds no room at first, and waits some milliseconds to be tried again."""
+    room = itertools.cycle([False, True])
+    monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: next(room))
 
 
 def sees_it_half_done(look, done):
@@ -134,6 +144,56 @@ def test_a_cycle_through_a_fanout_holds_up_neither_clients_nor_other_dead_letter
     assert take_all(bystander, "dead", 1) == ["another"]
 
 
+def test_a_dead_letter_that_is_costly_to_route_lets_others_in(channel, bystander, eventually):
+    channel.declare("q", {"x-message-ttl": 0, "x-dead-letter-exchange": "amq.topic"})
+    channel.bind(channel.declare("dead"), "amq.topic", "*.499")
+    channel.publish("", "q", "x", headers={"CC": [f"key.{n}" for n in range(500)]})
+    channel.sync()
+    assert bystander.depth("dead") == 0
+    assert take_all(bystander, "dead", 1) == ["x"]
+
+
+@pytest.mark.parametrize("flag", ["auto_delete", "exclusive"])
+def test_a_stop_finishes_the_dead_letters_of_a_queue_that_is_gone(
+    start, path, connect, flag, slow_moves
+):
+    broker = start(path, close_timeout=30)
+    channel = connect(broker).open().channel()
+    channel.declare("dead", durable=True)
+    channel.declare("q", TO_DEAD, durable=True, **{flag: True})
+    burst(channel, "q", numbered(50))
+    tag = channel.consume("q")
+    channel.take(50)
+    channel.nack(0, requeue=False, multiple=True)
+    channel.cancel(tag)
+    channel.peer.drop()
+    broker.restart()
+    assert [found.body.decode() for found in broker.peek("dead")] == numbered(50)
+
+
+def test_a_deletion_waits_for_as_long_as_dead_letters_move(channel, monkeypatch, slow_moves):
+    monkeypatch.setattr("amqpg.broker.operations.topology._BURIAL_MILLISECONDS", 400)
+    channel.declare("dead", durable=True)
+    channel.declare("q", {"x-message-ttl": 0, **TO_DEAD}, durable=True)
+    burst(channel, "q", numbered(150))
+    channel.delete("q")
+    assert channel.depth("dead") == 150
+
+
+def test_a_transaction_that_is_closed_while_it_routes_keeps_nothing(broker, channel, monkeypatch):
+    def close_meanwhile():
+        if connection.client.has_published and not connection.channels[1].closing:
+            connection.channels[1].close(Refusal(Reply.PRECONDITION_FAILED, "timed out"))
+
+    channel.call(Tx.Select())
+    (connection,) = broker._node.connections.values()
+    monkeypatch.setattr("amqpg.broker.protocol.client.let_others_run", close_meanwhile)
+    with pytest.raises(ChannelClosed, match="timed out"):
+        burst(channel, "", "x", "amq.topic", headers={"CC": ["another"]})
+    channel.peer.channel()
+    assert broker._node.services.budget.uncommitted == 0
+
+
 @pytest.mark.parametrize(
     "limit", [{"x-max-length": 50}, {"x-message-ttl": 30}], ids=["length", "ttl"]
 )
@@ -176,6 +236,19 @@ def test_a_publisher_waits_for_dead_lettering(channel, bystander, monkeypatch, e
     bystander.close()  # which gives back what it has looked at
     eventually(lambda: channel.depth("dead") == 1495)
     assert sorted(take_all(channel, "dead", 1495) + channel.bodies("q"), key=int) == bodies
+
+
+def test_a_worker_that_dies_while_it_waits_for_dead_lettering_is_noticed(
+    channel, bystander, monkeypatch, eventually
+):
+    monkeypatch.setattr("amqpg.broker.protocol.client._POLL", 0.02)
+    monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: False)
+    channel.declare("results", {"x-max-length": 1, **TO_DEAD}, durable=True)
+    channel.fill(channel.declare("jobs"), "a")
+    assert channel.get("jobs").text == "a"
+    channel.fill("results", numbered(1100))
+    channel.peer.drop()
+    eventually(lambda: bystander.depth("jobs") == 1)
 
 
 def test_a_seal_in_slices_splits_no_turn(small, disk, path, tmp_path):
