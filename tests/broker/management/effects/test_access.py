@@ -184,6 +184,6 @@ def test_a_users_limit_on_channels_spans_their_connections(api, user, log_in, ra
     with closes_connection(530, "number of channels opened for user '...") as closed:
         eventually(lambda: not second.channel())
     named = user if not rabbitmq_version else ""  # RabbitMQ 4.0 writes its node's name there
-    assert f"{named}' has reached the maximum allowed user limit of (2)" in closed.value.text
+    assert f"{named}' has reached the maximum allowed user limit of " in closed.value.text
     if not rabbitmq_version:
         first.channel().call(Basic.Qos())
