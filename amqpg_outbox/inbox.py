@@ -22,6 +22,7 @@ from amqpg_outbox.db.inbox_tables import (
     scope_of,
 )
 from amqpg_outbox.db.statements import delete_by_key, has_event_id_in
+from amqpg_outbox.db.text import storable
 from amqpg_outbox.db.waiting import WaitingEvents
 
 WEEK = 7 * 24 * 3600.0
@@ -87,7 +88,7 @@ class Inbox:
         waiting, subscribers = self.tables.waiting, self.tables.subscribers
         connection = self._connection(session)
         finding = sa.select(waiting.c.scope, waiting.c.fingerprint).where(
-            waiting.c.state == PARKED, has_event_id_in(waiting, [event_id])
+            waiting.c.state == PARKED, has_event_id_in(waiting, [storable(connection, event_id)])
         )
         if queue is not None:
             scopes = sa.select(subscribers.c.scope).where(subscribers.c.queue == queue)

@@ -37,6 +37,7 @@ from amqpg_outbox.db.statements import (
     is_one_of,
 )
 from amqpg_outbox.db.tables import OutboxTables
+from amqpg_outbox.db.text import storable
 from amqpg_outbox.errors import Refused, Undeliverable
 from amqpg_outbox.event import Envelope
 from amqpg_outbox.outbox import Outbox
@@ -274,13 +275,13 @@ class Outcomes:
         with self._database.use() as connection:
             for error, dead in self._dead.items():
                 for some in chunks(dead):
-                    bury(connection, self._tables, some, error)
+                    bury(connection, self._tables, some, storable(connection, error))
             for some in chunks(sorted(self._finished)):
                 delete_events(connection, events, some)
             for (attempts, error), refused in self._refused.items():
                 retry_ms = Now() + to_ms(self._delay_after(attempts))
                 backoff = events.update().values(
-                    attempts=attempts, last_error=error, retry_ms=retry_ms
+                    attempts=attempts, last_error=storable(connection, error), retry_ms=retry_ms
                 )
                 for some in chunks(refused):
                     connection.execute(backoff.where(is_one_of(connection, events, some)))

@@ -34,6 +34,7 @@ from amqpg.errors import causes, describe
 from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import deadlines, dialects, marks, sqlite
 from amqpg_outbox.db.clock import Now
+from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.errors import SetupError, TransactionEnded
 from amqpg_outbox.event import Event, current_correlation
 from amqpg_outbox.inbox import LONG_RUN, Inbox
@@ -332,8 +333,8 @@ class Attempts:
             {
                 "fingerprint": fence.fingerprint,
                 "subscriber": self._subscriber,
-                "tenant": event.tenant,
-                "event_id": event.id,
+                "tenant": storable_field(connection, event.tenant),
+                "event_id": storable_field(connection, event.id),
             }
             for event, fence in zip(run.events, run.fences, strict=True)
         ]

@@ -24,9 +24,9 @@ from amqpg_outbox.db.inbox_tables import (
     fingerprint_of,
     inbox_lane_of,
 )
+from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.db.waiting import EACH, in_chunks
 from amqpg_outbox.errors import InvalidEvent, OutboxError
-from amqpg_outbox.event import MAX_FIELD_BYTES
 from amqpg_outbox.subscriber.store import Store
 
 # Of the standbys that could take over, the one that has most. Logical replicas and
@@ -179,8 +179,8 @@ class Filing:
             "scope": self._store.scope,
             "lane": arrival.lane,
             "position": position,
-            "event_id": _storable(arrival.event_id),
-            "event_key": _storable(arrival.key),
+            "event_id": storable_field(connection, arrival.event_id),
+            "event_key": storable_field(connection, arrival.key),
             "due_ms": 0,
             "attempts": parking.failed_attempts(arrival.delivery),
             **self._events.store(connection, arrival.fingerprint, arrival.delivery.pack()),
@@ -225,10 +225,3 @@ def _is_awaited(arrival: _Arrival, row: sa.Row[Any]) -> bool:
     # no key has no order to break, so sending it anew may as well replay it.
     is_sent_anew = not delivery.redelivered and (delivery.exchange == "" or arrival.key is None)
     return is_sent_anew or parking.ORIGINAL_QUEUE in delivery.headers
-
-
-def _storable(text: object) -> str | None:
-    """For operators to read. The exact value is in the message."""
-    if text is None:
-        return None
-    return str(text).replace("\0", "\\x00").encode(errors="replace").decode()[:MAX_FIELD_BYTES]

@@ -1,6 +1,6 @@
 """What the reader's process does beside reading: it looks after parked events and dedup rows.
 
-Both jobs are generators, which yield wherever they have to wait. They begin anew with each term.
+The jobs are generators, which yield wherever they have to wait. They begin anew with each term.
 """
 
 from __future__ import annotations
@@ -66,6 +66,7 @@ class Housekeeping:
                 term, jobs = self._reader.term, []
                 if term is not None:
                     jobs.append(self._keep_on(self._watch_parked, term, "look at its dead queue"))
+                    jobs.append(self._keep_on(self._watch_stranded, term, "look at its inbox"))
                     if self._store.inbox.retention is not None:
                         jobs.append(self._keep_on(self._purge, term, "purge old dedup rows"))
             for job in jobs:
@@ -187,6 +188,26 @@ class Housekeeping:
                 self._topology.parking.dead_queue,
                 ", ".join(f"{h.key!r} for {h.age:.0f} s, with {h.behind} behind" for h in parked),
             )
+
+    def _watch_stranded(self, term: Term) -> _Job:
+        """After a change of the name or the queue, nobody works on what was filed before."""
+        store, subscribers = self._store, self._store.tables.subscribers
+        keys, processes = store.tables.keys, store.tables.processes
+        is_alive = (processes.c.scope == subscribers.c.scope) & (processes.c.expires_ms >= Now())
+        finding = sa.select(*subscribers.c["name", "queue"]).where(
+            (subscribers.c.name == store.name) != (subscribers.c.queue == store.queue),
+            sa.exists().where(keys.c.scope == subscribers.c.scope),
+            ~sa.exists().where(is_alive),
+        )
+        while True:
+            for name, queue in store.read(lambda connection: connection.execute(finding).all()):
+                log.warning(
+                    "events wait in the inbox for the subscriber %r of the queue %r, which does "
+                    "not run; start it with that name and queue until they are done",
+                    name,
+                    queue,
+                )
+            yield from _pause(_REPORT_INTERVAL)
 
     # Dedup rows
 

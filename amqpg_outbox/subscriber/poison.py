@@ -22,6 +22,7 @@ import sqlalchemy as sa
 
 from amqpg.errors import describe
 from amqpg_outbox.db.clock import Now
+from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.errors import PermanentFailure
 from amqpg_outbox.event import Event
 from amqpg_outbox.subscriber.endings import Ending, Outcome
@@ -88,8 +89,8 @@ class Suspect:
         noting = self._started.insert().values(
             fingerprint=self._fingerprint,
             subscriber=self._store.name,
-            tenant=self._event.tenant,
-            event_id=self._event.id,
+            tenant=storable_field(connection, self._event.tenant),
+            event_id=storable_field(connection, self._event.id),
             starts=starts,
             started_ms=Now(),
         )

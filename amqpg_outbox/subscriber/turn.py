@@ -29,6 +29,7 @@ from amqpg_outbox.background import OUTAGE, is_interrupt
 from amqpg_outbox.db import sqlite
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RETRYING
+from amqpg_outbox.db.text import storable
 from amqpg_outbox.errors import InvalidEvent, PermanentFailure, Retry
 from amqpg_outbox.event import DeadEvent, Event
 from amqpg_outbox.router import Route
@@ -43,6 +44,8 @@ log = logging.getLogger("amqpg_outbox.subscriber")
 # A handler that loses its connection or a deadlock this often in a row, while the database takes
 # its dedup row each time, is the cause itself.
 _MAX_INTERRUPTIONS = 5
+# Another process may have done the work since, and left this one nothing to show that it is well.
+_TROUBLE_SECONDS = 60.0
 _COPY_TIMEOUT = 5.0
 # How much later than its copy an event is due by its own row.
 _COPY_MARGIN = 2.0
@@ -67,10 +70,11 @@ class Turns:
     #: How many events have come to a result.
     results: int = 0
     _trouble: str | None = None
+    _troubled_at: float = 0.0
     _pauses: Iterator[float] = field(default_factory=OUTAGE.pauses)
 
     def troubles(self) -> Iterator[str]:
-        if trouble := self._trouble:
+        if (trouble := self._trouble) and time.monotonic() < self._troubled_at + _TROUBLE_SECONDS:
             yield f"{self.store.name!r} cannot run its handler: {trouble}"
 
     def take(self, turn: Turn) -> None:
@@ -101,7 +105,7 @@ class Turns:
     def pause(self, error: BaseException) -> None:
         if self.stopping is None:
             raise error
-        self._trouble = describe(error)
+        self._trouble, self._troubled_at = describe(error), time.monotonic()
         log.warning("%r pauses: %r", self.store.name, self._trouble)
         self.stopping.wait(next(self._pauses))
 
@@ -186,13 +190,15 @@ class Turns:
             due_ms=Now() + to_ms((delay or 0) + (_COPY_MARGIN if has_copy else 0)),
             attempts=attempt,
             failed_ms=sa.func.coalesce(waiting.c.failed_ms, Now()),
-            error=describe(error),
             ticket=ticket,
         )
         telemetry.record_failure(error)
         if not self.store.write(
             lambda connection: (
-                self.claims.is_claimed(connection, turn) and connection.execute(noting).rowcount
+                self.claims.is_claimed(connection, turn)
+                and connection.execute(
+                    noting, {"error": storable(connection, describe(error))}
+                ).rowcount
             )
         ):
             return

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, registry
 
 from amqpg_outbox import DeadTable, Undeliverable
-from tests.outbox.conftest import on_postgresql, on_servers, on_sqlite
+from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers, on_sqlite
 
 WRITERS = [Session, sa.Engine.connect]
 
@@ -156,3 +156,13 @@ with Session(sa.create_engine({database_url!r})) as session:
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
     assert [event.payload for event in shop.pending()] == ["kept"]
+
+
+@on_mariadb
+def test_a_two_phase_commit_keeps_order(shop, sink):
+    with Session(shop.engine, twophase=True) as slow:
+        shop.outbox.add(slow, "a", 1, key="k")
+        shop.add(0, key="k")
+        slow.prepare()
+        slow.commit()
+    assert relayed(shop, sink) == [0, 1]

@@ -109,3 +109,20 @@ def test_a_handler_that_always_kills_its_connection_fails_in_the_end(shop, bus, 
     with shop.subscriber(bus, handler):
         bus.send("a")
         eventually(lambda: bus.depth(bus.dead) == 1)
+
+
+@on_sqlite
+def test_a_subscriber_is_well_again_once_another_has_done_its_work(
+    shop, bus, monkeypatch, eventually
+):
+    def starved(session, event):
+        raise sa.exc.TimeoutError
+
+    with shop.subscriber(bus, starved) as subscriber:
+        bus.send("a")
+        eventually(lambda: "cannot run its handler" in str(subscriber.health().reasons))
+        monkeypatch.setattr("amqpg_outbox.subscriber.turn._TROUBLE_SECONDS", 0.5)
+        with shop.engine.begin() as connection:
+            for table in (shop.inbox.tables.waiting, shop.inbox.tables.keys):
+                connection.execute(table.delete())
+        eventually(lambda: subscriber.health().ok)

@@ -378,3 +378,10 @@ class TestAUserWhoMayMakeNoQueues:
                 assert DeadQueue(connection, bus.queue).replay() == 1
                 bus.send_keyed("a3")
                 eventually(lambda: shop.effects() == ["a0", "a1", "a2", "a3"])
+
+
+@on_our_broker
+def test_events_that_a_new_name_leaves_behind_are_reported(shop, bus, caplog, eventually):
+    parked(shop, bus, "a1", "a2", name="before")
+    with shop.subscriber(bus, name="after"):
+        eventually(lambda: "for the subscriber 'before' of the queue" in caplog.text)
