@@ -3,7 +3,7 @@ and heartbeats go on while a command waits for a pipe. Only `run` patches it."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import platform
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -15,16 +15,22 @@ import amqpg
 from amqpg.cli.terminal import Commands, Failure
 from amqpg.version import __version__
 
-#: Each is defined in the module of its name. The help has these summaries so that it imports
-#: none, since the broker's commands cannot be imported on Windows.
+#: Where each is defined, and its summary. The help has these so that it imports none, since the
+#: broker's commands cannot be imported on Windows.
 _COMMANDS = {
-    "serve": "Run a broker.",
-    "run": "Run an application's relays, subscribers and consumers.",
-    "publish": "Publish a message, or each line of standard input.",
-    "consume": "Take messages from a queue, and write them as JSON Lines.",
-    "move": "Move messages to another queue, on any broker.",
-    "export": "Write a stopped broker's definitions in RabbitMQ's format.",
-    "store": "Back up, check or repair a data directory.",
+    "serve": ("serve:serve", "Run a broker."),
+    "run": ("run:run", "Run an application's relays, subscribers and consumers."),
+    "publish": ("publish:publish", "Publish a message, or each line of standard input."),
+    "consume": ("consume:consume", "Take messages from a queue, and write them as JSON Lines."),
+    "move": ("move:move", "Move messages to another queue, on any broker."),
+    "list": ("listing:list_", "List queues, connections, consumers, users and more."),
+    "purge": ("changing:purge", "Discard a queue's ready messages."),
+    "delete": ("changing:delete", "Delete a queue, an exchange, a policy, a user and more."),
+    "unbind": ("changing:unbind", "Remove a binding."),
+    "close": ("changing:close", "Close a client's connection."),
+    "set": ("changing:set_", "Make or change a user, permissions, a policy or a vhost."),
+    "export": ("export:export", "Write a stopped broker's definitions in RabbitMQ's format."),
+    "store": ("store:store", "Back up, check or repair a data directory."),
 }
 
 
@@ -34,20 +40,19 @@ class _Commands(Commands):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
         try:
-            module = importlib.import_module(f"amqpg.cli.{cmd_name}")
+            command: click.Command = pkgutil.resolve_name(f"amqpg.cli.{_COMMANDS[cmd_name][0]}")
         except ModuleNotFoundError as error:
             if error.name not in sys.stdlib_module_names:
                 raise
             raise Failure(
                 f"amqpg {cmd_name} needs a POSIX system; this one has no {error.name} module"
             ) from None
-        command: click.Command = getattr(module, cmd_name)
         return command
 
 

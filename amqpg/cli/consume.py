@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import math
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields
-from datetime import datetime
-from decimal import Decimal
 from itertools import islice
-from typing import Any
 
 import click
 
@@ -26,11 +19,10 @@ from amqpg.cli.connecting import (
     timeout_option,
     url_option,
 )
+from amqpg.cli.records import encode_record
 from amqpg.cli.terminal import Failure
-from amqpg.codec.tables import Encoded
 
 _PEEK_COUNT = 100
-_PROPERTIES = [field.name for field in fields(amqpg.Properties) if field.name != "headers"]
 
 
 @click.command()
@@ -89,8 +81,7 @@ def _peek(deliveries: Iterable[amqpg.Delivery]) -> None:
 
 def _write(delivery: amqpg.Delivery) -> None:
     """Past Python's buffer, so that a line is the system's before its message is acked."""
-    line = json.dumps(_record(delivery))  # ASCII, so that it can do nothing to a terminal
-    data = memoryview(line.encode() + b"\n")
+    data = memoryview(encode_record(delivery).encode() + b"\n")
     try:
         while data:
             data = data[os.write(sys.stdout.fileno(), data) :]
@@ -98,36 +89,3 @@ def _write(delivery: amqpg.Delivery) -> None:
         raise Failure(
             f"cannot write: {error.strerror}; what was not written is not acked"
         ) from None
-
-
-def _record(delivery: amqpg.Delivery) -> dict[str, Any]:
-    try:
-        body = {"body": delivery.text}
-    except UnicodeDecodeError:
-        body = {"body_base64": base64.b64encode(delivery.body).decode()}
-    properties = ((name, getattr(delivery.properties, name)) for name in _PROPERTIES)
-    return {
-        **body,
-        "exchange": delivery.exchange,
-        "routing_key": delivery.routing_key,
-        "redelivered": delivery.redelivered,
-        "headers": _plain(delivery.headers),
-        "properties": {name: _plain(value) for name, value in properties if value is not None},
-    }
-
-
-def _plain(value: Any) -> Any:
-    """A field value in a form that JSON has."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, Encoded):
-        return _plain(value.data)
-    if isinstance(value, bytes):
-        return {"base64": base64.b64encode(value).decode()}
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if isinstance(value, Decimal) or (isinstance(value, float) and not math.isfinite(value)):
-        return str(value)
-    return value

@@ -7,8 +7,7 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -21,6 +20,7 @@ from amqpg.cli.connecting import (
     timeout_option,
     url_option,
 )
+from amqpg.cli.records import Record, decode_record
 from amqpg.cli.terminal import Failure, counted
 
 _WINDOW = 500
@@ -48,8 +48,14 @@ def _encoding(_: click.Context, __: click.Parameter, name: str) -> str:
 
 @click.command()
 @click.argument("body", required=False)
-@click.option("-e", "--exchange", default="", help="Without one, the key is a queue's name.")
-@click.option("-k", "--routing-key", required=True, metavar="KEY", help="Where it goes.")
+@click.option("-e", "--exchange", help="Without one, the key is a queue's name.")
+@click.option("-k", "--routing-key", metavar="KEY", help="Where it goes.")
+@click.option(
+    "--records",
+    is_flag=True,
+    help="Read the lines that `amqpg consume` writes, and send each as the message that it was: "
+    "to its own exchange with its own key, unless you give another.",
+)
 @click.option("--declare", is_flag=True, help="Declare the queue KEY if it is missing.")
 @click.option("--whole", is_flag=True, help="Send standard input as one message, byte for byte.")
 @click.option(
@@ -77,8 +83,9 @@ def _encoding(_: click.Context, __: click.Parameter, name: str) -> str:
 @timeout_option
 def publish(
     body: str | None,
-    exchange: str,
-    routing_key: str,
+    exchange: str | None,
+    routing_key: str | None,
+    records: bool,
     declare: bool,
     whole: bool,
     encoding: str,
@@ -98,7 +105,14 @@ def publish(
       amqpg publish --routing-key jobs --declare 'hello'
       amqpg publish -e shop -k order.created --content-type application/json < orders.jsonl
       amqpg publish -k thumbnails --whole < photo.jpg
+      amqpg publish --records < saved.jsonl
     """
+    if records:
+        shaping = [body, *properties.values()]
+        if whole or transient or allow_unroutable or any(each is not None for each in shaping):
+            raise click.UsageError("--records gives whole messages, so say only where they go")
+    elif routing_key is None:
+        raise click.UsageError("give --routing-key, or --records")
     if whole and body is not None:
         raise click.UsageError("--whole reads standard input, so give no BODY")
     if body is None and sys.stdin is None:
@@ -106,20 +120,36 @@ def publish(
     if declare and (exchange or not routing_key):
         raise click.UsageError("--declare needs a queue's name as the key, and no --exchange")
     with connected(url, timeout) as channel:
+        key = routing_key or ""
         if declare:
-            declare_if_missing(channel, routing_key)
+            declare_if_missing(channel, key)
         options = {"persistent": not transient, "mandatory": not allow_unroutable, **properties}
         count = 1
         if body is not None or whole:
             data = sys.stdin.buffer.read() if body is None else os.fsencode(body)
-            channel.publish(exchange, routing_key, data, **options)
+            channel.publish(exchange or "", key, data, **options)
         else:
-            send = partial(channel.publish_nowait, exchange, routing_key, **options)
+
+            def send(line: str) -> amqpg.Confirmation:
+                data = line.encode()
+                if records:
+                    return _send_record(channel, decode_record(line), exchange, routing_key)
+                return channel.publish_nowait(exchange or "", key, data, **options)
+
             count = _Lines(send).publish(_read_lines(encoding))
     if as_json:
         click.echo(json.dumps({"published": count}))
     else:
         click.echo(f"published {counted(count, 'message')}", err=True)
+
+
+def _send_record(
+    channel: amqpg.Channel, record: Record, exchange: str | None, key: str | None
+) -> amqpg.Confirmation:
+    if exchange is None:  # as for any message, a key alone is a queue's name
+        exchange = record.exchange if key is None else ""
+    key = record.routing_key if key is None else key
+    return channel.publish_exact_nowait(exchange, key, record.body, record.properties)
 
 
 def _read_lines(encoding: str) -> Iterable[str]:
@@ -130,7 +160,7 @@ def _read_lines(encoding: str) -> Iterable[str]:
 class _Lines:
     """Publishes lines without waiting for each, and on a failure says exactly how far it got."""
 
-    def __init__(self, send: partial[amqpg.Confirmation]) -> None:
+    def __init__(self, send: Callable[[str], amqpg.Confirmation]) -> None:
         self._send = send
         self._open: deque[tuple[int, amqpg.Confirmation]] = deque()
         self._confirmed = 0
@@ -142,7 +172,7 @@ class _Lines:
         try:
             for line in lines:
                 if line != "\n":
-                    self._open.append((number, self._send(line.removesuffix("\n").encode())))
+                    self._open.append((number, self._send(line.removesuffix("\n"))))
                 number += 1
                 # The first goes alone, so that a wrong route fails at once.
                 self._settle(_WINDOW if self._confirmed else 0)
@@ -151,7 +181,7 @@ class _Lines:
         except UnicodeError:
             mend = "cannot be decoded; give its --encoding, or --whole to send bytes as they are"
             self._failures.append((number, ValueError(mend)))
-        except (amqpg.Error, KeyboardInterrupt) as error:
+        except (amqpg.Error, ValueError, KeyboardInterrupt) as error:
             self._failures.append((number, error))
         self._settle(0)
         if self._failures:

@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 from amqpg.codec.methods import BasicNack
+from amqpg.codec.tables import int64
 
 on_ours = pytest.mark.parametrize("kind", ["memory"])
 
@@ -57,7 +58,9 @@ def test_any_message_becomes_one_line_of_plain_json(cli, channel, filled):
     out, _ = cli("consume", queue, "--peek", "--json")
     assert out.removesuffix("\n").isprintable()
     stamp = "2030-01-02T00:00:00+00:00"
-    assert json.loads(out) == {
+    record = json.loads(out)
+    assert list(record.pop("exact_headers")) == ["\x1b[2J"]
+    assert record == {
         "body_base64": "/wo=",
         "exchange": "",
         "routing_key": queue,
@@ -113,3 +116,25 @@ def test_it_fails_when_the_queue_goes(running, channel):
     channel.delete_queue(running.queue)
     assert running.wait(60) == 1
     assert running.queue in running.stderr.read().decode()
+
+
+def test_what_it_writes_is_published_back_as_the_same_messages(cli, channel, filled, drain):
+    queue, other, when = filled(), filled(), datetime(2030, 1, 2, tzinfo=timezone.utc)
+    headers = {"wide": int64(1), "at": when, "bytes": b"\xff", "list": [Decimal("1.5")], "n": 1}
+    for body in b"\xff\n", b"", "\u2028é".encode():
+        for key in queue, other:
+            channel.publish("", key, body, headers=headers, timestamp=when, expiration=600)
+    out, _ = cli("consume", queue, "--count", 3)
+    cli("publish", "--records", stdin=out.encode())
+    again, originals = ([(d.body, d.exact_properties()) for d in drain(q)] for q in (queue, other))
+    assert again == originals and len(again) == 3
+
+
+@on_ours
+def test_an_edited_record_goes_as_edited_and_a_bad_one_is_named(cli, channel, filled, drain):
+    queue, other = filled(), filled()
+    channel.publish("", queue, headers={"wide": int64(1)})
+    lines = cli("consume", queue, "--count", 1)[0].replace('"wide": 1', '"wide": 2') + "[]"
+    _, err = cli("publish", "--records", "-k", other, stdin=lines.encode(), code=1)
+    assert "line 2: is no record" in err
+    assert [delivery.headers for delivery in drain(other)] == [{"wide": 2}]

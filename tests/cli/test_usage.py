@@ -19,7 +19,7 @@ def test_the_version_says_which_modules_are_in_use(run):
     assert run("--version")[0].startswith(f"amqpg {amqpg.__version__} ({build}) on Python 3.")
 
 
-@pytest.mark.parametrize("command", ["serve", "publish", "consume", "move", "export"])
+@pytest.mark.parametrize("command", sorted({*main.list_commands(None)} - {"store"}))
 def test_help_lists_each_command_and_gives_it_an_example(command):
     assert re.search(rf"^  {command} +[A-Z]", invoke("--help").output, re.MULTILINE)
     assert re.search(rf"^ +amqpg {command} ", invoke(command, "--help").output, re.MULTILINE)
@@ -35,6 +35,10 @@ def test_help_lists_each_command_and_gives_it_an_example(command):
         ("publish -k q --whole x", "no BODY"),
         ("publish -k q -e shop --declare x", "no --exchange"),
         ("publish -k q --encoding hex", "no text encoding"),
+        ("publish --records --priority 1", "only where they go"),
+        ("list queues --url amqp://localhost:5673", "give --api-url"),
+        ("list queues --api-url http://me:se/cret@localhost", "escaped"),
+        ("set policy p . [1] --api-url http://unused.invalid", "JSON object"),
         ("consume q --count 0", "--count"),
         ("consume q --idle-timeout nan", "above 0"),
         ("move q q", "the same queue"),
