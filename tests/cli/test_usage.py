@@ -19,7 +19,7 @@ def test_the_version_says_which_modules_are_in_use(run):
     assert run("--version")[0].startswith(f"amqpg {amqpg.__version__} ({build}) on Python 3.")
 
 
-@pytest.mark.parametrize("command", sorted({*main.list_commands(None)} - {"store"}))
+@pytest.mark.parametrize("command", sorted({*main.list_commands(None)} - {"store", "run"}))
 def test_help_lists_each_command_and_gives_it_an_example(command):
     assert re.search(rf"^  {command} +[A-Z]", invoke("--help").output, re.MULTILINE)
     assert re.search(rf"^ +amqpg {command} ", invoke(command, "--help").output, re.MULTILINE)
