@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from amqpg.broker.model.exchange import Exchange
@@ -11,6 +12,7 @@ from amqpg.broker.model.pausing import Pause, no_pause, paced
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import BindingSpec
+from amqpg.broker.model.traffic import Traffic
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
@@ -48,15 +50,22 @@ def broker_counts(services: Services, of_vhosts: Collection[list[int]]) -> list[
 class Stats:
     """The figures of a broker. With `only`, nothing in them tells of other virtual hosts.
 
-    Its listings make each row when it is asked for, after a call of `pause`.
+    With `user`, they tell of no other user's connections. Its listings make each row when it is
+    asked for, after a call of `pause`.
     """
 
     def __init__(
-        self, node: Node, notifier: Notifier, only: set[str] | None = None, pause: Pause = no_pause
+        self,
+        node: Node,
+        notifier: Notifier | None,
+        only: set[str] | None = None,
+        pause: Pause = no_pause,
+        user: str | None = None,
     ) -> None:
         self._node = node
         self._notifier = notifier
         self._only = only
+        self._user = user
         self._pause = pause
         everything = node.context.vhosts
         self._vhosts = [host for name, host in everything.items() if only is None or name in only]
@@ -69,25 +78,28 @@ class Stats:
     def summary(self) -> dict[str, Any]:
         node, notifier, whole = self._node, self._notifier, self.is_whole
         services, resources = node.services, node.resources
-        each = [vhost_counts(vhost) for vhost in self._paced(self._vhosts)]
+        each = [vhost_counts(vhost) for vhost in self.paced(self._vhosts)]
         counts = broker_counts(services, each) if whole else summed(each)
-        events = {name: getattr(notifier, name) for name in ("emitted", "dropped", "failed")}
+        events = {n: getattr(notifier, n) for n in ("emitted", "dropped", "failed") if notifier}
         self._pause()
         return {
             "version": __version__,
+            "now": services.timers.clock() / 1000,
             "uptime": time.time() - node.started_at,
             "vhosts": [vhost.name for vhost in self._vhosts],
             "messages": dict(zip(COUNTS, counts, strict=True)),
+            "mishaps": {host.name: _vhost_mishaps(host) for host in self.paced(self._vhosts)},
             "alarms": dict(node.alarms.raised),
             "memory": {"used": resources.memory, "limit": resources.memory_limit},
             "disk": {"free": resources.disk_free, "limit": resources.disk_free_limit},
             "store": services.store.stats() if whole else {},
             "store_failed": services.store.failure is not None,
+            "store_refusal": services.store.refusal,
             "events": events if whole else {},
         }
 
     def listings(self) -> dict[str, Iterator[dict[str, Any]]]:
-        each = self._paced
+        each = self.paced
         return {
             "queues": (_queue(q) for vhost in self._vhosts for q in each(vhost.queues.values())),
             "exchanges": (
@@ -111,15 +123,17 @@ class Stats:
 
     def _exchanges(self) -> Iterator[Exchange]:
         for vhost in self._vhosts:
-            yield from self._paced(vhost.exchanges.values())
+            yield from self.paced(vhost.exchanges.values())
 
     def _connections(self) -> Iterator[Connection]:
-        for connection in self._paced(self._node.connections.values()):
+        for connection in self.paced(self._node.connections.values()):
             client = connection.client
-            if client.opened and (self._only is None or client.vhost.name in self._only):
+            if not client.opened or self._user not in (None, client.user):
+                continue
+            if self._only is None or client.vhost.name in self._only:
                 yield connection
 
-    def _paced(self, items: Iterable[T]) -> Iterator[T]:
+    def paced(self, items: Iterable[T]) -> Iterator[T]:
         return paced(items, self._pause)
 
 
@@ -133,7 +147,27 @@ def _binding(spec: BindingSpec) -> dict[str, Any]:
     }
 
 
+def _mishaps(traffic: Traffic) -> dict[str, int]:
+    return {
+        "expired": traffic.expired,
+        "dead_lettered": traffic.dead_lettered,
+        "dropped": traffic.dropped,
+        "refused": traffic.refused,
+        "redelivered": traffic.redeliver,
+    }
+
+
+def _vhost_mishaps(vhost: VirtualHost) -> dict[str, int]:
+    traffic = vhost.traffic
+    return _mishaps(traffic) | {"unroutable": traffic.drop_unroutable + traffic.return_unroutable}
+
+
+def _plain(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v if isinstance(v, (str, int)) else str(v) for key, v in table.items()}
+
+
 def _queue(queue: Queue) -> dict[str, Any]:
+    oldest = queue.oldest_arrival()
     return {
         "vhost": queue.spec.vhost,
         "name": queue.spec.name,
@@ -148,21 +182,35 @@ def _queue(queue: Queue) -> dict[str, Any]:
         "published": queue.published,
         "delivered": queue.delivered,
         "acked": queue.acked,
+        **_mishaps(queue.traffic),
+        "oldest_at": None if oldest is None else oldest / 1000,
+        "arguments": _plain(queue.spec.arguments),
+        "policy": queue.policy.name,
+        "operator_policy": queue.policy.operator_name,
+        "policy_definition": _plain(queue.policy.definition),
     }
 
 
 def _connection(connection: Connection) -> dict[str, Any]:
     client = connection.client
+    host, port = client.local_address
+    held: Counter[Queue] = Counter()
+    for channel in connection.channels.values():
+        held.update(channel.deliveries.unsettled_by_queue())
     return {
         "id": client.id,
         "vhost": client.vhost.name,
         "user": client.user,
         "peer": client.peer,
+        "local": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+        "connected_at": client.connected_at / 1000,
         "name": client.name,
         "product": client.product,
         "tls": client.transport.cipher is not None,
         "blocked": client.blocked,
         "channels": len(connection.channels),
+        "unacked": held.total(),
+        "unacked_by_queue": {queue.spec.name: n for queue, n in held.items() if not queue.deleted},
         "write_buffer": client.transport.pending,
     }
 

@@ -25,6 +25,14 @@ _OF_QUEUES = (
     ("delivered", "queue_messages_delivered_total", "Deliveries from the queue."),
     ("acked", "queue_messages_acked_total", "Deliveries from the queue that were acked."),
 )
+_MISHAPS = {
+    "expired": "Messages whose time ran out.",
+    "dead_lettered": "Discarded messages that reached another queue.",
+    "dropped": "Discarded messages that reached no other queue.",
+    "refused": "Publishes that a full queue or a full store refused.",
+    "redelivered": "Deliveries of messages that had been delivered before.",
+    "unroutable": "Publishes that reached no queue.",
+}
 
 
 @dataclass
@@ -47,6 +55,11 @@ def _families(source: Stats) -> Iterator[str]:
         ("memory_limit_bytes", "Memory at which publishers pause.", stats["memory"]["limit"]),
         ("disk_free_bytes", "Free space for the data directory.", stats["disk"]["free"]),
         ("disk_limit_bytes", "Free space at which publishers pause.", stats["disk"]["limit"]),
+        (
+            "store_refusing",
+            "1 while persistent publishes are refused.",
+            int(stats["store_refusal"] is not None or stats["store_failed"]),
+        ),
         ("store_bytes", "Size of the data directory's log.", stats["store"].get("bytes")),
         (
             "events_dropped_total",
@@ -67,9 +80,27 @@ def _families(source: Stats) -> Iterator[str]:
         counts = Counter(row["vhost"] for row in source.listings()[kind])
         rows = [((vhost,), counts[vhost]) for vhost in stats["vhosts"]]
         yield from _family(kind, f"Number of {kind}.", ("vhost",), rows)
-    for key, name, help in _OF_QUEUES:
-        of_queues = (((q["vhost"], q["name"]), q[key]) for q in source.listings()["queues"])
-        yield from _family(name, help, ("vhost", "queue"), of_queues)
+    for key, help in _MISHAPS.items():
+        rows = [((vhost,), each[key]) for vhost, each in stats["mishaps"].items()]
+        yield from _family(f"messages_{key}_total", help, ("vhost",), rows)
+    yield from _queue_families(source, stats["now"])
+
+
+def _queue_families(source: Stats, now: float) -> Iterator[str]:
+    mishaps = [
+        (k, f"queue_messages_{k}_total", h) for k, h in _MISHAPS.items() if k != "unroutable"
+    ]
+    age = "age", "queue_oldest_message_age_seconds", "How long the oldest ready one has waited."
+    families = [*_OF_QUEUES, *mishaps, age]
+    table = []
+    for queue in source.listings()["queues"]:
+        if queue["oldest_at"] is not None or not queue["ready"]:  # or it is yet to be read
+            queue["age"] = max(0, round(now - (queue["oldest_at"] or now), 3))
+        table.append(((queue["vhost"], queue["name"]), [queue.get(key) for key, *_ in families]))
+    for at, (_, name, help) in enumerate(families):
+        rows = ((labels, row[at]) for labels, row in source.paced(table))
+        known = ((labels, value) for labels, value in rows if value is not None)
+        yield from _family(name, help, ("vhost", "queue"), known)
 
 
 def _family(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.consumers import Consumer
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _pack_start = struct.Struct(">BHI").pack
 _pack_tag = struct.Struct(">Q?").pack
 _pack_next = struct.Struct(">BBHI").pack  # the end of one frame and the start of the next
+_queue_of = attrgetter("consumer.queue")
 
 #: Deliveries by tag, how they are settled, and whether they are requeued.
 Batch = tuple[dict[int, Entry], Kind | None, bool]
@@ -291,6 +293,16 @@ class Deliveries:
 
     def unsettled_count(self) -> int:
         return len(self._unsettled)
+
+    def unsettled_by_queue(self) -> dict[Queue, int]:
+        """With what gets and cancelled consumers hold. Only those take a look at each delivery."""
+        counts: dict[Queue, int] = {}
+        for consumer in self.consumers.values():
+            if consumer.held:
+                counts[consumer.queue] = counts.get(consumer.queue, 0) + consumer.held
+        if sum(counts.values()) == len(self._unsettled):
+            return counts
+        return Counter(map(_queue_of, self._unsettled.values()))
 
     def ack(self, tag: int, multiple: bool) -> None:
         if multiple or self.transaction is not None or self.client.services.events.active:

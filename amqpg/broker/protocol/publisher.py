@@ -240,10 +240,15 @@ class Publisher:
             yield _offer(message, some) if low else self.enqueue(message, some, mandatory)
 
     def store_refuses(self, message: Message, queues: list[Queue]) -> bool:
-        """Whether the message would have to be stored, and cannot be now."""
+        """Whether the message would have to be stored, and cannot be now. If so it is counted."""
         for queue in queues:
             if queue.survives_restart and (message.persistent or queue.keeps_transient):
-                return self._client.services.store.refusal is not None
+                if self._client.services.store.refusal is None:
+                    return False
+                self._client.vhost.traffic.refused += 1
+                for each in queues:
+                    each.traffic.refused += 1
+                return True
         return False
 
     def _reply_target(self, message: Message) -> DeliverReply | None:
