@@ -240,10 +240,12 @@ class Channel:
         prefetch: int,
         on_arrival: Callable[[], None],
         exclusive: bool = False,
+        may_be_limited: bool = True,
     ) -> Batches:
         """Subscribe once, with no workers, spans or recovery. `on_arrival` must never wait."""
         check_count(prefetch, "prefetch", MOST_PREFETCH)
-        return subscribe(self._live().context, name_of(queue), prefetch, exclusive, on_arrival)
+        context = self._live().context
+        return subscribe(context, name_of(queue), prefetch, exclusive, on_arrival, may_be_limited)
 
     def traced(self, message: Message, queue: str) -> AbstractContextManager[object]:
         """Process a message from `batches`, perhaps stored since, in its producer's trace."""

@@ -44,12 +44,14 @@ class Topology:
         self.queue = queue
         self.released_queue = queue + _RELEASED
         self.reader_queue = queue + _READER
+        #: The queues that have our own arguments, and so no delivery limit.
+        self.unlimited: set[str] = set()
         self._exchange = exchange
         self._bindings = bindings if callable(bindings) else list(bindings).copy
 
     def declare(self, channel: amqpg.Channel) -> None:
-        for queue in (*self.parking.queues, self.released_queue):
-            self.parking.declare(channel, queue)
+        queues = (*self.parking.queues, self.released_queue)
+        self.unlimited = {queue for queue in queues if self.parking.declare(channel, queue)}
         if self._exchange:
             declare_topic_exchange(channel, self._exchange)
             for pattern in self._bindings():

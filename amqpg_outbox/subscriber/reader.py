@@ -275,8 +275,13 @@ class Term:
         return is_behind and now - self._standby_moved_at < _STANDBY_PATIENCE
 
     def _consume(self, queue: str) -> amqpg.Batches:
-        wake = self._sleeper.wake
-        return self._channel.batches(queue, prefetch=PREFETCH, exclusive=True, on_arrival=wake)
+        return self._channel.batches(
+            queue,
+            prefetch=PREFETCH,
+            exclusive=True,
+            on_arrival=self._sleeper.wake,
+            may_be_limited=queue not in self._topology.unlimited,
+        )
 
     def _begin(self) -> amqpg.Batches | None:
         """Quorum queues ignore `exclusive`, so look for other consumers first."""

@@ -33,6 +33,23 @@ def test_what_is_not_acked_goes_back_to_its_place(channel, jobs, eventually):
     ]
 
 
+@pytest.mark.rabbitmq(since=(4, 3))
+@pytest.mark.parametrize("may_be_limited", [True, False])
+@pytest.mark.parametrize("kind", ["rabbitmq"])
+def test_many_ends_drop_nothing_and_keep_the_order_where_they_can(
+    channel, name, eventually, may_be_limited
+):
+    limit = {} if may_be_limited else {"x-delivery-limit": -1}
+    jobs = channel.declare_queue(name(), arguments={"x-queue-type": "quorum", **limit}).name
+    for number in range(50):
+        channel.publish("", jobs, json=number)
+    for ends in range(25):
+        batches = channel.batches(jobs, prefetch=50, on_arrival=list, may_be_limited=may_be_limited)
+        taken = take(batches, 50, eventually)
+        assert (sorted(taken) if may_be_limited and ends > 10 else taken) == list(range(50))
+        batches.end()
+
+
 def test_a_deleted_queue_ends_it(channel, jobs):
     told = amqpg.Signal()
     batches = channel.batches(jobs, prefetch=1, on_arrival=told.set)

@@ -9,6 +9,7 @@ from functools import partial
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import Delivery, Receiver
+from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, counted_closes
 from amqpg.client.message import Message
 from amqpg.client.wire.channel import WireChannel
 from amqpg.client.wire.connection import WireConnection
@@ -16,7 +17,8 @@ from amqpg.codec import methods
 from amqpg.errors import Error, NotFound
 from amqpg.net.hub import seconds_until
 
-_TAG = "amqpg"
+#: How far closes may raise a delivery count. The default limit is 20, and drops count too.
+_MOST_COUNTED = 10
 
 
 class Batches(Receiver):
@@ -26,10 +28,24 @@ class Batches(Receiver):
     be taken, its socket is not read. One thread or greenlet at a time may use it.
     """
 
-    __slots__ = ("_queue", "_on_arrival", "_arrived", "_acked", "_error", "_channel")
+    __slots__ = (
+        "_queue",
+        "_on_arrival",
+        "_arrived",
+        "_acked",
+        "_error",
+        "_channel",
+        "_may_be_limited",
+        "_last_tag_at_risk",
+    )
 
     def __init__(
-        self, context: ChannelContext, wire: WireChannel, queue: str, on_arrival: Callable[[], None]
+        self,
+        context: ChannelContext,
+        wire: WireChannel,
+        queue: str,
+        on_arrival: Callable[[], None],
+        may_be_limited: bool,
     ) -> None:
         Receiver.__init__(self, context, wire)
         self._queue = queue
@@ -38,6 +54,8 @@ class Batches(Receiver):
         self._acked = 0  # the broker numbers a wire's deliveries from 1
         self._error: Error | None = None
         self._channel = context.handle()  # keeps it open
+        self._may_be_limited = may_be_limited
+        self._last_tag_at_risk = 0
 
     def take(self, limit: int) -> list[Delivery]:
         """What has arrived, without waiting. Once it has ended, this raises the reason."""
@@ -67,11 +85,17 @@ class Batches(Receiver):
     # On the I/O hub
 
     def close(self) -> None:
-        """With no cancel and no nack, after which a quorum queue's order would be a new one."""
-        self.wire.close()
+        """A nack gives a quorum queue a new order, so it is only to save a message from a drop."""
+        if self._last_tag_at_risk > self._acked:
+            cancelled = self.wire.send(methods.BasicCancel(CONSUMER_TAG))
+            cancelled.rawlink(lambda _: Receiver.close(self))
+        else:
+            self.wire.close()
 
     def on_deliver(self, method: bytes, header: bytes, body: bytes) -> None:
         delivery = Delivery(self, self._queue, method, 5 + method[4], header, body)
+        if self._may_be_limited and (counted_closes(delivery) or 0) >= _MOST_COUNTED:
+            self._last_tag_at_risk = delivery.tag
         self.wire.connection.count_backlog(_size(delivery))
         self._arrived.append(delivery)
         self._on_arrival()
@@ -101,12 +125,13 @@ def subscribe(
     prefetch: int,
     exclusive: bool,
     on_arrival: Callable[[], None],
+    may_be_limited: bool,
 ) -> Batches:
-    consume = methods.BasicConsume(queue=queue, consumer_tag=_TAG, exclusive=exclusive)
+    consume = methods.BasicConsume(queue=queue, consumer_tag=CONSUMER_TAG, exclusive=exclusive)
     consume.encode()
 
     def work(connection: WireConnection, deadline: float) -> Batches:
-        batches = Batches(context, connection.open_wire(), queue, on_arrival)
+        batches = Batches(context, connection.open_wire(), queue, on_arrival, may_be_limited)
         batches.listen()
         batches.wire.send(methods.BasicQos(prefetch_count=prefetch))
         batches.wire.request(consume)

@@ -105,8 +105,8 @@ class Parking:
         ms = self.delays_ms.get(self.queue_after(attempt))
         return None if ms is None else ms / 1000
 
-    def declare(self, channel: ParkingChannel, name: str) -> None:
-        """Declare one of `queues`. One that exists is used as it is, whatever its arguments."""
+    def declare(self, channel: ParkingChannel, name: str) -> bool:
+        """Declare one of `queues`. False if it exists with other arguments, and so stays."""
         common: dict[str, Any] = {} if self._type is None else {"x-queue-type": self._type}
         for_quorum: dict[str, Any] = dict(_NO_DELIVERY_LIMIT)
         if name in self.delays_ms:
@@ -116,7 +116,7 @@ class Parking:
         if self._type is None:  # this is refused unless the default type is quorum
             with contextlib.suppress(PreconditionFailed, AccessRefused):
                 channel.declare_queue(name, arguments=common | for_quorum)
-                return
+                return True
         try:
             arguments = common | for_quorum if self._type == "quorum" else common
             channel.declare_queue(name, arguments=arguments)
@@ -125,6 +125,8 @@ class Parking:
                 channel.declare_queue(name, passive=True)
             except NotFound:
                 raise refusal from None
+            return False
+        return True
 
     def set_aside(
         self,

@@ -30,6 +30,14 @@ _WEIGHT = 512
 _MOST_COUNTED = 2
 
 
+def counted_closes(delivery: Delivery) -> int | None:
+    """Its delivery count, if it shows that its queue counts a close and not a nack."""
+    if b"x-acquired-count" not in delivery._header:
+        return None
+    count = delivery.headers.get("x-delivery-count")
+    return count if isinstance(count, int) else 0
+
+
 class SubscribedReceiver(Receiver):
     __slots__ = (
         "hands_over",
@@ -71,12 +79,9 @@ class SubscribedReceiver(Receiver):
         self._submit(delivery)
 
     def _is_near_limit(self, delivery: Delivery) -> bool:
-        # Only a broker that sends this header counts a close and not a nack.
-        if not self._subscription.in_order or b"x-acquired-count" not in delivery._header:
-            return False
-        self.counts_closes = True
-        count = delivery.headers.get("x-delivery-count")
-        return isinstance(count, int) and count >= self._most_counted()
+        count = counted_closes(delivery) if self._subscription.in_order else None
+        self.counts_closes |= count is not None
+        return count is not None and count >= self._most_counted()
 
     def _most_counted(self) -> int:
         limit = self._subscription.queue.argument("x-delivery-limit")
