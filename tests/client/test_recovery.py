@@ -208,7 +208,9 @@ def test_the_record_is_back_to_its_size_after_ten_thousand_temporary_queues(chan
     context = channel._state.context
 
     def size():
-        parts = (services.topology, services.subscriptions, services.observers)
+        entities = [*services.topology.exchanges.values(), *services.topology.queues.values()]
+        bindings = [binding for entity in entities for binding in entity.incoming]
+        parts = (entities + bindings, services.subscriptions, services.observers)
         return [len(each) for each in (*parts, context.subscriptions, context.receivers)]
 
     def churn(count):

@@ -9,12 +9,12 @@ from functools import partial
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import Delivery, Receiver
-from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, counted_closes
+from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, cancelled, counted_closes
 from amqpg.client.message import Message
 from amqpg.client.wire.channel import WireChannel
 from amqpg.client.wire.connection import WireConnection
 from amqpg.codec import methods
-from amqpg.errors import Error, NotFound
+from amqpg.errors import Error
 from amqpg.net.hub import seconds_until
 
 #: How far closes may raise a delivery count. The default limit is 20, and drops count too.
@@ -87,8 +87,8 @@ class Batches(Receiver):
     def close(self) -> None:
         """A nack gives a quorum queue a new order, so it is only to save a message from a drop."""
         if self._last_tag_at_risk > self._acked:
-            cancelled = self.wire.send(methods.BasicCancel(CONSUMER_TAG))
-            cancelled.rawlink(lambda _: Receiver.close(self))
+            answer = self.wire.send(methods.BasicCancel(CONSUMER_TAG))
+            answer.rawlink(lambda _: Receiver.close(self))
         else:
             self.wire.close()
 
@@ -101,10 +101,7 @@ class Batches(Receiver):
         self._on_arrival()
 
     def on_cancel(self) -> None:
-        reason = "it was deleted, or its node is down"
-        self._error = NotFound(
-            404, f"the broker cancelled the consumer of {self._queue!r}: {reason}"
-        )
+        self._error = cancelled(self._queue)
         self.close()
 
     def on_close(self, error: Error) -> None:

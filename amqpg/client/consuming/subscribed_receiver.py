@@ -18,7 +18,7 @@ from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming.delivery import REQUEUE, Delivery, Receiver
 from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
-from amqpg.errors import Error
+from amqpg.errors import Error, NotFound
 
 if TYPE_CHECKING:
     from amqpg.client.consuming.subscription import Subscription
@@ -28,6 +28,11 @@ CONSUMER_TAG = "amqpg"
 _WEIGHT = 512
 #: How far hand-overs may raise a delivery count. It is low, since a policy's limit cannot be seen.
 _MOST_COUNTED = 2
+
+
+def cancelled(queue: str) -> NotFound:
+    reason = "it was deleted, or its node is down"
+    return NotFound(404, f"the broker cancelled the consumer of queue {queue!r}: {reason}")
 
 
 def counted_closes(delivery: Delivery) -> int | None:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.closing import Closing, Phase
 from amqpg.client.consuming.delivery import Delivery
-from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, SubscribedReceiver
+from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, SubscribedReceiver, cancelled
 from amqpg.client.recovery.replay import Replay
 from amqpg.client.recovery.topology import Entity, Queue, name_of
 from amqpg.client.waiting import FOREVER, Condition
@@ -151,7 +151,7 @@ class Subscription:
         self._was_subscribed = True
         if self._receiver is not receiver:  # it was lost after the reply, before this greenlet ran
             if not self.is_stopping:
-                raise wire.error or _cancelled(self.queue)
+                raise wire.error or cancelled(self.queue.name)
             return
         self.is_active = not self.is_stopping
         self.changed.notify()
@@ -215,7 +215,7 @@ class Subscription:
         if self.is_stopping:
             receiver.close()
         elif was_active:
-            self.last_error = error = error or _cancelled(self.queue)
+            self.last_error = error = error or cancelled(self.queue.name)
             if isinstance(error, ChannelError):
                 self._resuming_on = receiver.wire.connection
                 self._services.io.spawn(self._recover, receiver, error)
@@ -355,11 +355,6 @@ class Subscription:
         self.buffer.abandon()
         self.closing.done.set()
         self.changed.notify()
-
-
-def _cancelled(queue: Entity) -> NotFound:
-    reason = "it was deleted, or its node is down"
-    return NotFound(404, f"the broker cancelled the consumer of queue {queue.name!r}: {reason}")
 
 
 def _timed_out(queue: Entity) -> PreconditionFailed:

@@ -101,10 +101,6 @@ class Topology:
         self._on_exchange_gone = on_exchange_gone
         self._next_pruning = 64
 
-    def __len__(self) -> int:
-        entities = [*self.exchanges.values(), *self.queues.values()]
-        return len(entities) + sum(len(entity.incoming) for entity in entities)
-
     def __contains__(self, item: Entity | Binding) -> bool:
         if isinstance(item, Binding):
             return item in item.source.outgoing
