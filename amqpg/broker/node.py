@@ -197,7 +197,9 @@ class Node(Clients):
         self._model_timer.cancel()
 
     def _look_around(self) -> None:
-        self.resources.check(self.services.budget.held_by_transactions())
+        budget = self.services.budget
+        budget.share_among(self.context.opened)
+        self.resources.check(budget.held_by_transactions())
         self.services.store.look_around("memory" in self.alarms.raised)
 
     def _on_alarm(self) -> None:

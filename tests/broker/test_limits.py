@@ -11,7 +11,8 @@ import trustme
 from gevent.server import StreamServer
 from pika.spec import Basic, Tx
 
-from amqpg.broker.protocol.client import DELIVERY_BUFFER, REPLY_BUFFER
+from amqpg.broker.model.budget import MOST_DELIVERY_BUFFER
+from amqpg.broker.protocol.client import REPLY_BUFFER
 from tests.support.peer import (
     ChannelClosed,
     ConnectionClosed,
@@ -169,7 +170,7 @@ def test_a_consumer_that_stops_reading_holds_a_bounded_buffer(start, connect, no
     stuck.peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
     stuck.consume(stuck.declare("jobs"), no_ack=no_ack)
     other.fill("jobs", [str(number).ljust(100_000) for number in range(300)])
-    assert 0 < max(write_buffers(broker)) < DELIVERY_BUFFER + 110_000
+    assert 0 < max(write_buffers(broker)) < MOST_DELIVERY_BUFFER + 110_000
     waiting = other.depth("jobs")
     assert waiting > 100
     assert int(other.get("jobs").text) == 300 - waiting

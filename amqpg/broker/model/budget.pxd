@@ -5,4 +5,4 @@ cimport cython
 cdef class Budget:
     cdef public long long ready, taken, uncommitted, uncommitted_bytes
     cdef public long long cache_limit, spill_limit, taken_limit, uncommitted_limit
-    cdef public long long unwritten_limit, unwritten_entries_limit
+    cdef public long long unwritten_limit, unwritten_entries_limit, unsent_limit, delivery_buffer

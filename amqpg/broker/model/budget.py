@@ -14,11 +14,14 @@ ENTRY_COST = 350
 MOST_CACHE = 32 << 20
 MOST_UNWRITTEN = 16 << 20
 _MOST_UNWRITTEN_ENTRIES = 400_000
+MOST_DELIVERY_BUFFER = 1 << 20
+_LEAST_DELIVERY_BUFFER = 16 << 10
 
 
 class Budget:
     __slots__ = (
         "cache_limit",
+        "delivery_buffer",
         "ready",
         "spill_limit",
         "taken",
@@ -26,6 +29,7 @@ class Budget:
         "uncommitted",
         "uncommitted_bytes",
         "uncommitted_limit",
+        "unsent_limit",
         "unwritten_entries_limit",
         "unwritten_limit",
     )
@@ -51,6 +55,15 @@ class Budget:
         self.unwritten_entries_limit = min(memory_limit // 6, _MOST_UNWRITTEN_ENTRIES * ENTRY_COST)
         #: Past this, a transaction is refused.
         self.uncommitted_limit = memory_limit // 4
+        #: For the write buffers of all connections.
+        self.unsent_limit = memory_limit // 8
+        #: Deliveries to a client stop while this many bytes wait for it to read them.
+        self.delivery_buffer = MOST_DELIVERY_BUFFER
+
+    def share_among(self, connections: int) -> None:
+        """In equal parts, so that clients which read nothing cannot starve the others."""
+        share = self.unsent_limit // max(connections, 1)
+        self.delivery_buffer = max(_LEAST_DELIVERY_BUFFER, min(share, MOST_DELIVERY_BUFFER))
 
     def held_by_transactions(self) -> int:
         """Only a commit frees this, and that may be behind a publish on which an alarm blocks."""

@@ -25,10 +25,8 @@ from amqpg.net.hub import let_others_run
 from amqpg.net.timer import LoopTimer
 from amqpg.net.transport import Transport
 
-#: Deliveries stop while this many bytes wait for the client to read them.
-DELIVERY_BUFFER = 1024 * 1024
-#: Reading stops while this many bytes of answers wait. It is far higher, since a blocking client
-#: may write a great deal before it reads anything.
+#: Reading stops while this many bytes of answers wait. It is far above the bound on deliveries,
+#: since a blocking client may write a great deal before it reads anything.
 REPLY_BUFFER = 16 * 1024 * 1024
 #: Seconds for which a direct reply-to caller that reads nothing may hold up its responders.
 CALLER_PATIENCE = 30.0
@@ -135,7 +133,7 @@ class Client:
     def _wake_stalled(self) -> None:
         # One at a time from the front, so that a busy queue cannot keep the others waiting.
         for _ in range(len(self.stalled)):
-            if not self.stalled or self.transport.pending >= DELIVERY_BUFFER:
+            if not self.stalled or self.transport.pending >= self.services.budget.delivery_buffer:
                 break
             self.stalled.popitem(last=False)[0].wake()
             if self.stalled and self.services.scheduler.spend(1) and not self.blocked:

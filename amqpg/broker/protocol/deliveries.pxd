@@ -7,7 +7,7 @@ from amqpg.broker.model.services cimport Services
 from amqpg.broker.model.traffic cimport ChannelTraffic
 from amqpg.broker.protocol.client cimport Client
 
-cdef long long DELIVERY_BUFFER, OVERHEAD, PREFETCH_UNDER_PRESSURE
+cdef long long OVERHEAD, PREFETCH_UNDER_PRESSURE
 cdef object METHOD, HEADER, BODY, END, _pack_start, _pack_tag, _pack_next
 
 cdef class Deliveries
@@ -22,7 +22,7 @@ cdef class WireConsumer(Consumer):
     cdef readonly long long held
     cdef bytes prefix
 
-    @cython.locals(deliveries=Deliveries, client=Client)
+    @cython.locals(deliveries=Deliveries, client=Client, is_full=bint)
     cpdef bint has_room(self) except -1
     @cython.locals(deliveries=Deliveries, message=Message)
     cpdef deliver(self, Entry entry)

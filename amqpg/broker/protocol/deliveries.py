@@ -17,7 +17,7 @@ from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.traffic import ChannelTraffic
-from amqpg.broker.protocol.client import DELIVERY_BUFFER, Client
+from amqpg.broker.protocol.client import Client
 from amqpg.codec import methods
 from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
 from amqpg.codec.properties import Properties, decode_header, encode_header
@@ -69,8 +69,9 @@ class WireConsumer(Consumer):
         if 0 < deliveries.shared_prefetch <= deliveries.held and not self.no_ack:
             deliveries.over_prefetch[self] = None
             return False
+        is_full = client.transport.pending >= client.services.budget.delivery_buffer
         # A blocked client's acks are not read, so whatever it is given now only piles up.
-        if client.transport.pending >= DELIVERY_BUFFER or (client.blocked and not self.no_ack):
+        if is_full or (client.blocked and not self.no_ack):
             client.stalled[self] = None
             return False
         if self.held >= PREFETCH_UNDER_PRESSURE and not self.prefetch:

@@ -1,6 +1,7 @@
 """What the log holds is only a cache, and what cannot be paged has a limit."""
 
 import gc
+import socket
 
 import pytest
 from pika.spec import Connection, Tx
@@ -180,6 +181,24 @@ def test_messages_expire_by_index(channel, reads, eventually):
     eventually(lambda: channel.depth("q") == 1)
     assert not reads
     assert channel.bodies("q") == ["lasts"]
+
+
+def test_consumers_that_read_nothing_share_an_eighth_of_the_limit(
+    broker, channel, connect, eventually
+):
+    consumers = [connect(broker).open().channel() for _ in range(3)]
+    burst(channel, channel.declare("q", durable=True), numbered(1000, SIZE))
+    eventually(lambda: broker._node.services.budget.delivery_buffer == LIMIT // 8 // 4)
+    for consumer in consumers:
+        consumer.peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        consumer.consume("q")
+
+    def buffered():
+        return [each["write_buffer"] for each in broker.stats()["connections"][1:]]
+
+    eventually(lambda: all(buffered()))
+    flush(channel)
+    assert sum(buffered()) < LIMIT // 8 + 3 * SIZE
 
 
 def test_transactions_share_a_quarter_of_the_limit(broker, channel, connect):
