@@ -132,9 +132,11 @@ def select_fronts(events: sa.Table) -> sa.Select[Any]:
 def select_lanes(events: sa.Table) -> sa.Select[Any]:
     """The first `depth` events of each of `lanes`, from its id in `starts`. PostgreSQL only.
 
-    The join can only be a loop over the lanes, so `limit` cuts it like a page.
+    The join can only be a loop over the lanes, so `limit` cuts it like a page. Both arrays are
+    given by `array_of`.
     """
-    arrays = (sa.bindparam(name, type_=sa.ARRAY(sa.BigInteger)) for name in ("lanes", "starts"))
+    texts = (sa.cast(sa.bindparam(name), sa.Text) for name in ("lanes", "starts"))
+    arrays = (sa.cast(text, sa.ARRAY(sa.BigInteger)) for text in texts)
     wanted = sa.func.unnest(*arrays).table_valued("lane", "start").render_derived("wanted")
     front = (
         _select_rows(events, "postgresql")
@@ -144,6 +146,11 @@ def select_lanes(events: sa.Table) -> sa.Select[Any]:
         .lateral("front")
     )
     return sa.select(front).select_from(wanted.join(front, sa.true())).limit(_LIMIT)
+
+
+def array_of(numbers: Sequence[int]) -> str:
+    """As text, since a driver takes several times longer to convert a list."""
+    return f"{{{','.join(map(str, numbers))}}}"
 
 
 def keep_to_indexes(connection: sa.Connection) -> None:

@@ -172,8 +172,8 @@ class Poller:
             return self._take(connection, [], last)
         if self._can_jump:
             starts = [self._tail.start_of(lane) for lane in lanes]
-            bounds = {"lanes": lanes, "starts": starts, "depth": depth, "limit": limit}
-            found = connection.execute(self._lanes, bounds)
+            arrays = {"lanes": pages.array_of(lanes), "starts": pages.array_of(starts)}
+            found = connection.execute(self._lanes, {**arrays, "depth": depth, "limit": limit})
         else:
             these = self._page.where(is_in(self._events.c.lane, lanes))
             found = connection.execute(these, {"first": first, "last": last, "limit": limit})
