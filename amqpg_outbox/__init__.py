@@ -7,6 +7,7 @@ if find_spec("sqlalchemy") is None:
         "the outbox needs SQLAlchemy 2; install amqpg with its extra [outbox]"
     )
 
+from amqpg_outbox.dead_filter import DeadFilter
 from amqpg_outbox.errors import (
     InvalidEvent,
     OutboxError,
@@ -30,6 +31,7 @@ from amqpg_outbox.subscriber.subscriber import Subscriber
 __all__ = [
     "AmqpSink",
     "DeadEvent",
+    "DeadFilter",
     "DeadQueue",
     "DeadTable",
     "Envelope",

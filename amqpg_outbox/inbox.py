@@ -58,6 +58,8 @@ class SubscriberStatus:
     waiting: int
     held: dict[str, int]
     held_keys: list[HeldKey]
+    #: The parked events that the inbox remembers. One that holds no key goes after the retention.
+    parked: int
 
 
 class Inbox:
@@ -176,6 +178,12 @@ class Inbox:
                     )
                     for r in connection.execute(oldest)
                 ]
+        is_parked = sa.and_(
+            waiting.c.scope == scope,
+            waiting.c.state.in_([PARKING, PARKED, RELEASED]),
+            waiting.c.error.is_not(None),  # a discard clears it
+            waiting.c.event_id.is_not(None),  # or no replay or discard could be matched with it
+        )
         return SubscriberStatus(
             name,
             queue,
@@ -183,6 +191,7 @@ class Inbox:
             connection.execute(count.where(waits)).scalar_one(),
             held,
             held_keys,
+            connection.execute(count.where(is_parked)).scalar_one(),
         )
 
     def _connection(self, session: Transaction) -> sa.Connection:

@@ -21,6 +21,7 @@ from amqpg_outbox.db.commit_order import Inserter
 from amqpg_outbox.db.schedule import Due, Schedule, due_of
 from amqpg_outbox.db.statements import Identity, bury, has_event_id_in
 from amqpg_outbox.db.tables import define_outbox, lane_of
+from amqpg_outbox.dead_filter import UNSUBSCRIBED
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import (
     CORRELATION,
@@ -65,6 +66,8 @@ class Status:
     relays: list[RelayStatus]
     stuck: list[StuckEvent]
     scheduled: int
+    #: Of the `dead`, those that no queue took. The others were skipped.
+    unsubscribed: int
 
 
 class Outbox:
@@ -180,6 +183,9 @@ class Outbox:
             relays=[RelayStatus(name, n, ms / 1000) for name, n, ms in connection.execute(living)],
             stuck=[StuckEvent(*row) for row in connection.execute(stuck)],
             scheduled=connection.execute(count.select_from(self.tables.scheduled)).scalar_one(),
+            unsubscribed=connection.execute(
+                count.where(dead.c.error.startswith(UNSUBSCRIBED))
+            ).scalar_one(),
         )
 
     def skip(self, session: Transaction, event_id: str) -> bool:

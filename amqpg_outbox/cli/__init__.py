@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from amqpg.cli.terminal import UNREACHABLE, Commands, Failure
 from amqpg.errors import describe
-from amqpg_outbox.cli import dead, relay, tables
+from amqpg_outbox.cli import dead, relay, status, tables
 from amqpg_outbox.db import dialects
 
 
@@ -46,7 +46,7 @@ def main() -> None:
 
 main.add_command(tables.create_tables)
 main.add_command(relay.relay)
-main.add_command(tables.status)
+main.add_command(status.status)
 main.add_command(tables.skip)
 main.add_command(tables.release)
 main.add_command(tables.purge)

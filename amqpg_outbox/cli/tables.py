@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 
 import click
@@ -14,8 +13,6 @@ from amqpg_outbox.cli.output import json_option, progress_bar, report
 from amqpg_outbox.db import upgrades
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.connections import PrivateConnection
-from amqpg_outbox.inbox import SubscriberStatus
-from amqpg_outbox.outbox import Status
 
 _DAY = 24 * 3600
 
@@ -29,58 +26,6 @@ def create_tables(database: Database, as_json: bool) -> None:
     with contextlib.closing(private), private.use(math.inf) as connection:  # an index takes a while
         names = upgrades.upgrade(connection, [*database.outbox().tables, *database.inbox().tables])
     report(as_json, {"created": names}, f"created {', '.join(names) or 'nothing: all exist'}")
-
-
-@click.command()
-@database_options
-@json_option
-def status(database: Database, as_json: bool) -> None:
-    """Show what is pending, stuck, dead and held, and the relays and subscribers at work."""
-    outbox, inbox = database.outbox(), database.inbox()
-    data: dict[str, object] = {}
-    lines: list[str] = []
-    with database.engine(must_exist=True).connect() as connection:
-        has_outbox, has_inbox = (
-            sa.inspect(connection).has_table(table.name, table.schema)
-            for table in (outbox.tables.events, inbox.tables.subscribers)
-        )
-        if has_outbox or not has_inbox:  # a service may have only one of the two
-            upgrades.check(connection, outbox.tables)
-            now = outbox.status(connection)
-            data |= dataclasses.asdict(now)
-            lines += _outbox_lines(now)
-        if subscribers := inbox.status(connection) if has_inbox else []:
-            data["subscribers"] = [dataclasses.asdict(each) for each in subscribers]
-            lines += [line for each in subscribers for line in _subscriber_lines(each)]
-    report(as_json, data, *lines)
-
-
-def _outbox_lines(now: Status) -> list[str]:
-    return [
-        f"pending     {now.pending}",
-        f"oldest age  {now.oldest_age:.1f} s",
-        f"scheduled   {now.scheduled}",
-        f"refused     {now.refused}",
-        *(f"  {e.id}  {e.type}  key {e.key}  {e.attempts} attempts  {e.error}" for e in now.stuck),
-        f"dead        {now.dead}",
-        f"relays      {len(now.relays)}",
-        *(f"  {r.name}  {r.shards} shards  lease ends in {r.lease_left:.1f} s" for r in now.relays),
-    ]
-
-
-def _subscriber_lines(now: SubscriberStatus) -> list[str]:
-    causes = ", ".join(f"{count} {cause}" for cause, count in now.held.items())
-    return [
-        f"subscriber  {now.name}" + ("" if now.queue == now.name else f"  queue {now.queue}"),
-        f"  processes  {len(now.processes)}  {' '.join(now.processes)}".rstrip(),
-        f"  waiting    {now.waiting}",
-        f"  held keys  {causes or 0}",
-        *(
-            f"    key {held.key}  {held.cause} for {held.age:.0f} s  {held.behind} behind  "
-            f"event {held.event_id}  {held.error or ''}".rstrip()
-            for held in now.held_keys
-        ),
-    ]
 
 
 @click.command()

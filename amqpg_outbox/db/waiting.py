@@ -119,6 +119,13 @@ class WaitingEvents:
             released += len(found)
         return released
 
+    def discard(self, connection: sa.Connection, fingerprint: str) -> None:
+        """Release a parked event, and no longer count it as parked."""
+        self.release(connection, [fingerprint])
+        waiting = self.tables.waiting
+        is_that = (self.is_ours, waiting.c.fingerprint == fingerprint, waiting.c.state == RELEASED)
+        connection.execute(waiting.update().where(*is_that).values(error=None))
+
     def hasten_retries(self, connection: sa.Connection) -> None:
         waiting = self.tables.waiting
         is_retrying = self.is_ours & (waiting.c.state == RETRYING)

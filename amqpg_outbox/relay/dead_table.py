@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,11 +14,14 @@ from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import adapt, suit_pooler
 from amqpg_outbox.db.statements import (
     Identity,
+    chunks,
     delete_events,
     has_event_id_in,
+    has_id_in,
     is_one_of,
 )
 from amqpg_outbox.db.tables import CONTENT
+from amqpg_outbox.dead_filter import EVERY, DeadFilter
 from amqpg_outbox.event import DeadEvent
 from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.telemetry import Progress, quietly
@@ -37,10 +41,10 @@ class DeadTable:
     def count(self) -> int:
         return int(self._fetch(sa.select(sa.func.count()).select_from(self._tables.dead))[0][0])
 
-    def peek(self, limit: int) -> list[DeadEvent]:
+    def peek(self, limit: int, *, where: DeadFilter = EVERY) -> list[DeadEvent]:
         """The oldest entries."""
         dead = self._tables.dead
-        rows = self._fetch(dead.select().order_by(dead.c.id).limit(limit))
+        chosen = itertools.islice(itertools.chain.from_iterable(self._batches(None, where)), limit)
         return [
             DeadEvent(
                 id=row.event_id,
@@ -51,21 +55,40 @@ class DeadTable:
                 error=row.error,
                 died_at=to_datetime(row.died_ms),
             )
-            for row in rows
+            for some in chunks(list(chosen))
+            for row in self._fetch(
+                dead.select()
+                .where(has_id_in(dead, [each.id for each in some]))
+                .order_by(*dead.primary_key)
+            )
+            if Identity(row.id, row.created_ms, row.event_id) in some
         ]
 
-    def replay(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+    def replay(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
         """Put events back in the outbox, in their old order, behind what their keys have now."""
-        return self._remove(ids, progress, replay=True)
+        return self._remove(ids, where, progress, replay=True)
 
-    def discard(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
-        return self._remove(ids, progress, replay=False)
+    def discard(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
+        return self._remove(ids, where, progress, replay=False)
 
-    def _remove(self, ids: Collection[str] | None, progress: Progress, *, replay: bool) -> int:
+    def _remove(
+        self, ids: Collection[str] | None, where: DeadFilter, progress: Progress, *, replay: bool
+    ) -> int:
         dead, events = self._tables.dead, self._tables.events
-        chosen = sa.true() if ids is None else has_event_id_in(dead, ids)
         total = 0
-        for batch in self._batches(chosen):
+        for batch in self._batches(ids, where):
             with deadline(_SCAN_SECONDS), self._engine.begin() as connection:
                 suit_pooler(connection)
                 if replay:
@@ -78,23 +101,27 @@ class DeadTable:
             progress(removed)
         return total
 
-    def _batches(self, chosen: sa.ColumnElement[bool]) -> Iterator[Sequence[Identity]]:
+    def _batches(self, ids: Collection[str] | None, where: DeadFilter) -> Iterator[list[Identity]]:
         """Stops at what was there at the start: a replayed event may die again at once."""
         dead = self._tables.dead
-        ends = sa.select(
-            sa.func.min(dead.c.id), sa.func.max(dead.c.id), sa.func.max(dead.c.died_ms)
-        )
-        [(first, last, latest)] = self._fetch(ends)
-        finding = sa.select(*dead.c[Identity._fields]).where(
-            chosen, dead.c.died_ms <= (latest or 0)
-        )
-        finding = finding.order_by(dead.c.id).limit(_BATCH)
-        while first is not None:
-            batch = self._fetch(finding.where(dead.c.id.between(first, last)))
-            if not batch:
-                return
-            yield [Identity(*row) for row in batch]
-            first = batch[-1].id  # which another dead event may share
+        [(last, latest)] = self._fetch(sa.select(*map(sa.func.max, dead.c["id", "died_ms"])))
+        if last is None:
+            return
+        finding = sa.select(*dead.c[(*Identity._fields, "event_type", "error", "died_ms")])
+        finding = finding.where(dead.c.id <= last, dead.c.died_ms <= latest)
+        if ids is not None:
+            finding = finding.where(has_event_id_in(dead, ids))
+        page = finding = finding.order_by(*dead.primary_key).limit(_BATCH)
+        while rows := self._fetch(page):
+            if batch := [
+                Identity(*row[:3])
+                for row in rows
+                if where.takes(row.event_type, row.error, to_datetime(row.died_ms))
+            ]:
+                yield batch
+            end = rows[-1]  # whose row id another dead event may share
+            is_later = (dead.c.id > end.id) | (dead.c.event_id > end.event_id)
+            page = finding.where(dead.c.id >= end.id, is_later)
 
     def _fetch(self, query: sa.Select[Any]) -> Sequence[Any]:
         with deadline(_SCAN_SECONDS), self._engine.connect() as connection:

@@ -157,7 +157,7 @@ class Filing:
             if is_seen or (row is not None and not _is_awaited(arrival, row)):
                 duplicates += message.TICKET not in headers
             elif is_discard:
-                events.release(connection, [arrival.fingerprint])
+                events.discard(connection, arrival.fingerprint)
                 seen.add(arrival.fingerprint)
             elif row is not None and row.state != RELEASED:
                 self._wake(connection, arrival, row)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import amqpg
 from amqpg.client.consuming.parking import FAILURE_HEADERS, Parking
 from amqpg_outbox import message
+from amqpg_outbox.dead_filter import EVERY, DeadFilter
 from amqpg_outbox.event import MAX_FIELD_BYTES, DeadEvent
 from amqpg_outbox.message import declare_topic_exchange
 from amqpg_outbox.telemetry import Progress, quietly
@@ -71,25 +72,44 @@ class DeadQueue:
                 Parking(self._queue).dead_queue, passive=True
             ).message_count
 
-    def peek(self, limit: int) -> list[DeadEvent]:
+    def peek(self, limit: int, *, where: DeadFilter = EVERY) -> list[DeadEvent]:
         with each_parked(self._connection, self._queue) as (_, deliveries):
-            return [message.dead_event_of(each) for each in itertools.islice(deliveries, limit)]
+            events = map(message.dead_event_of, deliveries)
+            chosen = (each for each in events if where.takes(each.type, each.error, each.died_at))
+            return list(itertools.islice(chosen, limit))
 
-    def replay(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+    def replay(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
         """Send events back to their subscriber, with all their attempts before them."""
-        return self._remove(ids, progress, replay=True)
+        return self._remove(ids, where, progress, replay=True)
 
-    def discard(self, ids: Collection[str] | None = None, progress: Progress = quietly) -> int:
+    def discard(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
         """Delete events for good, and let the keys that they hold move on."""
-        return self._remove(ids, progress, replay=False)
+        return self._remove(ids, where, progress, replay=False)
 
-    def _remove(self, ids: Collection[str] | None, progress: Progress, *, replay: bool) -> int:
+    def _remove(
+        self, ids: Collection[str] | None, where: DeadFilter, progress: Progress, *, replay: bool
+    ) -> int:
         wanted = None if ids is None else set(ids)
         total = 0
         with each_parked(self._connection, self._queue) as (channel, deliveries):
             for delivery in deliveries:
-                if wanted is None or message.id_of(delivery) in wanted:
-                    if message.TICKET in delivery.headers and message.key_of(delivery) is not None:
+                event = message.dead_event_of(delivery)
+                is_wanted = wanted is None or event.id in wanted
+                if is_wanted and where.takes(event.type, event.error, event.died_at):
+                    # The inbox hears of every discard too, since it counts the parked events.
+                    if message.TICKET in delivery.headers and (event.key is not None or not replay):
                         self._send(channel, delivery, self._queue + _RELEASED, replay=replay)
                     elif replay:
                         self._send(channel, delivery, self._queue, replay=True)

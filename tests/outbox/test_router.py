@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import signal
 import time
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ import pytest
 
 from amqpg_outbox import DeadQueue, Event, Retry, Router
 from amqpg_outbox.router import matches
-from tests.outbox.conftest import on_our_broker, on_sqlite
+from tests.outbox.conftest import on_our_broker, on_servers, on_sqlite
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -210,3 +211,51 @@ def test_a_legacy_queue_is_taken_over(shop, bus):
     assert DeadQueue(bus.connection, bus.queue).replay(["2"]) == 1
     subscriber.drain()
     assert shop.effects() == ["1a", "2b"]
+
+
+FREEZES_IN_A_BATCH = """
+    router = Router()
+
+    @router.on("order.sent", batch=10)
+    def count(session, events):
+        for event in events:
+            record(session, event)
+        say(len(events))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    with subscribe(router, lease=3):
+        hear("stop")
+"""
+
+
+@on_servers
+def test_a_frozen_batch_is_taken_over_and_commits_nothing_when_it_thaws(
+    shop, bus, script, eventually
+):
+    sent = [f"{key}{n}" for n in range(2) for key in "abc"]
+    bus.send_keyed(*sent)
+    with script(FREEZES_IN_A_BATCH) as program:
+        eventually(lambda: program.said, 60)
+        assert int(program.said[0]) > 1
+        with shop.subscriber(bus, lease=3):
+            eventually(lambda: len(shop.effects()) == 6, 60)
+            program.tell("stop")
+            program.process.send_signal(signal.SIGCONT)
+            program.finish(tracebacks=True)
+    assert sorted(shop.effects(), key=lambda effect: effect[0]) == sorted(sent)
+
+
+def test_a_hung_event_costs_its_batch_only_time(shop, bus):
+    router = Router()
+
+    @router.on("#", batch=3)
+    def count(session, events):
+        for event in events:
+            shop.record(session, event)
+            time.sleep(600 if event.payload == "a1" else 0)
+
+    subscriber = shop.subscriber(bus, router, handler_timeout=0.5)
+    subscriber.declare()
+    bus.send_keyed("a1", "b1", "c1")
+    subscriber.drain()
+    assert (shop.effects(), [event.id for event in parked(bus)]) == (["b1", "c1"], ["a1"])
