@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable
+from datetime import date, time
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from amqpg_outbox.errors import InvalidEvent
 
 Decoder = Callable[[bytes], Any]
+
+# What pydantic writes in place of a secret, and how such a field shows.
+_MASK, _SECRET = "*" * 10, re.compile(r"Secret\w*\(b?'\*{10}'\)")
 
 
 def encode(payload: object, max_bytes: int) -> str:
@@ -27,6 +33,8 @@ def encode(payload: object, max_bytes: int) -> str:
         size = len(text.encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidEvent(f"payload is not JSON: {error}") from None
+    if _MASK in text and _SECRET.search(repr(payload)):
+        raise InvalidEvent("a secret in the payload would arrive as asterisks; make it a str")
     if size > max_bytes:
         raise InvalidEvent(
             f"payload is {size} bytes of JSON, and the limit is {max_bytes}; "
@@ -95,8 +103,11 @@ def _convert_other(value: Any, model: Any) -> Any:
         if hasattr(value, "parse_obj"):  # pydantic 1, whose json() makes a float of a Decimal
             fields = value.dict(by_alias=True)
             return _to_plain(fields.get("__root__", fields), value)
-    if isinstance(value, str):
-        return str.__str__(value)
+    # msgspec knows these types, but not their subclasses.
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, str | Decimal):
+        return str.__str__(value) if isinstance(value, str) else Decimal.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if model is not None:

@@ -146,14 +146,16 @@ def _payload_type(handler: Handler, annotation: Any, is_batch: bool) -> Any:
         annotation = wrapped if annotation is inspect.Parameter.empty else annotation
     if annotation in (None, inspect.Parameter.empty):
         return Any
-    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(function))
+    names = getattr(function, "__globals__", None) or getattr(
+        inspect.getmodule(function), "__dict__", {}
+    )
 
     def carrier() -> None: ...
 
     carrier.__annotations__ = {"event": annotation}
     try:
         hint = typing.get_type_hints(carrier, {"Event": Event, **names})["event"]
-    except NameError as error:
+    except Exception as error:  # an annotation may be any text
         if "Event[" not in str(annotation):
             return Any
         raise TypeError(

@@ -79,6 +79,26 @@ def test_plain_data_may_hold_typed_values():
             payloads.encode(bad, 1000)
 
 
+@pytest.mark.parametrize("library", [pydantic, pydantic.v1])
+def test_what_a_model_would_send_changed_is_refused(library):
+    class Login(library.BaseModel):
+        password: library.SecretStr | None = None
+        score: float = 0
+
+    for model in (Login(password="hush"), Login(score=float("nan"))):
+        with pytest.raises(InvalidEvent):
+            payloads.encode(model, 1000)
+
+
+def test_subclasses_travel_as_their_bases():
+    class Frozen(datetime): ...
+
+    class Money(Decimal): ...
+
+    payload = [Frozen(2030, 1, 2, tzinfo=timezone.utc), Money("1.10")]
+    assert payloads.encode(payload, 1000) == '["2030-01-02T00:00:00+00:00","1.10"]'
+
+
 @on_our_broker
 def test_headers_and_correlation_arrive_and_the_correlation_is_inherited(shop, bus):
     seen = []
