@@ -34,13 +34,13 @@ timeout_option = seconds_option(
 
 
 @contextmanager
-def connected(url: str, timeout: float) -> Iterator[amqpg.Channel]:
+def connected(url: str, timeout: float, name: str | None = None) -> Iterator[amqpg.Channel]:
     """A channel that does not outlive a drop: whoever ran the command decides on a second try."""
     log_to_stderr("critical")  # what the client would log, it also raises
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     connection = amqpg.Connection(
         url,
-        name=f"amqpg {click.get_current_context().info_name}",
+        name=f"amqpg {name or click.get_current_context().info_name}",
         reconnect=False,
         timeout=timeout,
         connect_timeout=min(timeout, 10.0),

@@ -32,8 +32,8 @@ _PEEK_COUNT = 100
 @click.option(
     "--peek",
     is_flag=True,
-    help=f"Show the first --count ({_PEEK_COUNT}) and put them back, marked as redelivered. "
-    "That may count toward a quorum queue's delivery limit.",
+    help=f"Show the first --count ({_PEEK_COUNT}) and put them back. RabbitMQ marks them as "
+    "redelivered, and before 4.3 counts that toward a quorum queue's delivery limit.",
 )
 @click.option("--json", is_flag=True, expose_value=False, help="It is JSON in any case.")
 @url_option
@@ -54,7 +54,8 @@ def consume(
     """
     if sys.stdout is None:
         raise Failure("standard output is closed, so messages would be lost")
-    with connected(url, timeout) as channel, suppress(KeyboardInterrupt):
+    name = "peek" if peek else None  # by which amqpg's broker knows to count nothing
+    with connected(url, timeout, name) as channel, suppress(KeyboardInterrupt):
         waiting = channel.declare_queue(queue, passive=True).message_count
         if peek:
             _peek(islice(take(channel, queue, idle_timeout or 0), count or _PEEK_COUNT))

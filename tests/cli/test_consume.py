@@ -138,3 +138,17 @@ def test_an_edited_record_goes_as_edited_and_a_bad_one_is_named(cli, channel, fi
     _, err = cli("publish", "--records", "-k", other, stdin=lines.encode(), code=1)
     assert "line 2: is no record" in err
     assert [delivery.headers for delivery in drain(other)] == [{"wide": 2}]
+
+
+@pytest.mark.parametrize("kind", ["disk"])
+def test_a_peek_counts_toward_no_limit_even_if_it_is_killed(
+    cli, spawn, url, filled, drain, depth, eventually
+):
+    queue = filled(2, arguments={"x-queue-type": "quorum", "x-delivery-limit": 0})
+    assert bodies(cli("consume", queue, "--peek")[0]) == ["0", "1"]
+    process = spawn("consume", queue, "--peek", "--idle-timeout", 60, "--url", url)
+    assert bodies(process.stdout.readline()) == ["0"]
+    process.kill()
+    eventually(lambda: depth(queue) == 2)
+    found = [(d.text, d.redelivered, d.headers["x-delivery-count"]) for d in drain(queue)]
+    assert found == [("0", False, 0), ("1", False, 0)]

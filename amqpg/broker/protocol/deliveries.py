@@ -32,6 +32,8 @@ _pack_start = struct.Struct(">BHI").pack
 _pack_tag = struct.Struct(">Q?").pack
 _pack_next = struct.Struct(">BBHI").pack  # the end of one frame and the start of the next
 _queue_of = attrgetter("consumer.queue")
+#: What a connection of this name gives back is not marked or counted: it has only looked.
+_PEEKER = "amqpg peek"
 
 #: Deliveries by tag, how they are settled, and whether they are requeued.
 Batch = tuple[dict[int, Entry], Kind | None, bool]
@@ -395,7 +397,9 @@ class Deliveries:
             queue = consumer.queue
             if kind is not None and services.events.active:
                 self._report(kind, queue, entry, requeue)
-            if requeue:
+            if requeue and self.client.name == _PEEKER:
+                queue.take_back(entry)
+            elif requeue:
                 queue.requeue(entry)
             elif kind is Kind.MESSAGE_ACKED:
                 services.acked += 1
