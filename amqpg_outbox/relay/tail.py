@@ -21,6 +21,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.db.upgrades import quoted_name
 from amqpg_outbox.relay.pages import Row
 
@@ -89,6 +90,8 @@ class Tail:
     def __init__(self, events: sa.Table) -> None:
         self._events = events
         rows = sa.select(events.c.lane, events.c.id).where(events.c.id >= sa.bindparam("floor"))
+        for dialect in MYSQL:  # which would scan the other index, if it thinks the table small
+            rows = rows.with_hint(events, "FORCE INDEX (PRIMARY)", dialect)
         found = rows.order_by(events.c.id).limit(sa.bindparam("rows")).subquery()
         lanes = sa.select(found.c.lane, sa.func.min(found.c.id), sa.func.max(found.c.id))
         lanes = lanes.add_columns(sa.func.count()).group_by(found.c.lane)
