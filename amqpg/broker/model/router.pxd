@@ -21,3 +21,4 @@ cdef class Router:
     @cython.locals(route=Route, middle=Py_ssize_t)
     cpdef Route route(self, bytes address)
     cpdef list find(self, Route route, message, list more_keys, pause=*)
+    cdef list _destinations(self, exchange, key, list more_keys, properties, pause)
