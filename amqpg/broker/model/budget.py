@@ -52,7 +52,7 @@ class Budget:
         #: Publishers and dead letters wait while this much waits to be written.
         self.unwritten_limit = min(memory_limit // 16, MOST_UNWRITTEN)
         #: And while its entries take this much. A wide fan-out is cheaper in large commits.
-        self.unwritten_entries_limit = min(memory_limit // 6, _MOST_UNWRITTEN_ENTRIES * ENTRY_COST)
+        self.unwritten_entries_limit = min(memory_limit // 8, _MOST_UNWRITTEN_ENTRIES * ENTRY_COST)
         #: Past this, a transaction is refused.
         self.uncommitted_limit = memory_limit // 4
         #: For the write buffers of all connections.

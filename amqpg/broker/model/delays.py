@@ -84,14 +84,14 @@ class Schedule(Subqueue):
         return entry
 
     def front(self) -> Entry | None:
-        if not self.fresh and (first := self.timetable.first()) is not None:
+        if not self.fresh.count and (first := self.timetable.first()) is not None:
             due, position = first
             if due > self.clock():
                 self.timer.set_by(due)
             elif position in self.in_memory:
                 self.timetable.drop_first()
                 self.fresh.append(self.in_memory.pop(position))
-        return self.fresh[0] if self.fresh else None
+        return self.fresh.first() if self.fresh.count else None
 
     def load(self) -> None:
         """There is no front, since nothing is due. The timer is set."""
@@ -103,7 +103,7 @@ class Schedule(Subqueue):
         return chain(super().purge(), (waiting.popitem()[1] for _ in range(len(waiting))))
 
     def browse(self) -> list[Entry]:
-        return [*self.fresh, *(self.look_at(position) for _, position in self.timetable)]
+        return [*self.fresh.listed(), *(self.look_at(position) for _, position in self.timetable)]
 
     def look_at(self, position: int) -> Entry:
         return self.in_memory[position]

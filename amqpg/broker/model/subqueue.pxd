@@ -1,10 +1,11 @@
 cimport cython
 
+from amqpg.broker.model.fifo cimport Fifo
 from amqpg.broker.model.message cimport Entry, Message
 
 
 cdef class Subqueue:
-    cdef public object fresh
+    cdef public Fifo fresh
     cdef public list returned
     cdef public long long next_position, count, size, taken
     cdef public bint awaited

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
-from operator import attrgetter
 
+from amqpg.broker.model.fifo import Fifo
 from amqpg.broker.model.message import Entry, Message
 
 
@@ -21,7 +19,7 @@ class Subqueue:
     __slots__ = ("awaited", "count", "fresh", "next_position", "returned", "size", "taken")
 
     def __init__(self) -> None:
-        self.fresh: deque[Entry] = deque()
+        self.fresh = Fifo()
         self.returned: list[tuple[int, Entry]] = []  # a heap
         self.next_position = 0
         #: Ready messages and their body bytes, in memory or not.
@@ -44,11 +42,11 @@ class Subqueue:
         """The first entry, which may lack its message. None if not even that much is in memory."""
         if self.returned:
             return self.returned[0][1]
-        return self.fresh[0] if self.fresh else None
+        return self.fresh.first() if self.fresh.count else None
 
     def take(self, to_deliver: bool) -> Entry:
         """Remove the entry that `front` gave."""
-        entry = heappop(self.returned)[1] if self.returned else self.fresh.popleft()
+        entry = heappop(self.returned)[1] if self.returned else self.fresh.pop_first()
         self.count -= 1
         self.size -= entry.size
         self.taken += 1
@@ -68,18 +66,18 @@ class Subqueue:
     def purge(self) -> Iterator[Entry]:
         """Make it empty. Return entries that this has taken, for the caller to forget in slices."""
         fresh, returned = self.fresh, self.returned
-        self.taken += len(fresh) + len(returned)
-        self.fresh, self.returned = deque(), []
+        self.taken += fresh.count + len(returned)
+        self.fresh, self.returned = Fifo(), []
         self.count = self.size = 0
         return _drain(returned, fresh)
 
     def browse(self) -> list[Entry]:
         """Every ready entry, front first, for tests and tools. May read the disk, blocking."""
-        return [entry for _, entry in sorted(self.returned)] + list(self.fresh)
+        return [entry for _, entry in sorted(self.returned)] + self.fresh.listed()
 
     def upcoming(self, position: int, count: int) -> list[Entry]:
         """The first entries from `position` on that were never taken. They may lack messages."""
-        return entries_from(self.fresh, position, count)
+        return self.fresh.starting_at(position, count)
 
     # Paging. None of it is asked of a subqueue whose entries are never `stored`.
 
@@ -104,14 +102,9 @@ class Subqueue:
         raise NotImplementedError
 
 
-def entries_from(entries: deque[Entry], position: int, count: int) -> list[Entry]:
-    start = bisect_left(entries, position, key=attrgetter("position"))
-    return [entries[at] for at in range(start, min(start + count, len(entries)))]
-
-
-def _drain(returned: list[tuple[int, Entry]], fresh: deque[Entry]) -> Iterator[Entry]:
+def _drain(returned: list[tuple[int, Entry]], fresh: Fifo) -> Iterator[Entry]:
     """Freeing a long queue takes time too, so it happens entry by entry."""
     while returned:
         yield heappop(returned)[1]
-    while fresh:
-        yield fresh.popleft()
+    while fresh.count:
+        yield fresh.pop_first()

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Protocol
 
 from amqpg.broker.model.budget import Budget
 from amqpg.broker.model.message import Message
+from amqpg.broker.model.timers import SLICE_SECONDS
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.reader import Reader
 from amqpg.broker.store.segments import Segments
@@ -53,8 +55,11 @@ class Cache:
 
     def trim(self, limit: int) -> None:
         """Shrink fronts until all of them take no more than `limit`, if they can."""
+        if self._budget.ready <= limit:
+            return
+        ends = monotonic() + SLICE_SECONDS  # the next read, or look at the alarm, goes on
         for _ in range(len(self._fronts)):
-            if self._budget.ready <= limit:
+            if self._budget.ready <= limit or monotonic() > ends:
                 break
             front = self._fronts.popitem(last=False)[0]
             if front.shrink():

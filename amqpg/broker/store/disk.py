@@ -223,7 +223,7 @@ class DiskStore(Store):
             return
         for subqueue in self._subqueues:
             if isinstance(subqueue, PagedSubqueue):
-                subqueue.recorder.note_stop(subqueue.cursor)
+                subqueue.recorder.note_stop(max(subqueue.cursor, subqueue.delivered_below))
         self._journal.close()
         self._directory.close()
 
@@ -246,7 +246,6 @@ class DiskBacklog(Backlog):
         self._identity = identity
         self._keeps_transient = keeps_transient
         self._on_loaded = on_loaded
-        self._opened: dict[int, PagedSubqueue] = {}
         for subqueue in found.values():
             if subqueue.count:
                 self._open(subqueue)
@@ -258,17 +257,22 @@ class DiskBacklog(Backlog):
         if self._keeps_transient:
             found.log_state.keeps_below = UNLIMITED
         subqueue = self._store.open_subqueue(found, self, self._on_loaded)
-        self.subqueues[found.log_state.priority] = self._opened[found.log_state.priority] = subqueue
+        self.subqueues[found.log_state.priority] = subqueue
         return subqueue
 
     def remove_subqueue(self, priority: int) -> bool:
-        if not self._opened[priority].recorder.is_idle():
+        subqueue = self.subqueues[priority]
+        assert isinstance(subqueue, PagedSubqueue)
+        if not subqueue.recorder.is_idle():
             return False
-        self._store.close_subqueue(self._opened.pop(priority))
+        self._store.close_subqueue(subqueue)
         return super().remove_subqueue(priority)
 
     def delete(self) -> None:
-        self._store.delete_queue(self._identity, list(self._opened.values()))
+        subqueues = self.subqueues.values()
+        self._store.delete_queue(
+            self._identity, [s for s in subqueues if isinstance(s, PagedSubqueue)]
+        )
 
 
 class ScheduleBacklog(Backlog):

@@ -1,6 +1,7 @@
 cimport cython
 
 from amqpg.broker.model.budget cimport Budget
+from amqpg.broker.model.fifo cimport Fifo
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.subqueue cimport Subqueue
 from amqpg.broker.store.log_state cimport LogState
@@ -19,9 +20,11 @@ cdef class PagedSubqueue(Subqueue):
     cdef public Outline outline
     cdef public object on_loaded
     cdef Budget budget
-    cdef object cache, backlog, tail, reading
+    cdef object cache, backlog, reading
+    cdef Fifo tail
     cdef list refilled
     cdef long long most_resident
+    cdef readonly long long delivered_below
     cdef long long load_from, window, resident, refilled_cost, evicted, sealed_cursor
 
     @cython.locals(entry=Entry, cost=cython.longlong, budget=Budget)
@@ -33,10 +36,10 @@ cdef class PagedSubqueue(Subqueue):
     cpdef forget(self, Entry entry)
     cpdef evict(self, Entry entry)
     cpdef shelve(self, Entry entry)
-    @cython.locals(budget=Budget)
+    @cython.locals(budget=Budget, tail=Fifo)
     cpdef keep_tail(self)
     cpdef bint needs_writing(self, Entry entry) except -1
-    @cython.locals(entry=Entry, budget=Budget, limited=bint)
+    @cython.locals(entry=Entry, budget=Budget, limited=bint, tail=Fifo)
     cpdef on_written(self, list entries)
     @cython.locals(position=cython.longlong)
     cdef _extend(self, slots, list messages)
@@ -44,6 +47,7 @@ cdef class PagedSubqueue(Subqueue):
     cdef _refill(self, list entries, dict messages)
     @cython.locals(entry=Entry)
     cdef bint _sketch(self) except -1
+    cdef _page_out(self, Entry entry)
     cdef _page_in(self, Entry entry)
     @cython.locals(entry=Entry, log_state=LogState)
     cdef Entry _stored_entry(self, Message message, long long position)

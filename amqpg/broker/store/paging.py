@@ -15,16 +15,15 @@ It is read again when it is wanted.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from heapq import heappop, heappush
-from itertools import islice
 
 from amqpg.broker.model.budget import ENTRY_COST
+from amqpg.broker.model.fifo import Fifo
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.storage import Backlog
-from amqpg.broker.model.subqueue import Subqueue, entries_from
+from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import LogState
@@ -38,6 +37,8 @@ BUSY_MEMORY = 32 << 10
 
 _MESSAGE_COST = 200
 _MOST_ENTRIES = 256
+#: More requeued entries than this would take too long to free in one step.
+_MOST_REWOUND = 20_000
 _RECALL_BYTES = 1 << 20
 _COPY_BYTES = 256 << 10
 _ANY_SIZE = 1 << 62
@@ -53,6 +54,7 @@ class PagedSubqueue(Subqueue):
         "budget",
         "cache",
         "cursor",
+        "delivered_below",
         "evicted",
         "load_from",
         "log_state",
@@ -84,8 +86,10 @@ class PagedSubqueue(Subqueue):
         #: Every earlier position has been taken or is gone.
         self.cursor = 0
         self.sealed_cursor = 0
+        #: Paged entries at earlier positions may have been delivered.
+        self.delivered_below = log_state.delivered_below
 
-        self.tail: deque[Entry] = deque()
+        self.tail = Fifo()
         self.paged = 0
         #: The paged entries are the first that the index holds from this position on.
         self.load_from = 0
@@ -117,7 +121,7 @@ class PagedSubqueue(Subqueue):
         # An idle queue may keep what it is given for ever, so this stops at half of the cache.
         if (
             self.paged
-            or self.tail
+            or self.tail.count
             or self.resident + cost > self.most_resident
             or 2 * (budget.ready + cost) > budget.cache_limit
             or budget.taken > budget.spill_limit
@@ -135,12 +139,12 @@ class PagedSubqueue(Subqueue):
     def front(self) -> Entry | None:
         if self.returned:
             return self.returned[0][1]
-        if not self.fresh:
+        if not self.fresh.count:
             if not self.paged:
-                return self.tail[0] if self.tail else None
+                return self.tail.first() if self.tail.count else None
             if not self._sketch():
                 return None
-        return self.fresh[0]
+        return self.fresh.first()
 
     def take(self, to_deliver: bool) -> Entry:
         self.count -= 1
@@ -151,12 +155,12 @@ class PagedSubqueue(Subqueue):
             if not self.returned:
                 self._set_refilled([], 0)
             return entry
-        if self.fresh:
-            entry = self.fresh.popleft()
+        if self.fresh.count:
+            entry = self.fresh.pop_first()
             self.resident -= entry.cost
             self.budget.ready -= entry.cost
         else:
-            entry = self.tail.popleft()
+            entry = self.tail.pop_first()
         self.size -= entry.size
         entry.taken = True
         self.budget.taken += entry.cost
@@ -174,6 +178,9 @@ class PagedSubqueue(Subqueue):
             self.recorder.note_returns(entry)
         if entry.stored and self.budget.taken > self.budget.cache_limit:
             self.evict(entry)
+            if not self.taken:
+                self.recorder.on_idle = self._page_out_returned
+                self.recorder.touch()
 
     def forget(self, entry: Entry) -> None:
         self.taken -= 1
@@ -186,9 +193,8 @@ class PagedSubqueue(Subqueue):
     def purge(self) -> Iterator[Entry]:
         self.recorder.purge(self.cursor, self.next_position)
         self.cursor = self.next_position
-        self.evicted -= sum([entry.message is None for entry in self.fresh])
-        self.fresh.clear()
-        self.tail.clear()
+        self.evicted -= sum([entry.message is None for entry in self.fresh.listed()])
+        self.fresh, self.tail = Fifo(), Fifo()
         self._set_refilled([], 0)
         self._charge(-self.resident)
         self.paged = 0
@@ -210,17 +216,17 @@ class PagedSubqueue(Subqueue):
             for position, message in zip(slots.positions, self.cache.read_now(slots), strict=True):
                 entries.append(self._stored_entry(message, position))
             position += 1
-        return entries + list(self.tail)
+        return entries + self.tail.listed()
 
     def upcoming(self, position: int, count: int) -> list[Entry]:
         if found := Subqueue.upcoming(self, position, count):
             return found
         index, start = self.log_state.index, max(position, self.load_from)
         if self.paged and index.reaches(start):
-            stop = self.tail[0].position if self.tail else self.next_position
+            stop = self.tail.first().position if self.tail.count else self.next_position
             positions = index.starting_at(start, count, _ANY_SIZE).positions
             found = [self._stored_entry(None, each) for each in positions if each < stop]
-        return found or entries_from(self.tail, position, count)
+        return found or self.tail.starting_at(position, count)
 
     def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
         def read() -> None:
@@ -255,35 +261,53 @@ class PagedSubqueue(Subqueue):
     def shrink(self) -> bool:
         """The first entry stays, if without its message, so that its deadline is still known."""
         fresh, wanted = self.fresh, Subqueue.front(self) if self.awaited else None
-        while len(fresh) > 1 and fresh[-1].stored:
-            entry = fresh.pop()
-            self.evict(entry)
-            self._set_cost(entry, 0)
-            self.evicted -= 1
-            self.paged += 1
-            self.load_from = entry.position
-            self.reading = None
-        for entry in [*fresh, *[entry for entry in self.refilled if entry.taken]]:
+        while fresh.count > 1 and fresh.last().stored:
+            self._page_out(fresh.pop_last())
+        for entry in [*fresh.listed(), *[entry for entry in self.refilled if entry.taken]]:
             if entry.stored and entry is not wanted:
                 self.evict(entry)
         self._set_refilled([], 0)
         self.window = BUSY_MEMORY
         return wanted is not None
 
+    def _page_out(self, entry: Entry) -> None:
+        """It comes just before the paged ones."""
+        self._set_cost(entry, 0)
+        self.evicted -= entry.message is None
+        self.paged += 1
+        self.load_from = entry.position
+        self.reading = None
+
+    def _page_out_returned(self) -> None:
+        """With nothing taken or unsealed, the index holds just the ready entries, so rewind."""
+        if self.taken or self.awaited or not 0 < len(self.returned) <= _MOST_REWOUND:
+            return
+        entries = self.fresh.listed() + [item[1] for item in self.returned]
+        # Nothing would remember the count of one that is not recorded, or that one was only lent.
+        if all(item[1].redelivered for item in self.returned) and all(
+            entry.stored and (entry.recorded or not entry.returns) for entry in entries
+        ):
+            self.delivered_below = max(self.delivered_below, self.cursor)
+            for entry in entries:
+                self._page_out(entry)
+            self.cursor = self.load_from = self.returned[0][0]
+            self.fresh, self.returned = Fifo(), []
+            self._set_refilled([], 0)
+
     def keep_tail(self) -> None:
         """Before a seal: a consumer that lags a little may have more of the cache than is idle."""
         tail, budget = self.tail, self.budget
         busy, self.sealed_cursor = self.cursor != self.sealed_cursor, self.cursor
         if busy and not self.paged and budget.taken <= budget.spill_limit:
-            while tail and self._has_room(tail[0].cost):
-                self._charge(tail[0].cost)
-                self.fresh.append(tail.popleft())
+            while tail.count and self._has_room(tail.first().cost):
+                self._charge(tail.first().cost)
+                self.fresh.append(tail.pop_first())
 
     def needs_writing(self, entry: Entry) -> bool:
         """Whether memory calls for a copy in the log of an entry that a restart would drop."""
         if entry.taken:
             return self.budget.taken > self.budget.spill_limit
-        return bool(self.tail) and entry.position >= self.tail[0].position
+        return self.tail.count > 0 and entry.position >= self.tail.first().position
 
     def on_written(self, entries: list[Entry]) -> None:
         tail, budget, limited = self.tail, self.budget, self.backlog.limited
@@ -298,17 +322,17 @@ class PagedSubqueue(Subqueue):
                 if self.outline is None:
                     self.outline = Outline()
                 self.outline.add(entry.position, entry.size, entry.arrived, entry.ttl)
-        while tail and tail[0].stored:
-            entry = tail.popleft()
+        while tail.count and tail.first().stored:
+            entry = tail.pop_first()
             if self.paged:
                 self.paged += 1
-            elif self.fresh:
+            elif self.fresh.count:
                 self.paged, self.load_from = 1, entry.position
             else:
                 self.fresh.append(entry)
                 self._charge(entry.cost)
                 self.evict(entry)
-        if self.fresh:
+        if self.fresh.count:
             self.cache.note_filled(self)
 
     # Paging in
@@ -323,8 +347,8 @@ class PagedSubqueue(Subqueue):
             for item in first:
                 heappush(self.returned, item)
             self._read_again([item[1] for item in first], size)
-        elif self.fresh:
-            self._read_again(islice(self.fresh, _MOST_ENTRIES), size)
+        elif self.fresh.count:
+            self._read_again(self.fresh.listed(_MOST_ENTRIES), size)
         else:
             self._read_paged(size)
 
@@ -350,7 +374,7 @@ class PagedSubqueue(Subqueue):
 
     def _extend(self, slots: Slots, messages: list[Message]) -> None:
         if slots.positions[0] < self.load_from:  # some were sketched meanwhile
-            self._refill(list(self.fresh), dict(zip(slots.positions, messages, strict=True)))
+            self._refill(self.fresh.listed(), dict(zip(slots.positions, messages, strict=True)))
         for position, message in zip(slots.positions, messages, strict=True):
             if position >= self.load_from:
                 self._page_in(self._stored_entry(message, position))
@@ -387,10 +411,10 @@ class PagedSubqueue(Subqueue):
             _, entry.size, entry.arrived, entry.ttl = row
             self.evicted += 1
             self._page_in(entry)
-        if self.fresh:
+        if self.fresh.count:
             self.cache.trim(self.budget.cache_limit)
             self.cache.note_filled(self)
-        return bool(self.fresh)
+        return self.fresh.count > 0
 
     def _page_in(self, entry: Entry) -> None:
         self.fresh.append(entry)
@@ -420,7 +444,7 @@ class PagedSubqueue(Subqueue):
         entry.cost = ENTRY_COST if message is None else _cost(message)
         # If it turns out to be transient, recording that it is gone does no harm.
         entry.recorded = log_state.keeps(position, message is None or message.persistent)
-        if position < log_state.delivered_below:
+        if position < self.delivered_below:
             entry.redelivered = True
             entry.returns = log_state.returns.get(position, 0)
         return entry

@@ -10,7 +10,7 @@ from amqpg.broker.store.log_state cimport LogState
 @cython.final
 cdef class Recorder:
     cdef readonly Journal journal
-    cdef public object on_emptied
+    cdef public object on_emptied, on_idle
     cdef LogState log_state
     cdef object pager
     cdef list unplaced

@@ -31,6 +31,7 @@ class Recorder:
         "journal",
         "log_state",
         "on_emptied",
+        "on_idle",
         "pager",
         "sealing",
         "settled_from",
@@ -52,6 +53,8 @@ class Recorder:
         self.settled_to = 0
         #: Set once the queue is deleted, and called when the last of its entries is gone.
         self.on_emptied: Callable[[], None] | None = None
+        #: Called once, after a seal that leaves no change behind.
+        self.on_idle: Callable[[], None] | None = None
 
     # Noting
 
@@ -154,6 +157,9 @@ class Recorder:
 
     def end_seal(self) -> None:
         self.sealing = None
+        if self.on_idle is not None and self.changes is None:
+            on_idle, self.on_idle = self.on_idle, None
+            on_idle()
         if self.on_emptied is not None and self.changes is None and not self.pager.taken:
             on_emptied, self.on_emptied = self.on_emptied, None
             self.unplaced = []
@@ -161,5 +167,5 @@ class Recorder:
 
     def drop_changes(self) -> None:
         """The store has failed, and will write none of them."""
-        self.unplaced = []
+        self.unplaced, self.on_idle = [], None
         self.end_seal()

@@ -72,7 +72,7 @@ class PagedSchedule(Schedule):
         return [*map(self.look_at, self._reading or ()), *super().browse()]
 
     def on_disk_only(self) -> int:
-        return self.count - len(self.in_memory) - len(self.fresh)
+        return self.count - len(self.in_memory) - self.fresh.count
 
     # Reading what is due
 

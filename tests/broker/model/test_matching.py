@@ -1,12 +1,18 @@
 import functools
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from amqpg.broker.model import matching
 from amqpg.broker.model.matching import Headers, Topic
+
+# Compiled code leaves no trace, so steps are counted in its source.
+source = SimpleNamespace(**runpy.run_path(str(Path(matching.__file__).with_name("matching.py"))))
 
 
 class Binding:
@@ -71,13 +77,13 @@ def filled(matcher, bindings):
 def test_bindings_that_do_not_match_cost_nothing():
     def steps(strangers):
         patterns = ["a.*.#", *(f"#.{n}.*" for n in range(strangers))]
-        return steps_to_match(filled(Topic(), map(Binding, patterns)), "a.b.c", {})
+        return steps_to_match(filled(source.Topic(), map(Binding, patterns)), "a.b.c", {})
 
     assert steps(2000) == steps(1) > 0
 
 
 def test_a_pattern_costs_its_length_plus_the_keys():
-    topic = filled(Topic(), [Binding("#.a." * 50 + "#")])
+    topic = filled(source.Topic(), [Binding("#.a." * 50 + "#")])
     assert steps_to_match(topic, "a." * 120 + "a", {}) < 10 * (101 + 121)
 
 
@@ -105,7 +111,9 @@ def test_the_header_index_agrees_with_the_definition(kept, removed, headers):
 @pytest.mark.parametrize("shared", [{"x-match": "any"}, {"area": "north"}, {"zone": None}], ids=str)
 def test_header_bindings_that_do_not_match_cost_nothing(shared):
     def steps(count):
-        index = filled(Headers(), (Binding("", {"customer": n} | shared) for n in range(count)))
+        index = filled(
+            source.Headers(), (Binding("", {"customer": n} | shared) for n in range(count))
+        )
         return steps_to_match(index, "", {"area": "north", "customer": 0, "zone": 1})
 
     assert steps(2000) == steps(1) > 0

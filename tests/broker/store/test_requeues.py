@@ -48,6 +48,23 @@ def test_requeued_messages_are_paged_out_and_come_back_first(path, persistent):
         assert (subqueue.count, subqueue.size) == (0, 0)
 
 
+def test_a_queue_that_gets_everything_back_keeps_no_entry_for_it(path):
+    with Driver(path) as driver:
+        driver.publish(*BODIES)
+        subqueue = driver.subqueue()
+        held = [driver.take(subqueue) for _ in range(200)]
+        subqueue.forget(held.pop(7))
+        for entry in reversed(held):
+            entry.redelivered = True
+            subqueue.put_back(entry)
+        driver.sync()
+        assert (driver.budget.taken, driver.budget.ready) == (0, 0)
+        assert driver.take(subqueue).redelivered
+    with Driver(path) as driver:
+        found = [(entry.message.body, entry.redelivered) for entry in driver.subqueue().browse()]
+        assert found == [(body, at < 200) for at, body in enumerate(BODIES) if at != 7]
+
+
 def test_a_purge_takes_the_requeued_and_leaves_the_unacknowledged(path):
     with Driver(path) as driver:
         driver.publish(*BODIES)
