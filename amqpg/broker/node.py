@@ -56,6 +56,8 @@ class Node(Clients):
         self.connections: dict[int, Connection] = {}
         self._greenlets = Group()
         self._listeners: list[Listener] = []
+        #: Their numbers, by the scheme of their URLs.
+        self.ports: dict[str, int] = {}
         #: For the next connection to the TLS port.
         self.tls_context: SSLContext | None = None
         timers = Timers(self._clock, self._wake_at)
@@ -106,6 +108,7 @@ class Node(Clients):
         listener = Listener(listen(self.context.settings.host, port), serve, self._greenlets.spawn)
         self._listeners.append(listener)
         listener.start()
+        self.ports["amqp" if tls is None else "amqps"] = listener.port
         return listener.port
 
     def _serve(self, is_tls: bool, by_certificate: bool, socket: Any, peer: Any) -> None:

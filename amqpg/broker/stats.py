@@ -16,6 +16,7 @@ from amqpg.broker.model.traffic import Traffic
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.node import Node
 from amqpg.broker.notifier import Notifier
+from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.connection import Connection
 from amqpg.broker.protocol.deliveries import WireConsumer
 from amqpg.version import __version__
@@ -86,6 +87,10 @@ class Stats:
             "version": __version__,
             "now": services.timers.clock() / 1000,
             "uptime": time.time() - node.started_at,
+            "listeners": [
+                {"scheme": scheme, "host": node.context.settings.host, "port": port}
+                for scheme, port in node.ports.items()
+            ],
             "vhosts": [vhost.name for vhost in self._vhosts],
             "messages": dict(zip(COUNTS, counts, strict=True)),
             "mishaps": {host.name: _vhost_mishaps(host) for host in self.paced(self._vhosts)},
@@ -174,6 +179,7 @@ def _queue(queue: Queue) -> dict[str, Any]:
         "type": "quorum" if queue.options.quorum else "classic",
         "durable": queue.spec.durable,
         "exclusive": queue.spec.exclusive,
+        "owner": queue.owner.id if isinstance(queue.owner, Client) else None,
         "auto_delete": queue.spec.auto_delete,
         "ready": queue.count,
         "ready_bytes": queue.size,

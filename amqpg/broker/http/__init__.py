@@ -5,6 +5,6 @@
 - visitors: who is asking, and what they may see on the status port
 - site: what each path of the read-only status port answers
 - history, metrics: the figures over time, and for Prometheus
-- page: the page, put together from page.html, page.css and page.js
+- page: the status page, which is also the console
 - api: the management port
 """

@@ -32,7 +32,7 @@ class History:
         """A list for each count, oldest first, and under "age" how many seconds ago each was."""
         now = time.monotonic()
         rows = [
-            whole if vhosts == each.keys() else summed([each[name] for name in vhosts])
+            whole if vhosts >= each.keys() else summed([each[v] for v in vhosts & each.keys()])
             for _, whole, each in self._samples
         ]
         columns = {name: [row[at] for row in rows] for at, name in enumerate(COUNTS)}

@@ -18,6 +18,7 @@ from amqpg.broker.stats import Stats
 from amqpg.broker.tls import BrokerTLS
 from amqpg.errors import BrokerError
 
+_PAGE = page.html("status")
 _TEXT = "text/plain; charset=utf-8"
 _HEADERS = [*HEADERS, ("Content-Security-Policy", page.POLICY)]
 _HEADER_OF = {
@@ -45,7 +46,7 @@ class StatusServer(HTTPServer):
         self._guard = RequestGuard(node.context, host, names, self.is_exposed)
         self._history = history = History(node)
         self._paths: dict[str, Callable[[set[str]], _Content]] = {
-            "/": lambda _: ("text/html; charset=utf-8", [page.HTML]),
+            "/": lambda _: ("text/html; charset=utf-8", [_PAGE]),
             "/stats.json": self._stats_json,
             "/history.json": lambda vhosts: _json(history.series(vhosts)),
             "/metrics": self._metrics,

@@ -15,6 +15,7 @@ from werkzeug.routing import BaseConverter, Map
 from amqpg.broker.http.api import (
     bindings,
     connections,
+    console,
     definitions,
     entries,
     health,
@@ -35,6 +36,7 @@ from amqpg.broker.http.api.errors import (
 from amqpg.broker.http.api.listing import json_response, one
 from amqpg.broker.http.api.login import check_same_origin, logged_in_user
 from amqpg.broker.http.api.rates import Rates
+from amqpg.broker.http.history import History
 from amqpg.broker.http.server import HEADERS, HTTPServer
 from amqpg.broker.http.visitors import CHALLENGE
 from amqpg.broker.model.refusal import Refusal
@@ -45,6 +47,7 @@ from amqpg.errors import BrokerError, DecodeError, EncodeError
 _MODULES = (
     bindings,
     connections,
+    console,
     definitions,
     entries,
     health,
@@ -105,6 +108,7 @@ class ManagementServer(HTTPServer):
         self._ports = [Port(name, node.context.settings.host, n) for name, n in others.items() if n]
         self._ports.append(Port(self.scheme, host, self.port))
         self._rates = Rates(node, self.give_way)
+        self._history = History(node)
 
     def reload_certificate(self, tls: BrokerTLS) -> None:
         ends = tls.expiry()
@@ -114,6 +118,7 @@ class ManagementServer(HTTPServer):
     def close(self) -> None:
         super().close()
         self._rates.close()
+        self._history.close()
 
     def respond(
         self, environ: dict[str, Any], start_response: Callable[..., Any]
@@ -129,17 +134,21 @@ class ManagementServer(HTTPServer):
         return response(environ, start_response)
 
     def _answer(self, request: Request) -> Response:
+        if console.wants_page(request):
+            return console.page_response()
         check_same_origin(request)
         user = logged_in_user(self._node.context, request)
         operator = self._node.operator(user, self.give_way)
         endpoint: Endpoint
-        endpoint, names = _PATHS.match(_path(request), request.method)
+        endpoint, names = _PATHS.match(
+            console.requested_path(request) or _path(request), request.method
+        )
         for tag in ("management", endpoint.tag):
             if not operator.has_tag(tag):
                 raise not_allowed(_WITHOUT_TAG[tag])
         request.max_content_length = endpoint.max_body
-        shared = self._node, self._ports, self._certificate_ends, self._rates, self.give_way
-        call = Call(request, user, operator, *shared)
+        shared = self._node, self._ports, self._certificate_ends, self._rates, self._history
+        call = Call(request, user, operator, *shared, self.give_way)
         answer = endpoint.function(call, **names)
         if answer is None:
             return Response(status=204)
@@ -152,7 +161,8 @@ class ManagementServer(HTTPServer):
             self._node.context.log.error(text, request.method, _path(request), exc_info=True)
             error = APIError(500, "internal_server_error", "see the broker's log")
         response = json_response(error.document, error.status)
-        if isinstance(exception, LoginRequired):
+        # A challenge would make the browser show its own login box over the console's.
+        if isinstance(exception, LoginRequired) and request.path != console.PATH:
             response.headers.add(*CHALLENGE)
         if isinstance(exception, MethodNotAllowed):
             response.allow.update(sorted(exception.valid_methods or ()))

@@ -13,6 +13,7 @@ from werkzeug.routing import Rule
 from amqpg.broker.http.api.body import MAX_BODY, Body, read_body
 from amqpg.broker.http.api.errors import lacking, not_allowed, not_found
 from amqpg.broker.http.api.rates import Rates
+from amqpg.broker.http.history import History
 from amqpg.broker.model.pausing import Pause, paced
 from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.node import Node
@@ -73,6 +74,7 @@ class Call:
     #: When the broker's TLS certificate ends, in seconds since the epoch.
     certificate_ends: float | None
     rates: Rates
+    history: History
     pause: Pause
 
     def body(self) -> Body:

@@ -121,10 +121,14 @@ def _name_filter(call: Call) -> Callable[[str], bool]:
         wanted = wanted.lower()
         return lambda name: wanted in name.lower()
     check_pattern(wanted, "name")
+    return pattern_filter(f"(?i){wanted}", "name")
+
+
+def pattern_filter(text: str, parameter: str) -> Callable[[str], bool]:
     try:
-        pattern = Pattern(f"(?i){wanted}")
+        pattern = Pattern(text)
     except ValueError as error:
-        raise bad_request(f"name is not a regular expression: {error}") from None
+        raise bad_request(f"{parameter} is not a regular expression: {error}") from None
     spent = 0.0
 
     def matches(name: str) -> bool:
@@ -137,7 +141,7 @@ def _name_filter(call: Call) -> Callable[[str], bool]:
             pass
         finally:
             spent += time.thread_time() - began
-        raise bad_request("name is a regular expression that takes too long to match")
+        raise bad_request(f"{parameter} is a regular expression that takes too long to match")
 
     return matches
 
