@@ -102,6 +102,7 @@ def test_a_service_that_ends_by_itself_ends_the_process(worker, server, tmp_path
     assert b"worker:jobs ended without being told to" in process.stderr.read()
 
 
+@pytest.mark.interop  # it waits for several of the subscriber's looks
 def test_the_probes_show_held_keys_and_an_outage(spawn, tmp_path, server, channel, eventually):
     (tmp_path / "shop.py").write_text(SHOP)
 
