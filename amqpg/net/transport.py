@@ -11,6 +11,7 @@ import _socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ import gevent
 from gevent.hub import Waiter
 
 from amqpg.codec.frames import HEARTBEAT_FRAME
+from amqpg.net.timer import LoopTimer
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -72,7 +74,7 @@ class Transport:
         self._loop: Any = gevent.get_hub().loop
         self._readable: Any = self._loop.io(self._socket.fileno(), _READ)
         self._writable = self._loop.io(self._socket.fileno(), _WRITE)
-        self._heartbeats: Any = None
+        self._heartbeats: LoopTimer | None = None
         self._reader: Any = None
         self._parts: list[bytes | memoryview] = []
         self._unsent: deque[bytes | memoryview] = deque()
@@ -240,8 +242,8 @@ class Transport:
     def start_heartbeats(self, period: float) -> None:
         """Keep the peer hearing from us, and fail `read` after two periods of its silence."""
         if period and self.error is None:
-            self._heartbeats = self._loop.timer(period / 2, period / 2)
-            self._heartbeats.start(self._tick, period)
+            self._heartbeats = LoopTimer(partial(self._tick, period))
+            self._heartbeats.start(period / 2, repeat=True)
             self._starved_at = monotonic() + period
 
     def was_starved(self) -> bool:
@@ -279,10 +281,11 @@ class Transport:
         if self._readable is None:
             return
         self._stop_writing(error or ConnectionAbortedError("the socket was closed"))
-        for watcher in (self._readable, self._writable, self._heartbeats):
-            if watcher is not None:
-                watcher.stop()
-                watcher.close()
+        if self._heartbeats is not None:
+            self._heartbeats.cancel()
+        for watcher in (self._readable, self._writable):
+            watcher.stop()
+            watcher.close()
         self._readable = self._heartbeats = self.on_drain = None
         self._socket.close()
         if self._reader is not None:
