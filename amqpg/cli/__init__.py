@@ -23,6 +23,7 @@ _COMMANDS = {
     "publish": ("publish:publish", "Publish a message, or each line of standard input."),
     "consume": ("consume:consume", "Take messages from a queue, and write them as JSON Lines."),
     "move": ("move:move", "Move messages to another queue, on any broker."),
+    "migrate": ("migration.command:migrate", "Take a whole broker to RabbitMQ, or back."),
     "list": ("listing:list_", "List queues, connections, consumers, users and more."),
     "purge": ("changing:purge", "Discard a queue's ready messages."),
     "delete": ("changing:delete", "Delete a queue, an exchange, a policy, a user and more."),

@@ -22,9 +22,17 @@ _MOST_NACKS = 100
 
 
 class Mover:
+    """`is_own_route(exchange, key)` says whether that is known to lead to the destination alone."""
+
     def __init__(
-        self, here: amqpg.Channel, source: str, there: amqpg.Channel, destination: str
+        self,
+        here: amqpg.Channel,
+        source: str,
+        there: amqpg.Channel,
+        destination: str,
+        is_own_route: Callable[[str, str], bool] = lambda exchange, key: False,
     ) -> None:
+        self._is_own_route = is_own_route
         self._here, self._source = here, source
         self._there, self._destination = there, destination
         self._exchange: str | None = None
@@ -36,6 +44,7 @@ class Mover:
         self._nacks = 0
         self._on_moved: Callable[[], object] = lambda: None
         self.moved = 0
+        self.saw_expiration = False
         #: How many copies have their `user_id` in a header.
         self.without_user = 0
         #: One line for each message that stays behind.
@@ -96,8 +105,11 @@ class Mover:
         if headers:
             properties.headers = headers
         key = delivery.routing_key
-        is_direct = key == self._destination and headers.keys().isdisjoint(["CC", "BCC"])
-        exchange = "" if is_direct else self._way_in()
+        has_one_key = headers.keys().isdisjoint(["CC", "BCC"])
+        if has_one_key and self._is_own_route(delivery.exchange, key):
+            exchange = delivery.exchange
+        else:
+            exchange = "" if has_one_key and key == self._destination else self._way_in()
         return self._there.publish_exact_nowait(exchange, key, delivery.body, properties)
 
     def _could_pass_for_a_cycle(self, delivery: amqpg.Delivery) -> bool:
@@ -142,6 +154,7 @@ class Mover:
 
     def _finish(self, delivery: amqpg.Delivery) -> None:
         self._nacks = 0
+        self.saw_expiration |= delivery.expiration is not None
         self._largest = max(self._largest, len(delivery.body))
         self.without_user += not self._may_name.setdefault(delivery.user_id, True)
         if delivery.ack():

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from amqpg.client.url_query import ESCAPES, decode, integer, read_query
 from amqpg.errors import URLError
@@ -74,6 +75,17 @@ def parse_urls(text: str) -> list[Address]:
             "one that is to use it"
         )
     return addresses
+
+
+def with_vhost(text: str, vhost: str) -> str:
+    """The same URLs, which must be valid, for another virtual host."""
+    urls = []
+    for url in _BEFORE_NEXT_URL.split(text):
+        scheme, _, rest = url.strip().partition("://")
+        address, mark, query = rest.partition("?")
+        authority = address.partition("/")[0].rstrip(";,")
+        urls.append(f"{scheme}://{authority}/{quote(vhost, '')}{mark}{query}")
+    return ";".join(urls)
 
 
 def _parse_url(url: str) -> list[Address]:

@@ -196,16 +196,18 @@ class RabbitMQ:
 
 
 @contextlib.contextmanager
-def cluster(size=3):
-    """Yield the running nodes of one cluster."""
+def cluster(size=3, **first):
+    """Yield the running nodes of one cluster. `first` are the options of the first node."""
     with contextlib.ExitStack() as cleanup:
-        seed = cleanup.enter_context(RabbitMQ())
+        seed = cleanup.enter_context(RabbitMQ(**first))
         join = (
             "cluster_formation.peer_discovery_backend = classic_config\n"
             f"cluster_formation.classic_config.nodes.1 = {seed.node}"
         )
+        agent = ["rabbitmq_management_agent"] if first.get("plugins") else []
         others = [
-            cleanup.enter_context(RabbitMQ(config=join, beside=seed)) for _ in range(size - 1)
+            cleanup.enter_context(RabbitMQ(config=join, beside=seed, plugins=agent))
+            for _ in range(size - 1)
         ]
         seed.ctl("await_online_nodes", size)
         yield [seed, *others]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 _BLOCK_SIZE = 1024
@@ -16,7 +16,7 @@ class Timetable:
         #: Two columns in blocks, none of them empty, so that an insertion moves little.
         self._times: list[array[int]] = []
         self._positions: list[array[int]] = []
-        #: The first time in each block but the first.
+        #: For each block but the first, a time that parts it from the one before.
         self._starts: list[int] = []
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
@@ -43,6 +43,31 @@ class Timetable:
             self._starts.insert(block, times[half])
 
     def drop_first(self) -> None:
-        del self._times[0][0], self._positions[0][0]
-        if not self._times[0]:
-            del self._times[0], self._positions[0], self._starts[:1]
+        self._delete(0, 0)
+
+    # These three need positions to have been added in rising order.
+
+    def after(self, time: int, position: int) -> Iterator[tuple[int, int]]:
+        """The times and positions that follow these."""
+        for block, at in self._places_from(time, position + 1):
+            yield self._times[block][at], self._positions[block][at]
+
+    def has(self, time: int, position: int) -> bool:
+        return next(self.after(time, position - 1), None) == (time, position)
+
+    def remove(self, time: int, position: int) -> None:
+        """Remove what it `has`."""
+        self._delete(*next(self._places_from(time, position)))
+
+    def _places_from(self, time: int, position: int) -> Iterator[tuple[int, int]]:
+        for block in range(bisect_left(self._starts, time), len(self._times)):
+            times, positions = self._times[block], self._positions[block]
+            low, high = bisect_left(times, time), bisect_right(times, time)
+            for at in range(bisect_left(positions, position, low, high), len(times)):
+                yield block, at
+
+    def _delete(self, block: int, at: int) -> None:
+        del self._times[block][at], self._positions[block][at]
+        if not self._times[block]:
+            start = max(0, block - 1)
+            del self._times[block], self._positions[block], self._starts[start : start + 1]

@@ -9,6 +9,7 @@
 - overview, health, entries, definitions, topology, bindings, messages, connections: the endpoints
 - parked: our own endpoints, which look at messages and send parked ones back
 - console: the page, and what only it asks for
+- delayed: our own endpoints, by which a migration takes delayed messages
 
 An endpoint changes nothing itself: it calls the operations that AMQP and definitions files call.
 It calls `pause` in every loop whose length the broker's users can choose.

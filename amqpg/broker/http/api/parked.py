@@ -45,7 +45,7 @@ def _failures(call: Call, queue: Queue) -> Iterator[_Seen]:
         yield entry, message, parked.failure_of(message, queue.spec.name)
 
 
-def _number(call: Call, parameter: str, default: int) -> int:
+def whole_number(call: Call, parameter: str, default: int) -> int:
     text = call.request.args.get(parameter, str(default))
     if not re.fullmatch("[0-9]{1,18}", text):
         raise bad_request(f"{parameter} must be a whole number, of 0 or more")
@@ -54,8 +54,8 @@ def _number(call: Call, parameter: str, default: int) -> int:
 
 @routes.add("GET", "queues/<vhost>/<name>/messages")
 def look(call: Call, vhost: str, name: str) -> Answer:
-    offset, count = _number(call, "offset", 0), _number(call, "count", DEFAULT_COUNT)
-    truncate, error = _number(call, "truncate", 2**40), call.request.args.get("error")
+    offset, count = whole_number(call, "offset", 0), whole_number(call, "count", DEFAULT_COUNT)
+    truncate, error = whole_number(call, "truncate", 2**40), call.request.args.get("error")
     encoding = check_encoding(call.request.args.get("encoding", "auto"))
     queue = _readable(call, vhost, name)
 

@@ -1,0 +1,9 @@
+"""`amqpg migrate`
+
+- command: the flags, the order of the steps, and the report
+- plan: the definitions to import, and what the destination would refuse
+- quorum: turning that plan's queues into quorum queues
+- backlog: moving one virtual host's messages, and checking the counts
+- routes: which of them can go through their own exchange again
+- delayed: moving what waits in a delayed exchange
+"""
