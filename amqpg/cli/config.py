@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,8 @@ def _load(ctx: click.Context, own: click.Parameter, file: Path | None) -> None:
     for key, value in _parse(file).items():
         flag = flags.get(key.replace("_", "-"))
         if flag is None:
+            import difflib  # which a running broker need not hold
+
             close = difflib.get_close_matches(key, flags, 1)
             hint = f"did you mean {close[0]!r}?" if close else "see `amqpg serve --help`"
             raise click.UsageError(f"{file}: unknown key {key!r}; {hint}")

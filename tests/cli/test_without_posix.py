@@ -44,3 +44,8 @@ def test_the_clients_commands_work(cli):
 def test_the_broker_says_what_it_needs(cli):
     _, err = cli("serve", "--port", 0, code=1)
     assert "needs a POSIX system" in err
+
+
+@pytest.mark.parametrize("command", ["purge", "list", "migrate"])
+def test_the_commands_of_the_api_load(cli, command):
+    assert "--api-url" in cli(command, "--help")[0]
