@@ -2,6 +2,7 @@
 
 import time
 
+import pika
 import pytest
 
 import amqpg
@@ -102,3 +103,16 @@ def test_a_connection_owns_what_it_has_got(start):
         held = [channel.get("jobs"), channel.get("jobs")]
         [row] = [row for row in broker.stats()["connections"] if row["unacked"]]
         assert (row["unacked"], row["unacked_by_queue"]) == (len(held), {"jobs": 2})
+
+
+def test_a_connection_still_owns_what_its_cancelled_consumer_holds(start):
+    broker = start()
+    with pika.BlockingConnection(pika.URLParameters(broker.url)) as connection:
+        channel, held = connection.channel(), []
+        channel.queue_declare("jobs")
+        channel.basic_publish("", "jobs", b"")
+        tag = channel.basic_consume("jobs", lambda *delivery: held.append(delivery))
+        eventually(lambda: connection.process_data_events() or held)
+        channel.basic_cancel(tag)
+        stats = broker.stats()
+    assert (stats["consumers"], stats["connections"][0]["unacked_by_queue"]) == ([], {"jobs": 1})

@@ -184,3 +184,17 @@ def test_looking_takes_read_permission_and_sending_back_write_too(ours):
         assert api.using("none:x").request(method, path + end, body).status == 401
     assert api.using("reader:x").request("POST", path + "send-back", everything).status == 401
     assert bodies(api.using("reader:x")) == ["a"]
+
+
+def test_with_a_full_store_messages_stay_parked_and_can_be_discarded(ours, tmp_path):
+    broker, api = ours(tmp_path, max_store_bytes=1 << 20)
+    api.declare("jobs")
+    api.declare("jobs.dead")
+    with amqpg.Connection(broker.url) as connection, pytest.raises(amqpg.Nacked):
+        channel = connection.channel()
+        for _ in range(100):
+            channel.publish("", "jobs.dead", bytes(200_000))
+    count = len(look(api, truncate=0))
+    assert api.request("POST", "queues/{v}/jobs.dead/send-back", {"all": True}).status == 503
+    assert (len(look(api, truncate=0)), look(api, "jobs")) == (count, [])
+    assert act(api, "discard", all=True)["done"] == count > 0

@@ -39,7 +39,7 @@ function showOverview() {
     tile("Unacked", grouped(messages.unacked), counted(total(queues, "consumers"), "consumer")),
     tile("Queues", grouped(queues.length), `in ${counted(figures.vhosts.length, "vhost")}`),
     tile("Connections", grouped(connections.length), counted(total(connections, "channels"), "channel")),
-    tile("Dropped", sum("dropped"), `${sum("unroutable")} unroutable, ${sum("refused")} refused`),
+    tile("Dropped", sum("dropped"), `${sum("unroutable")}\u00a0unroutable, ${sum("refused")}\u00a0refused`),
     tile("Memory", bytes(memory.used), `alarm at ${bytes(memory.limit)}`),
     disk.free === null
       ? tile("Disk", "None", "all is in memory")

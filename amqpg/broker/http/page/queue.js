@@ -69,11 +69,11 @@ class QueueView {
     update(
       this.tiles,
       tile("Ready", grouped(queue.ready), `${bytes(queue.ready_bytes)} of bodies`),
-      tile("Oldest", queue.age === null ? "–" : duration(queue.age), "of the ready messages"),
+      tile("Oldest", queue.age === null ? "–" : duration(queue.age), "of those ready"),
       tile("Unacked", grouped(queue.unacked), counted(queue.consumers, "consumer")),
       tile("Redelivered", grouped(queue.redelivered), `of ${grouped(queue.delivered)} delivered`),
       tile("Expired", grouped(queue.expired), "since the start"),
-      tile("Dead-lettered", grouped(queue.dead_lettered), "went to another queue"),
+      tile("Dead-lettered", grouped(queue.dead_lettered), "to another queue"),
       tile("Dropped", grouped(queue.dropped), "went nowhere"),
       tile("Refused", grouped(queue.refused), "for lack of room"),
     );
