@@ -94,6 +94,7 @@ setup(
     ],
     extras_require={
         "outbox": OUTBOX,
+        "django": [*OUTBOX, "Django>=5.2"],
         "postgresql": [*OUTBOX, "psycopg[binary]>=3.2.1"],
         "mysql": [*OUTBOX, "PyMySQL[rsa]>=1.2"],
     },

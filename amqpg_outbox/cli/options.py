@@ -80,12 +80,7 @@ class Database:
 
     def engine(self, *, must_exist: bool = False) -> sa.Engine:
         """It is disposed of when the command ends. Until then its statements have a deadline."""
-        if not self.url:
-            raise click.UsageError("give --database-url, or set DATABASE_URL")
-        engine = database_url.create_engine(self.url)
-        file = engine.url.database if engine.name == "sqlite" else None
-        if must_exist and file and "uri" not in engine.url.query and not Path(file).exists():
-            raise click.ClickException(f"there is no database file {file}")
+        engine = self._create_engine(must_exist)
         dialects.adapt(engine)
         context = click.get_current_context()
         context.with_resource(deadline(_STATEMENT_SECONDS))
@@ -99,6 +94,15 @@ class Database:
             raise database_url.unusable(error) from None
         return engine
 
+    def _create_engine(self, must_exist: bool) -> sa.Engine:
+        if not self.url:
+            raise click.UsageError("give --database-url, or set DATABASE_URL")
+        engine = database_url.create_engine(self.url)
+        file = engine.url.database if engine.name == "sqlite" else None
+        if must_exist and file and "uri" not in engine.url.query and not Path(file).exists():
+            raise click.ClickException(f"there is no database file {file}")
+        return engine
+
 
 def database_options(command: Command) -> Command:
     """Pass the command one `database` in place of the three options."""
@@ -107,7 +111,8 @@ def database_options(command: Command) -> Command:
     def gathered(
         database_url: str | None, name: str, inbox_name: str, schema: str | None, **rest: Any
     ) -> None:
-        command(database=Database(database_url, name, inbox_name, schema), **rest)
+        given = click.get_current_context().find_object(Database)  # as by manage.py
+        command(database=given or Database(database_url, name, inbox_name, schema), **rest)
 
     wrapped: Command = gathered
     for option in reversed(_DATABASE_OPTIONS):

@@ -86,7 +86,9 @@ def suit_pooler(connection: sa.Connection) -> None:
     """
     if connection.dialect.driver == "psycopg" and _SUITS_POOLER not in connection.info:
         raw: Any = connection.connection.driver_connection
-        if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != raw.info.backend_pid:
+        if raw.prepare_threshold is not None and (
+            connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != raw.info.backend_pid
+        ):
             raw.prepare_threshold = None
         connection.info[_SUITS_POOLER] = True
 
@@ -148,6 +150,11 @@ def is_conflict(error: sa.exc.DBAPIError) -> bool:
     )
 
 
+def has_rolled_back(error: BaseException | None) -> bool:
+    """Whether MariaDB has ended the transaction with this error of the driver's."""
+    return _number(error) in _MYSQL_ROLLBACKS
+
+
 def is_aborted(error: BaseException) -> bool:
     """Whether an earlier error has left PostgreSQL's transaction able only to roll back."""
     return isinstance(error, sa.exc.DBAPIError) and _state(error.orig) == _POSTGRESQL_ABORTED
@@ -181,7 +188,7 @@ def rollbacks_raised(connection: sa.Connection) -> Iterator[None]:
 
 def _note_rollback(context: sa.engine.ExceptionContext) -> None:
     error = context.original_exception
-    if context.connection in _watched and _number(error) in _MYSQL_ROLLBACKS:
+    if context.connection in _watched and has_rolled_back(error):
         _watched[context.connection].append(context.sqlalchemy_exception or error)
 
 

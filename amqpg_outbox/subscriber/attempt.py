@@ -50,6 +50,9 @@ _UNWINDING_SECONDS = 1.0
 
 _thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
 
+#: A token for each statement that another library is sending over a handler's connection.
+foreign_statements: dict[sa.Connection | None, object] = {}
+
 
 class Fence(NamedTuple):
     """What must hold for an attempt to commit. `previous` is `fingerprint` in a turn's first."""
@@ -87,7 +90,7 @@ class Run:
     def stack(self) -> str:
         return "".join(traceback.format_stack(frame)) if (frame := self._frame()) else ""
 
-    def statement(self) -> FrameType | None:
+    def statement(self) -> object:
         """The call in which the handler waits for its own connection, if it does."""
         frame = self._frame()
         while frame is not None and not (
@@ -95,7 +98,7 @@ class Run:
             and frame.f_locals["self"] is self.sessions.connection
         ):
             frame = frame.f_back
-        return frame
+        return frame or foreign_statements.get(self.sessions.connection)
 
     def _frame(self) -> FrameType | None:
         return self.greenlet.gr_frame or sys._current_frames().get(self.thread)

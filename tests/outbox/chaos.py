@@ -64,6 +64,37 @@ amqpg_outbox.Subscriber(
 ).run()
 """
 
+DJANGO_SUBSCRIBER = f"""
+from gevent import monkey; monkey.patch_all()
+import logging, os, sys, time, django
+from django.conf import settings
+sys.path.append({str(Path(__file__).parents[2])!r})
+os.environ.update(DATABASE_URL=sys.argv[1], AMQP_URL=sys.argv[2])
+from tests.outbox.django_shop.settings import DATABASES
+
+options = dict(retry_delays=[0.1] * 4, lease={LEASE}, max_crashes=20)
+outbox = dict(AMQP_URL=sys.argv[2], EXCHANGE={EXCHANGE!r}, SUBSCRIBERS={{{QUEUE!r}: options}})
+settings.configure(DATABASES=DATABASES, INSTALLED_APPS=["amqpg_outbox.django"], AMQPG_OUTBOX=outbox)
+django.setup()
+from amqpg_outbox.django import services, subscribe
+
+class Effect(django.db.models.Model):
+    value = django.db.models.TextField()
+    class Meta:
+        app_label, db_table = "chaos", "effects"
+
+@subscribe("#", queue={QUEUE!r})
+def handler(event):
+    key, serial = event.payload
+    Effect.objects.create(value=f"{{key}} {{serial}}")
+    time.sleep(0.001)
+    if event.attempt <= (serial % 40 == 0) + (serial % 200 == 0):
+        raise RuntimeError("staged")
+
+logging.disable(logging.WARNING)
+services()["subscriber " + {QUEUE!r}]().run()
+"""
+
 
 class Victim:
     """A process that is killed and started again, or frozen."""
@@ -278,8 +309,10 @@ def _start(cleanup, database_url, directory, rabbitmq):
         "broker": [broker],
         "relay": [victim(f"relay-{number}", *relay) for number in range(3)],
         "subscriber": [
-            victim(f"subscriber-{number}", "-c", SUBSCRIBER, database_url, url, mode)
-            for number, mode in enumerate(["patched", "unpatched", "patched"])
+            victim(f"subscriber-{number}", "-c", source, database_url, url, mode)
+            for number, (source, mode) in enumerate(
+                [(SUBSCRIBER, "patched"), (SUBSCRIBER, "unpatched"), (DJANGO_SUBSCRIBER, "patched")]
+            )
         ],
     }
 
