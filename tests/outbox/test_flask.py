@@ -9,7 +9,7 @@ import pytest
 from amqpg_outbox import SetupError, Subscriber
 from tests.outbox.conftest import on_our_broker, on_sqlite
 
-MANUAL = Path(__file__).parents[2] / "docs" / "outbox.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "outbox-flask.md"
 
 pytestmark = on_our_broker
 
@@ -18,9 +18,8 @@ pytestmark = on_our_broker
 def recipe(database_url, url, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", database_url)
     monkeypatch.setenv("AMQP_URL", url)
-    section = MANUAL.read_text().split("## Flask-SQLAlchemy")[1].split("\n## ")[0]
     names = {"__name__": __name__}
-    for source in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+    for source in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL):
         exec(source, names)
     recipe = SimpleNamespace(**names)
     with recipe.app.app_context():
