@@ -33,7 +33,7 @@ class Leases:
         self._database = database
         self._seconds = seconds
         self._greedy = greedy
-        self._id = uuid.uuid4().hex
+        self.id = uuid.uuid4().hex
         self._renewed: float | None = None
 
     def balance(self) -> list[int]:
@@ -41,36 +41,36 @@ class Leases:
         if self._renewed is None or time.monotonic() - self._renewed >= self._seconds / 4:
             self._renew()
         with self._database.read() as connection:
-            living = sorted({self._id, *connection.scalars(self._living())})
+            living = sorted({self.id, *connection.scalars(self._living())})
             owners = self._owners(connection)
         if len(owners) < SHARDS:
             self._add_shards([shard for shard in range(SHARDS) if shard not in owners])
-        share = range(SHARDS) if self._greedy else _share(living.index(self._id), len(living))
-        surplus = [s for s, owner in owners.items() if owner == self._id and s not in share]
+        share = range(SHARDS) if self._greedy else _share(living.index(self.id), len(living))
+        surplus = [s for s, owner in owners.items() if owner == self.id and s not in share]
         free = [shard for shard in share if owners.get(shard) not in living]
         for change, shards in ((self._release, surplus), (self._take, free)):
             if shards:
                 with self._database.use() as connection:
                     change(connection, shards)
                     owners = self._owners(connection)
-        return sorted(shard for shard, owner in owners.items() if owner == self._id)
+        return sorted(shard for shard, owner in owners.items() if owner == self.id)
 
     def leave(self) -> None:
         """End the lease now, so that the others need not wait for it."""
         if self._renewed is not None:
             self._renewed = None
             with self._database.use() as connection:
-                connection.execute(self._relays.delete().where(self._relays.c.id == self._id))
+                connection.execute(self._relays.delete().where(self._relays.c.id == self.id))
 
     def _renew(self) -> None:
         relays, now = self._relays, time.monotonic()
         expiry = Now() + to_ms(self._seconds)
-        renewal = relays.update().where(relays.c.id == self._id).values(expires_ms=expiry)
+        renewal = relays.update().where(relays.c.id == self.id).values(expires_ms=expiry)
         with self._database.use() as connection:
             if not connection.execute(renewal).rowcount:
                 # In this order, so that two relays that join never wait for each other's row.
                 connection.execute(relays.delete().where(relays.c.expires_ms < Now()))
-                joining = relays.insert().values(id=self._id, name=relay_name(), expires_ms=expiry)
+                joining = relays.insert().values(id=self.id, name=relay_name(), expires_ms=expiry)
                 connection.execute(joining)
         self._renewed = now
 
@@ -87,14 +87,14 @@ class Leases:
 
     def _release(self, connection: sa.Connection, numbers: list[int]) -> None:
         shards = self._shards
-        ours = shards.c.shard.in_(numbers) & (shards.c.relay_id == self._id)
+        ours = shards.c.shard.in_(numbers) & (shards.c.relay_id == self.id)
         connection.execute(shards.update().where(ours).values(relay_id=None))
 
     def _take(self, connection: sa.Connection, numbers: list[int]) -> None:
         shards = self._shards
         free = shards.c.relay_id.is_(None) | shards.c.relay_id.not_in(self._living())
         taking = shards.update().where(shards.c.shard.in_(numbers), free)
-        connection.execute(taking.values(relay_id=self._id))
+        connection.execute(taking.values(relay_id=self.id))
 
 
 def relay_name() -> str:

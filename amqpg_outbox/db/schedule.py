@@ -1,7 +1,11 @@
-"""Events that are not due yet. They wait in a table of their own, which no poll reads.
+"""Events that are not due yet. They wait in a table of their own.
 
-A relay moves each to the events table when it falls due, and there it goes behind what its key
-has. Moving and cancelling both lock the row, so only one of them gets it.
+The relay that has its lane moves each to the events table, with its due time as its creation.
+Moving and cancelling both lock the row, so only one of them gets it.
+
+It goes to the back of its lane, unless the relay is late and a younger event is there already.
+Then it waits until that one is the lane's first, and goes in front of it, with a negative id.
+The lane's own events are never renumbered, since that would race with their key's next commit.
 """
 
 from __future__ import annotations
@@ -9,7 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -18,11 +22,11 @@ import sqlalchemy as sa
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.commit_order import burn_cached_ids
 from amqpg_outbox.db.dialects import MYSQL
-from amqpg_outbox.db.statements import ROWS_PER_STATEMENT, delete_by_key, has_id_in
-from amqpg_outbox.db.tables import CONTENT, OutboxTables
+from amqpg_outbox.db.statements import ROWS_PER_STATEMENT, chunks, delete_by_key, has_id_in, is_in
+from amqpg_outbox.db.tables import CONTENT, LANES_PER_SHARD, OutboxTables
 from amqpg_outbox.errors import InvalidEvent
 
-Due = int | sa.ColumnElement[int]
+Due = sa.ColumnElement[int]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _LONGEST_DELAY = 1000 * 365 * 86400
@@ -30,7 +34,7 @@ _BYTES_AT_ONCE = 8 * 2**20
 
 
 def due_of(delay: float | timedelta | None, deliver_at: datetime | None) -> Due | None:
-    """In milliseconds, rounded up so that no event is early. None if it is not scheduled."""
+    """In milliseconds, rounded up so that no event is early. A past time counts as now."""
     if deliver_at is not None:
         if delay is not None:
             raise InvalidEvent("give either delay or deliver_at")
@@ -39,13 +43,14 @@ def due_of(delay: float | timedelta | None, deliver_at: datetime | None) -> Due 
                 "deliver_at must be a datetime with a time zone, such as "
                 f"datetime.now(timezone.utc), not a naive one or {deliver_at!r}"
             )
-        return -((_EPOCH - deliver_at) // timedelta(milliseconds=1))
+        ms = sa.literal(-((_EPOCH - deliver_at) // timedelta(milliseconds=1)), sa.BigInteger)
+        return sa.case((ms > Now(), ms), else_=Now())
     if delay is None:
         return None
     seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
     if not (isinstance(seconds, int | float) and abs(seconds) <= _LONGEST_DELAY):
         raise InvalidEvent(f"delay is seconds or a timedelta, up to 1,000 years, not {delay!r}")
-    return Now() + math.ceil(seconds * 1000)
+    return Now() + max(0, math.ceil(seconds * 1000))
 
 
 class Schedule:
@@ -70,25 +75,73 @@ class Schedule:
         ms = connection.scalar(sa.select(sa.func.min(self._table.c.due_ms) - Now()))
         return math.inf if ms is None else ms / 1000
 
-    def release(self, connection: sa.Connection, *, early: bool = False) -> int:
-        """Move some of the due events, or with `early` of any, and count them."""
+    def due_before(
+        self, connection: sa.Connection, lanes: Sequence[int], ms: int
+    ) -> dict[int, int]:
+        """When the first event of each of these lanes fell due, if that was before `ms`."""
+        table, first = self._table, sa.func.min(self._table.c.due_ms)
+        earliest = connection.scalar(sa.select(first))
+        if earliest is None or earliest >= ms:
+            return {}
+        finding = sa.select(table.c.lane, first).where(table.c.due_ms < ms).group_by(table.c.lane)
+        return {
+            lane: due
+            for some in chunks(lanes)
+            for lane, due in connection.execute(finding.where(is_in(table.c.lane, some)))
+        }
+
+    def release(self, connection: sa.Connection, relay_id: str, *, early: bool = False) -> int:
+        """Move some due events, or with `early` any, to the back of their lanes, and count them."""
         table, events = self._table, self._tables.events
-        # One relay at a time, or a key's second event could get its id before the first.
+        in_lane = events.c.lane == table.c.lane
+        if connection.dialect.name == "postgresql":  # which might walk the primary key for `=`
+            in_lane = events.c.lane.between(table.c.lane, table.c.lane)
+        last = sa.select(events.c.created_ms).where(in_lane).limit(1)
+        last = last.order_by(events.c.lane.desc(), events.c.id.desc())
+        for dialect in MYSQL:
+            last = last.with_hint(events, f"FORCE INDEX (ix_{events.name}_lane)", dialect)
+        wanted = sa.func.coalesce(last.scalar_subquery(), 0) <= table.c.due_ms
+        if not early:
+            wanted &= table.c.due_ms <= Now()
+        if ids := self._lock(connection, relay_id, wanted, "due"):
+            burn_cached_ids(connection, events)
+            self._move(connection, ids)
+        return len(ids)
+
+    def put_in_front(self, connection: sa.Connection, relay_id: str, lane: int, ms: int) -> int:
+        """Move some of the lane's events that fell due before `ms` to its front, and count them."""
+        table = self._table
+        wanted = (table.c.lane == lane) & (table.c.due_ms < ms)
+        if ids := self._lock(connection, relay_id, wanted, "lane"):
+            # Their own ids are never given out again, so neither are the negatives of those.
+            places = dict(zip(ids, sorted(-id for id in ids), strict=True))
+            whens = [(table.c.id == id, sa.literal(n, sa.BigInteger)) for id, n in places.items()]
+            self._move(connection, ids, id=sa.case(*whens))
+        return len(ids)
+
+    def _lock(
+        self, connection: sa.Connection, relay_id: str, wanted: sa.ColumnElement[bool], index: str
+    ) -> list[int]:
+        """The ids of the first that are wanted, in the relay's shards, by their times."""
+        table, shards = self._table, self._tables.shards
+        # One relay at a time, or at a handover a key's second event could pass the first.
         turn = sa.select(self._tables.destination.c.id).with_for_update(skip_locked=True)
         if connection.scalar(turn) is None:
-            return 0
-        in_order = table.c.due_ms, table.c.id
-        finding = sa.select(table.c.id, table.c.size).order_by(*in_order).limit(ROWS_PER_STATEMENT)
-        if not early:
-            finding = finding.where(table.c.due_ms <= Now())
+            return []
+        ours = connection.scalars(sa.select(shards.c.shard).where(shards.c.relay_id == relay_id))
+        shard = table.c.lane.op(">>")(sa.literal_column(f"{LANES_PER_SHARD.bit_length() - 1}"))
+        finding = sa.select(table.c.id, table.c.size).where(is_in(shard, [-1, *ours]), wanted)
+        finding = finding.order_by(table.c.due_ms, table.c.id).limit(ROWS_PER_STATEMENT)
         for dialect in MYSQL:
-            finding = finding.with_hint(table, f"FORCE INDEX (ix_{table.name}_due)", dialect)
+            finding = finding.with_hint(table, f"FORCE INDEX (ix_{table.name}_{index})", dialect)
         rows = connection.execute(finding.with_for_update(skip_locked=True)).all()
         sizes = list(itertools.accumulate(row.size for row in rows))
-        if ids := [row.id for row in rows[: max(1, bisect_right(sizes, _BYTES_AT_ONCE))]]:
-            burn_cached_ids(connection, events)
-            content = (Now() if name == "created_ms" else table.c[name] for name in CONTENT)
-            copies = sa.select(*content).where(has_id_in(table, ids)).order_by(*in_order)
-            connection.execute(events.insert().from_select(CONTENT, copies))
-            delete_by_key(connection, table, ids)
-        return len(ids)
+        return [row.id for row in rows[: max(1, bisect_right(sizes, _BYTES_AT_ONCE))]]
+
+    def _move(self, connection: sa.Connection, ids: list[int], **given: Any) -> None:
+        table = self._table
+        values = {name: table.c[name] for name in CONTENT} | {"created_ms": table.c.due_ms} | given
+        copies = sa.select(*values.values()).where(has_id_in(table, ids))
+        copies = copies.order_by(table.c.due_ms, table.c.id)
+        connection.execute(self._tables.events.insert().from_select([*values], copies))
+        delete_by_key(connection, table, ids)

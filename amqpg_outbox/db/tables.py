@@ -118,6 +118,7 @@ def define_outbox(metadata: sa.MetaData, name: str) -> OutboxTables:
         sa.Column("size", sa.BigInteger, nullable=False),  # the payload's, in characters
         sa.Column("due_ms", sa.BigInteger, nullable=False),
         sa.Index(conv(f"ix_{name}_scheduled_due"), "due_ms", "id"),
+        sa.Index(conv(f"ix_{name}_scheduled_lane"), "lane", "due_ms", "id"),
         sa.Index(conv(f"ix_{name}_scheduled_event"), "event_id"),
         sqlite_autoincrement=True,
     )

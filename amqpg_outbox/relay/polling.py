@@ -85,6 +85,9 @@ class Poller:
             self._tail.forget()
             self.restart()
 
+    def reopen(self, lane: int) -> None:
+        self._tail.reopen(lane)
+
     def restart(self) -> None:
         self._follows_tail = self._has_tail
         self._ahead.clear()

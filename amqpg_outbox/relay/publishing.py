@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import math
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -44,13 +43,13 @@ from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.destination import Destination
 from amqpg_outbox.relay.pages import Row
 from amqpg_outbox.relay.polling import MAX_PAGE, MIN_PAGE, ByteBudget, Lane, Poller
+from amqpg_outbox.relay.releasing import Releaser
 from amqpg_outbox.relay.sinks import AmqpSink, Sink
 from amqpg_outbox.telemetry import Progress, quietly
 
 log = logging.getLogger("amqpg_outbox.relay")
 
 _ROUND_SECONDS = 0.25  # what a round aims at, and so how long a long lane delays the others
-_SCHEDULE_LOOKS = 0.02, 0.25  # the least and the most time between two
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,17 +72,14 @@ class Publisher:
     ) -> None:
         self.delivered = 0
         self.progress: Progress = quietly
-        #: Whether scheduled events count as due.
-        self.skips_delays = False
-        #: When, by the monotonic clock, the next of them that is known of falls due.
-        self.next_due = math.inf
-        self._schedule, self._next_look = outbox.schedule, 0.0
         self._sink = sink
         self._settings = settings
         self._labels = {"outbox": outbox.name}
         self._database = database = connection_for(bind, max_freeze=min(settings.lease / 3, 4))
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
         self._poller = Poller(outbox.tables.events, database, bind.dialect.name)
+        self.releaser = Releaser(outbox.schedule, database, self._poller, self._leases.id)
+        self._greedy = greedy
         self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)
         self._destination = Destination(outbox.tables, database, sink, settings.lease)
         self._budget = ByteBudget(too_long=max(1.0, settings.lease / 4))
@@ -102,10 +98,13 @@ class Publisher:
                 upgrades.check(connection, self._unchecked)
             self._unchecked.clear()
         self._balance()
-        found = self._release_scheduled()
+        found = self.releaser.release(at_once=self._greedy)
         self._poller.restart()
         while not (self._poller.is_finished or stopping.is_set()):
             if lanes := self._poller.read(self._settings.batch_size, self._depth):
+                lanes, has_moved = self.releaser.make_way(lanes)
+                found |= has_moved
+            if lanes:
                 found = True
                 try:
                     self._publish_round(lanes, stopping)
@@ -115,7 +114,7 @@ class Publisher:
                     raise
                 self._outcomes.write()
             self._balance()
-            found |= self._release_scheduled()
+            found |= self.releaser.release()
         return found
 
     def close(self) -> None:
@@ -150,21 +149,6 @@ class Publisher:
                 raise
             self._poller.cover(self._leases.balance())
             self._balance_due = now + self._settings.tick / 2
-
-    def _release_scheduled(self) -> bool:
-        """Say whether any fell due. Otherwise this costs one look at the front of an index."""
-        if time.monotonic() < self._next_look:
-            return False
-        with self._database.read() as connection:
-            wait = self._schedule.seconds_to_next(connection)
-        if wait <= 0 or (self.skips_delays and wait < math.inf):
-            with self._database.use() as connection:
-                if self._schedule.release(connection, early=self.skips_delays):
-                    return True
-        now, (least, most) = time.monotonic(), _SCHEDULE_LOOKS
-        self.next_due = now + max(wait, least)
-        self._next_look = min(self.next_due, now + most)
-        return False
 
     def _leave(self) -> None:
         self._balance_due = 0.0

@@ -111,7 +111,7 @@ class Relay(Background):
         if not self.wait(0):
             raise RuntimeError("this relay is running already")
         publisher = Publisher(self._outbox, bind, self._sink, self._settings, greedy=True)
-        publisher.progress, publisher.skips_delays = progress, skip_delays
+        publisher.progress, publisher.releaser.skips_delays = progress, skip_delays
         try:
             while publisher.poll(amqpg.Signal()):
                 pass
@@ -156,7 +156,7 @@ class Relay(Background):
             if self.last_error is not None:
                 self.last_error, outage = None, OUTAGE.pauses()
                 log.info("the relay works again")
-            to_next_due = max(0.0, publisher.next_due - time.monotonic())
+            to_next_due = max(0.0, publisher.releaser.next_due - time.monotonic())
             if found or self._sleeper.sleep(min(rest, to_next_due)):
                 rest = _SHORTEST_POLL
             else:

@@ -28,6 +28,7 @@ from amqpg_outbox.relay.pages import Row
 MAX_LANES = 5000  # with more, a poll has so much to do that it walks all lanes
 MAX_ROWS = 50_000
 
+_LOWEST = 1 - 2**63  # a scheduled event that was put in front of its lane has a negative id
 _SLACK = 64  # ids that are cheaper to pass over than to settle
 _SETTLING_INTERVAL = 0.25
 
@@ -70,7 +71,7 @@ class _Guess:
         self._rise_due = self._full_look_due = self._last_waste = 0.0
 
     def floor(self) -> int:
-        return self._floor if time.monotonic() < self._full_look_due else 0
+        return self._floor if time.monotonic() < self._full_look_due else _LOWEST
 
     def note_id(self, id: int) -> None:
         self._highest = max(self._highest, id + 1)
@@ -99,7 +100,7 @@ class Tail:
         self.forget()
 
     def forget(self) -> None:
-        self._floor = 0
+        self._floor = _LOWEST
         self._below: dict[int, int] = {}  # for lanes with events below the floor, the lowest id
         self._settled = 0  # no row can appear with a lower id than this
         self._unsettled: tuple[int, set[str]] | None = None  # its next value, and whom that awaits
@@ -137,7 +138,8 @@ class Tail:
         if len(found) > room:
             return None
         if start == self._floor:
-            self._floor = min(self._settled, highest + 1) if rows >= MAX_ROWS else self._settled
+            settled = self._settled or _LOWEST
+            self._floor = min(settled, highest + 1) if rows >= MAX_ROWS else settled
             below = {lane: id for lane, id in fronts.items() if id < self._floor}
             self._below, self._named = below | self._below, set()
         self._named.update(fronts)
@@ -146,6 +148,10 @@ class Tail:
     def start_of(self, lane: int) -> int:
         """No event of the lane has a lower id."""
         return self._below.get(lane, self._floor)
+
+    def reopen(self, lane: int) -> None:
+        """Events are about to be put in front of the lane."""
+        self._below[lane] = _LOWEST
 
     def note(self, lanes: Sequence[int], page: Sequence[Row]) -> None:
         """The page has the oldest event of each of these lanes, unless it is empty."""

@@ -14,6 +14,13 @@ def cancel(shop, event_id):
         return shop.outbox.cancel(connection, event_id)
 
 
+def let_pass(shop, seconds):
+    events, scheduled = shop.outbox.tables.events, shop.outbox.tables.scheduled
+    with shop.engine.begin() as connection:
+        for column in (events.c.created_ms, scheduled.c.due_ms):
+            connection.execute(column.table.update().values({column: column - 1000 * seconds}))
+
+
 def test_an_event_waits_for_its_time_and_holds_nothing_back(shop, sink, eventually):
     shop.add("next year", key="k", delay=timedelta(days=365))
     shop.add("at once", key="k")
@@ -49,15 +56,45 @@ def test_several_relays_release_a_keys_events_once_and_by_their_times(
     shop, eventually, monkeypatch
 ):
     monkeypatch.setattr("amqpg_outbox.db.schedule.ROWS_PER_STATEMENT", 7)
-    past = datetime.now(timezone.utc) - timedelta(hours=1)
+    soon = datetime.now(timezone.utc) + timedelta(hours=1)
     with shop.engine.begin() as connection:
         for number in reversed(range(60)):
-            at = past + timedelta(seconds=number)
+            at = soon + timedelta(seconds=number)
             shop.outbox.add(connection, "a", number, key="k", deliver_at=at)
+    let_pass(shop, 7200)
     confirmed = []
     with shop.relay(ListSink(confirmed)), shop.relay(ListSink(confirmed)):
         eventually(lambda: 59 in confirmed)
     assert list(dict.fromkeys(confirmed)) == list(range(60))
+
+
+@pytest.mark.parametrize("first_relay_stops", [False, True])
+def test_an_event_takes_its_place_by_its_time_though_no_relay_ran(
+    shop, sink, monkeypatch, first_relay_stops
+):
+    monkeypatch.setattr("amqpg_outbox.db.schedule.ROWS_PER_STATEMENT", 2)
+    monkeypatch.setattr("amqpg_outbox.relay.tail._SLACK", 1)
+    for number, delay in [(7, 500), (5, 250), (3, 70), (1, 50), (2, 60)]:
+        shop.add(number, key="k", delay=delay)
+    for number in (0, 4, 6):
+        shop.add(number, key="k")
+        let_pass(shop, 200)
+    shop.add(8, key="k", deliver_at=datetime(1, 1, 2, tzinfo=timezone.utc))
+    if first_relay_stops:
+        sink.judge = lambda payload: OSError("down") if payload == 1 else None
+        with pytest.raises(OSError, match="down"):
+            shop.relay(sink).run_once()
+        sink.judge = lambda payload: None
+    shop.relay(sink).run_once()
+    assert sink.confirmed == list(range(9))
+
+
+@on_servers
+def test_an_open_transaction_on_its_key_does_not_hold_a_due_event_back(shop, sink):
+    shop.add("due", key="k", delay=0)
+    with shop.engine.begin() as connection:
+        shop.outbox.add(connection, "a", "later", key="k")
+        assert shop.relay(sink).run_once() == 1
 
 
 @on_servers

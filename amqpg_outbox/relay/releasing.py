@@ -1,0 +1,73 @@
+"""When a relay takes scheduled events in, and how it keeps younger ones from passing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import deque
+
+from amqpg_outbox.db.connections import PrivateConnection
+from amqpg_outbox.db.schedule import Schedule
+from amqpg_outbox.relay.polling import MAX_SECONDS, Lane, Poller
+
+_LEAST_REST, _MOST_REST = 0.02, 0.25  # between two looks
+_FRUITLESS_SHARE = 0.1  # of the time, for passing over events that must wait for their lanes
+
+
+class Releaser:
+    def __init__(
+        self, schedule: Schedule, database: PrivateConnection, poller: Poller, relay_id: str
+    ) -> None:
+        #: Whether scheduled events count as due.
+        self.skips_delays = False
+        #: When, by the monotonic clock, the next of them that is known of falls due.
+        self.next_due = math.inf
+        self._schedule, self._database, self._poller = schedule, database, poller
+        self._relay_id = relay_id
+        self._next_look = 0.0
+
+    def release(self, *, at_once: bool = False) -> bool:
+        """Say whether any fell due. Otherwise this costs one look at the front of an index."""
+        if (started := time.monotonic()) < self._next_look and not at_once:
+            return False
+        with self._database.read() as connection:
+            wait = self._schedule.seconds_to_next(connection)
+        rest = min(max(wait, _LEAST_REST), _MOST_REST)
+        if wait <= 0 or (self.skips_delays and wait < math.inf):
+            with self._database.use() as connection:
+                if self._schedule.release(connection, self._relay_id, early=self.skips_delays):
+                    self._next_look = 0.0
+                    return True
+            spent = time.monotonic() - started
+            wait = rest = max(min(-wait, _MOST_REST), _LEAST_REST, spent / _FRUITLESS_SHARE)
+        now = time.monotonic()
+        self.next_due, self._next_look = now + max(wait, rest), now + rest
+        return False
+
+    def make_way(self, lanes: list[Lane]) -> tuple[list[Lane], bool]:
+        """End each lane where a scheduled event belongs, and if that is its front, put it there.
+
+        Returns what may be published now, and whether any event was put in.
+        """
+        newest = max(row.created_ms for lane in lanes for row in lane)
+        with self._database.read() as connection:
+            dues = self._schedule.due_before(connection, [lane[0].lane for lane in lanes], newest)
+        free, moved, deadline = [], 0, time.monotonic() + MAX_SECONDS
+        for lane in lanes:
+            head = lane[0]
+            if (due := dues.get(head.lane)) is None:
+                free.append(lane)
+            elif head.created_ms <= due:
+                free.append(_up_to(lane, due))
+            elif not moved or time.monotonic() < deadline:
+                self._poller.reopen(head.lane)
+                with self._database.use() as connection:
+                    moved += self._schedule.put_in_front(
+                        connection, self._relay_id, head.lane, head.created_ms
+                    )
+        return free, bool(moved)
+
+
+def _up_to(lane: Lane, ms: int) -> Lane:
+    return deque(itertools.takewhile(lambda row: row.created_ms <= ms, lane))
