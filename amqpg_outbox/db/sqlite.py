@@ -58,7 +58,7 @@ def take_write_lock(connection: sa.Connection) -> None:
 def ensure_committed(raw: sqlite3.Connection) -> None:
     """With `autocommit=True`, sqlite3's commit() does nothing."""
     if raw.in_transaction and getattr(raw, "autocommit", None) is True:
-        _patiently(raw, lambda: raw.execute("COMMIT"))
+        patiently(raw, lambda: raw.execute("COMMIT"))
 
 
 def let_waiters_pass() -> None:
@@ -94,12 +94,12 @@ def _begin(connection: sa.Connection, savepoint: str | None) -> None:
 def _execute(cursor: sqlite3.Cursor, statement: str, parameters: Any, context: Any) -> bool:
     if "busy_timeout" in statement:
         return False  # it must see, and may change, the real setting
-    _patiently(cursor.connection, lambda: cursor.execute(statement, parameters))
+    patiently(cursor.connection, lambda: cursor.execute(statement, parameters))
     return True
 
 
 def _execute_many(cursor: sqlite3.Cursor, statement: str, parameters: Any, context: Any) -> bool:
-    _patiently(cursor.connection, lambda: cursor.executemany(statement, parameters))
+    patiently(cursor.connection, lambda: cursor.executemany(statement, parameters))
     return True
 
 
@@ -107,7 +107,7 @@ def _commit(connection: sa.Connection) -> None:
     """Wait for readers here. SQLAlchemy's own commit follows, and has nothing left to do."""
     raw: Any = connection.connection.dbapi_connection
     try:
-        _patiently(raw, raw.commit)
+        patiently(raw, raw.commit)
     except sqlite3.Error as error:
         # An error from this hook bypasses SQLAlchemy's own rollback and wrapping.
         with contextlib.suppress(sqlite3.Error):
@@ -115,7 +115,7 @@ def _commit(connection: sa.Connection) -> None:
         raise sa.exc.DBAPIError.instance(None, None, error, sqlite3.Error) from error
 
 
-def _patiently(raw: sqlite3.Connection, action: Callable[[], object]) -> None:
+def patiently(raw: sqlite3.Connection, action: Callable[[], object]) -> None:
     [(timeout_ms,)] = raw.execute("PRAGMA busy_timeout")
     deadline = time.monotonic() + timeout_ms / 1000
     changes = raw.total_changes

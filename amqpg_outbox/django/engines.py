@@ -6,11 +6,13 @@ the DatabaseWrapper that opened it, through which a handler's ORM then works.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
-from django.db import Error, connections
+from django.db import Error, OperationalError, connections
 
+from amqpg_outbox.db import sqlite
 from amqpg_outbox.errors import SetupError
 
 #: In the `info` of each connection of such an engine.
@@ -81,3 +83,26 @@ def _restore_functions(raw: Any, record: object) -> None:
     from django.db.backends.sqlite3 import _functions  # type: ignore[attr-defined]
 
     _functions.register(raw)
+
+
+def wait_cooperatively(connection: Any, **details: object) -> None:
+    """For `connection_created`. A wait inside sqlite3 would stall the handler that has the lock."""
+    if connection.vendor == "sqlite" and _patiently not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _patiently)  # execute_wrapper() pops the last
+
+
+def _patiently(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any) -> Any:
+    if "busy_timeout" in sql:
+        return execute(sql, params, many, context)
+    wrapper, results = context["connection"], []
+    params = list(params) if many else params  # an iterator would not last for a second try
+
+    def attempt() -> None:
+        try:
+            results.append(execute(sql, params, many, context))
+        except OperationalError as error:
+            raise error.__cause__ or error from None
+
+    with wrapper.wrap_database_errors:
+        sqlite.patiently(wrapper.connection, attempt)
+    return results[0]

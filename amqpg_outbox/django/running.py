@@ -9,12 +9,13 @@ import gevent
 import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
+from django.db.backends.signals import connection_created
 from django.utils.module_loading import import_string
 from gevent import monkey
 
 import amqpg
 from amqpg_outbox.django import conf, handlers
-from amqpg_outbox.django.engines import create_engine
+from amqpg_outbox.django.engines import create_engine, wait_cooperatively
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.relay.relay import Relay
 from amqpg_outbox.relay.sinks import AmqpSink
@@ -84,7 +85,11 @@ def relay(alias: str, connection: amqpg.Connection) -> Relay:
 
 
 def subscriber(queue: str, connection: amqpg.Connection) -> Subscriber:
-    _require_a_connection_for_each_greenlet()
+    if monkey.is_module_patched("socket"):
+        _require_a_connection_for_each_greenlet()
+        connection_created.connect(wait_cooperatively)
+        for each in connections.all(initialized_only=True):
+            wait_cooperatively(each)
     settings, (alias, router) = conf.current(), handlers.queues[queue]
     options: dict[str, Any] = {"exchange": settings.exchange} | settings.subscribers.get(queue, {})
     for name in _HOOKS:
@@ -103,11 +108,10 @@ def subscriber(queue: str, connection: amqpg.Connection) -> Subscriber:
 
 def _require_a_connection_for_each_greenlet() -> None:
     """Otherwise handlers and requests would write in each other's transactions."""
-    if monkey.is_module_patched("socket"):
-        ours = connections["default"]
-        if gevent.spawn(lambda: connections["default"]).get() is ours:
-            raise SetupError(
-                "django.db was imported before gevent patched the process, so all greenlets "
-                "share one connection; call gevent.monkey.patch_all() at the top of manage.py, "
-                "or with gunicorn --preload, of gunicorn.conf.py"
-            )
+    ours = connections["default"]
+    if gevent.spawn(lambda: connections["default"]).get() is ours:
+        raise SetupError(
+            "django.db was imported before gevent patched the process, so all greenlets "
+            "share one connection; call gevent.monkey.patch_all() at the top of manage.py, "
+            "or with gunicorn --preload, of gunicorn.conf.py"
+        )

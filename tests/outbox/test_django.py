@@ -50,6 +50,16 @@ def test_the_cases_pass_under_djangos_runner(manage, dialect):
     assert "Ran 0 tests" not in manage("test", f"{PROJECT}.cases", "--noinput", *options)
 
 
+@pytest.mark.interop
+@pytest.mark.timeout(300)
+@on_sqlite
+def test_those_that_commit_pass_under_gevent_too(manage, environment):
+    environment["SHOP_PATCHED"] = "1"
+    assert "Ran 0 tests" not in manage(
+        "test", f"{PROJECT}.cases.Committing", "--exclude-tag=server"
+    )
+
+
 def described(engine, names):
     inspector = sa.inspect(engine)
     kinds = (inspector.get_columns, inspector.get_pk_constraint, inspector.get_indexes)

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import threading
+import time
 from decimal import Decimal
 
 from django.conf import settings
@@ -167,7 +168,7 @@ class Committing(TransactionTestCase):
 
     def held(self):
         status = json.loads(manage("status", "--json"))
-        return sum(each["held"].get("parked", 0) for each in status["subscribers"])
+        return sum(each["held"].get("parked", 0) for each in status.get("subscribers", []))
 
     def dead(self):
         return json.loads(manage("dead", "list", "--queue", "shop.billing", "--json"))["count"]
@@ -244,6 +245,15 @@ class Committing(TransactionTestCase):
         self.start()
         eventually(lambda: len(invoices()) >= 3)
         assert (invoices(), hooks) == (["a", "b", "atomic: False"], [(2, True)])
+
+    def test_a_view_writes_while_a_handler_that_has_written_sleeps(self):
+        is_sleeping = threading.Event()
+        steps["a"] = lambda event: (is_sleeping.set(), time.sleep(0.2))
+        self.start()
+        add("a")
+        assert is_sleeping.wait(60)
+        add("b")
+        eventually(lambda: len(invoices()) == 2)
 
     @tag("server")
     def test_a_handler_that_loses_its_connection_runs_again_and_uses_no_attempt(self):
