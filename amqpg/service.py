@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TypeVar
 
+#: Seconds after which a running handler counts as stuck.
+LONG_RUN = 60.0
+
 _S = TypeVar("_S", bound="Service")
 
 

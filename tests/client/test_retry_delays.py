@@ -190,3 +190,15 @@ def test_a_consumer_has_the_life_cycle_of_a_service(channel, queue, fill, fail, 
     consumer.start()
     eventually(lambda: runs)
     assert consumer.stop()
+
+
+def test_a_consumers_health_names_a_stuck_handler(channel, queue, fill, eventually, monkeypatch):
+    began, finish = amqpg.Signal(), amqpg.Signal()
+    fill(queue, ["slow"])
+    with channel.consume(queue, lambda _: (began.set(), finish.wait(30))) as consumer:
+        assert began.wait(30) and consumer.health().ok
+        monkeypatch.setattr("amqpg.client.consuming.consumer.LONG_RUN", 0.001)
+        [reason] = eventually(lambda: consumer.health().reasons)
+        assert reason.startswith(f"a handler of {queue!r} has run for")
+        finish.set()
+        eventually(lambda: consumer.health().ok)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, Literal, cast
 
 from greenlet import GreenletExit
@@ -19,7 +20,7 @@ from amqpg.client.settings import check_count
 from amqpg.client.telemetry import Operation, instruments
 from amqpg.client.workers import KeyedWorkers, Workers
 from amqpg.errors import ConnectionLost, Error
-from amqpg.service import Health, Service
+from amqpg.service import LONG_RUN, Health, Service
 
 Ack = Literal["auto", "manual", "none"]
 MOST_PREFETCH = 65535
@@ -59,6 +60,7 @@ class Consumer(Service):
         self._no_ack = ack == "none"
         self._key = key
         self._key_errors: dict[Delivery, Exception] = {}
+        self._began: dict[Delivery, float] = {}  # for each running handler
         self._context = context
         self._new_workers: Callable[[], DeliveryBuffer] = (
             partial(Workers, self._work, size)
@@ -112,10 +114,13 @@ class Consumer(Service):
         return self._subscription.last_error
 
     def health(self) -> Health:
-        if self.is_active:
-            return Health()
-        reason = "it has stopped" if self._subscription.is_stopping else self.last_error
-        return Health((f"not consuming from {self.queue!r}: {reason}",))
+        reasons, now = [], monotonic()
+        if not self.is_active:
+            reason = "it has stopped" if self._subscription.is_stopping else self.last_error
+            reasons.append(f"not consuming from {self.queue!r}: {reason}")
+        if (seconds := now - min(self._began.copy().values(), default=now)) >= LONG_RUN:
+            reasons.append(f"a handler of {self.queue!r} has run for {seconds:.0f} s")
+        return Health(tuple(reasons))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until it is cancelled and its handlers have returned; False after `timeout`.
@@ -190,7 +195,12 @@ class Consumer(Service):
         try:
             if key_error is not None:
                 raise key_error
-            if (result := self._handler(delivery)) is not None:
+            self._began[delivery] = monotonic()
+            try:
+                result = self._handler(delivery)
+            finally:
+                del self._began[delivery]
+            if result is not None:
                 _check_result(result, self._acks or self._no_ack)
         except (GreenletExit, KeyboardInterrupt, SystemExit) as error:  # not the message's fault
             if isinstance(error, SystemExit):
