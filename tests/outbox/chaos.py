@@ -56,10 +56,16 @@ def handler(session, event):
     if event.attempt <= (serial % 40 == 0) + (serial % 200 == 0):
         raise RuntimeError("staged")
 
+router = amqpg_outbox.Router()
+if sys.argv[3] == "patched":
+    router.add(["#"], lambda session, events: [handler(session, e) for e in events], batch=20)
+else:
+    router.add(["#"], handler)
+
 logging.disable(logging.WARNING)
 amqpg_outbox.Subscriber(
     amqpg_outbox.Inbox(sa.MetaData()), sa.create_engine(sys.argv[1]), amqpg.Connection(sys.argv[2]),
-    handler, queue={QUEUE!r}, exchange={EXCHANGE!r}, bindings=["#"], retry_delays=[0.1] * 4,
+    router, queue={QUEUE!r}, exchange={EXCHANGE!r}, retry_delays=[0.1] * 4,
     lease={LEASE}, max_crashes=20,
 ).run()
 """
