@@ -82,8 +82,8 @@ setup(
     install_requires=[
         "click>=8.4.0",
         "gevent>=24.10.1",
-        "opentelemetry-api>=1.39.0",  # earlier ones import ssl, perhaps before it is patched
-        "opentelemetry-sdk>=1.39.0",
+        "opentelemetry-api>=1.43.0",  # the SDK pins its own version
+        "opentelemetry-sdk>=1.43.0",  # for add_metric_reader
         "prometheus_client>=0.20",
         "psutil>=6.0.0",
         "python-rapidjson>=1.16",

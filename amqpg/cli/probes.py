@@ -32,9 +32,10 @@ class _Quiet(WSGIRequestHandler):
 
 def serve_probes(supervisor: Supervisor, host: str, port: int) -> str:
     """Answer in the background from now on, and return the URL."""
-    reader = None
-    if not isinstance(metrics.get_meter_provider(), MeterProvider):  # the application's own stays
-        reader = InMemoryMetricReader()
+    reader = InMemoryMetricReader()
+    if isinstance(provider := metrics.get_meter_provider(), MeterProvider):  # the application's
+        provider.add_metric_reader(reader)
+    else:
         metrics.set_meter_provider(MeterProvider([reader], shutdown_on_exit=False))
     prometheus_client.REGISTRY.register(_Figures(supervisor, reader))
     exposition = prometheus_client.make_wsgi_app()
@@ -69,7 +70,7 @@ def serve_probes(supervisor: Supervisor, host: str, port: int) -> str:
 
 
 class _Figures(Collector):
-    def __init__(self, supervisor: Supervisor, reader: InMemoryMetricReader | None) -> None:
+    def __init__(self, supervisor: Supervisor, reader: InMemoryMetricReader) -> None:
         self._supervisor, self._reader = supervisor, reader
 
     def describe(self) -> list[Metric]:
@@ -83,7 +84,7 @@ class _Figures(Collector):
         for name, health in self._supervisor.health().items():
             healthy.add_metric([name], health.ok)
         yield healthy
-        data = self._reader.get_metrics_data() if self._reader else None
+        data = self._reader.get_metrics_data()
         families: dict[str, Metric] = {}
         for resource in data.resource_metrics if data else ():
             for scope in resource.scope_metrics:

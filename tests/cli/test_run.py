@@ -26,6 +26,13 @@ def jobs():
     return channel.consume(os.environ["QUEUE"], work)
 """
 
+OWN_PROVIDER = """
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+
+metrics.set_meter_provider(MeterProvider())
+"""
+
 SHOP = """
 import os
 import sqlalchemy as sa
@@ -126,6 +133,15 @@ def test_the_probes_show_held_keys_and_an_outage(spawn, tmp_path, server, channe
     assert [get(port, path)[0] for path in ("/healthz", "/readyz", "/")] == [200, 503, 404]
     process.send_signal(signal.SIGTERM)
     assert process.wait(60) == 0
+
+
+def test_the_applications_own_meter_provider_takes_no_metrics_away(worker, tmp_path, eventually):
+    with open(tmp_path / "worker.py", "a") as module:
+        module.write(OWN_PROVIDER)
+    with reserved_port() as port:
+        worker("--health-port", port)
+    (tmp_path / "finish").touch()
+    eventually(lambda: "messaging_process_duration" in get(port, "/metrics")[1])
 
 
 def test_a_wrong_name_is_one_clear_line(run, kind):
