@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice, takewhile
 
 import amqpg
@@ -65,9 +64,6 @@ class Mover:
         self._settle(0)
         for delivery in self._held:
             delivery.nack()
-        if self._exchange is not None:
-            with suppress(amqpg.Error):  # the next run takes it over
-                self._there.delete_exchange(self._exchange)
 
     def _move(self, number: int, delivery: amqpg.Delivery) -> None:
         # A size or a user that the broker refuses closes the channel, and leaves in doubt all that
@@ -123,13 +119,20 @@ class Mover:
         return any(death.get("queue") != self._destination for death in recent)
 
     def _way_in(self) -> str:
-        """An exchange that leads to the destination alone, whatever the routing key."""
+        """An exchange that leads to the destination alone, whatever the routing key.
+
+        It lasts as long as that queue, since a consumer may publish to a message's exchange again,
+        as Celery does to retry a task.
+        """
         if self._exchange is None:
-            pair = ascii((self._source, self._destination)).encode()
-            name = f"amqpg.move.{hashlib.sha256(pair).hexdigest()[:16]}"
-            self._there.declare_exchange(name, "fanout", auto_delete=True)
+            name = _exchange_for(self._destination)
+            try:
+                self._there.declare_exchange(name, "fanout", auto_delete=True)
+                self._there.bind_queue(self._destination, name, "")
+            except amqpg.AccessRefused as error:
+                need = f"it takes the exchange {name!r} to keep a message's routing key"
+                raise amqpg.Error(f"{error}; {need}") from error
             self._exchange = name
-            self._there.bind_queue(self._destination, name, "")
         return self._exchange
 
     def _settle(self, leave: int, alone: bool = False) -> None:
@@ -171,6 +174,14 @@ class Mover:
         self.refused.append(f"message {number} of {self._source!r} ({about}): {reason}")
         delivery.body = b""  # many large ones may be refused
         self._held.append(delivery)
+
+
+def _exchange_for(queue: str) -> str:
+    """It begins with the queue's name if it can, so that a permission by prefix covers both."""
+    name = f"{queue}.amqpg-moved"
+    if name.startswith("amq.") or len(name.encode(errors="surrogateescape")) > 255:
+        return f"{hashlib.sha256(ascii(queue).encode()).hexdigest()[:16]}.amqpg-moved"
+    return name
 
 
 def _outcome(copy: amqpg.Confirmation) -> amqpg.Error | None:

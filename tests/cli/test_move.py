@@ -3,7 +3,7 @@ import json
 import pytest
 
 import amqpg
-from amqpg.broker import Broker, User
+from amqpg.broker import Broker, Permissions, User
 from amqpg.codec.tables import int64
 
 on_ours = pytest.mark.parametrize("kind", ["memory"])
@@ -93,8 +93,35 @@ def test_a_copy_keeps_its_key_and_properties_and_reaches_no_other_queue(
     assert (copy.routing_key, depth(bystander), depth(source)) == (bystander, 1, 0)
     assert copy.exact_properties() == channel.get(bystander).exact_properties()
     assert copy.delivery_mode is None
+
+
+@pytest.mark.parametrize("padding", [0, 255])
+def test_a_copy_can_be_retried_by_its_own_exchange_and_key(
+    cli, channel, filled, name, depth, padding
+):
+    """That is where Celery sends a task's retry."""
+    destination = channel.declare_queue(name().ljust(padding, "x")).name
+    cli("move", filled(1), destination)
+    copy = channel.get(destination)
+    channel.publish(copy.exchange, copy.routing_key, "again")
+    assert depth(destination) == 1
+    channel.delete_queue(destination)
     with pytest.raises(amqpg.NotFound):
         channel.declare_exchange(copy.exchange, passive=True)
+
+
+def test_a_permission_by_prefix_is_enough_and_a_lack_of_it_is_explained(run):
+    users = [
+        User("app", "pw", permissions={"/": Permissions(*[r"^(jobs|amq\.default$)"] * 3)}),
+        User("exact", "pw", permissions={"/": Permissions(*[r"^jobs(\.old)?$"] * 3)}),
+    ]
+    with Broker.in_memory(port=0, users=users) as broker:
+        app, exact = (broker.url.replace("//", f"//{user.name}:pw@") for user in users)
+        run("publish", "--url", app, "--declare", "-k", "jobs.old", "x")
+        command = "move", "jobs.old", "jobs", "--declare", "--url"
+        assert "takes the exchange 'jobs.amqpg-moved'" in run(*command, exact, code=1)[1]
+        run(*command, app)
+        assert [message.routing_key for message in broker.peek("jobs")] == ["jobs.old"]
 
 
 @on_ours
