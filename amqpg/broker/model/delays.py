@@ -107,3 +107,17 @@ class Schedule(Subqueue):
 
     def look_at(self, position: int) -> Entry:
         return self.in_memory[position]
+
+    def withdraw(self, due: int, position: int, message: Message) -> Entry:
+        """Remove for good one that is in the timetable. `message` is a copy of its own."""
+        entry = self.in_memory.pop(position, None) or self.entry_for(position, message)
+        self.timetable.remove(due, position)
+        self.count -= 1
+        self.size -= entry.size
+        self.taken += 1
+        self.forget(entry)
+        return entry
+
+    def entry_for(self, position: int, message: Message) -> Entry:
+        """For a message that was read from the disk."""
+        raise NotImplementedError

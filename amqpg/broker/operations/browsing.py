@@ -32,7 +32,7 @@ def browse(queue: Queue, store: Store, pause: Pause) -> Iterator[tuple[Entry, Me
                 pause()
                 if entry.message is None and entry.position not in read:
                     missing = [each.position for each in batch[at:] if each.message is None]
-                    read = _read(queue, store, subqueue, missing)
+                    read = read_copies(queue, store, subqueue, missing)
                 if message := entry.message or read.get(entry.position):  # or it has gone since
                     yield entry, message
 
@@ -48,7 +48,10 @@ def _batches(subqueue: Subqueue, end: int) -> Iterator[list[Entry]]:
         yield batch
 
 
-def _read(queue: Queue, store: Store, part: Subqueue, positions: list[int]) -> dict[int, Message]:
+def read_copies(
+    queue: Queue, store: Store, part: Subqueue, positions: list[int]
+) -> dict[int, Message]:
+    """The first one or more of these that are not gone. Only the caller waits for the disk."""
     result: AsyncResult[dict[int, Message]] = AsyncResult()
     part.read_copies(positions, result.set)
     while not result.ready():

@@ -71,6 +71,25 @@ class PagedSchedule(Schedule):
     def browse(self) -> list[Entry]:
         return [*map(self.look_at, self._reading or ()), *super().browse()]
 
+    def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
+        def read() -> None:
+            index = self.log_state.index
+            alive = [each for each in positions if self.count and index.holds(each)]
+            if alive:
+                self._cache.read(index.look_up(alive, _READ_BYTES), partial(on_read, alive))
+            else:
+                done({})
+
+        def on_read(alive: list[int], messages: list[Message]) -> None:
+            done(dict(zip(alive, messages, strict=False)))
+
+        self._cache.when_steady(read)
+
+    def entry_for(self, position: int, message: Message) -> Entry:
+        entry = Entry(message, self, position)
+        entry.ttl, entry.listed, entry.recorded = 0, True, self.log_state.durable
+        return entry
+
     def on_disk_only(self) -> int:
         return self.count - len(self.in_memory) - self.fresh.count
 
@@ -107,8 +126,7 @@ class PagedSchedule(Schedule):
         self._reading = None
         found = dict(zip(slots.positions, messages, strict=True))
         for position in positions:
-            entry = Entry(found[position], self, position)
-            entry.ttl, entry.listed, entry.recorded = 0, True, self.log_state.durable
+            entry = self.entry_for(position, found[position])
             entry.cost = entry.size + len(found[position].header) + ENTRY_COST
             self._charge(entry.cost)
             self.fresh.append(entry)

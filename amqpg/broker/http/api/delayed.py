@@ -15,8 +15,10 @@ from amqpg.broker.http.api.errors import bad_request, not_found
 from amqpg.broker.http.api.listing import json_response
 from amqpg.broker.http.api.parked import whole_number
 from amqpg.broker.model.delays import Schedule
+from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.router import routing_keys
+from amqpg.broker.operations.browsing import read_copies
 from amqpg.codec.tables import Encoded
 
 log = logging.getLogger("amqpg.broker")
@@ -38,6 +40,18 @@ def _waiting(call: Call, vhost: str, name: str) -> tuple[Queue, list[Schedule]]:
     return queue, [each for each in queue.subqueues() if isinstance(each, Schedule)]
 
 
+def _message(
+    call: Call, queue: Queue, schedule: Schedule, due: int, position: int
+) -> Message | None:
+    """None unless it is still waiting when this returns."""
+    if not schedule.timetable.has(due, position):
+        return None
+    if position in schedule.in_memory:
+        return schedule.in_memory[position].message
+    read = read_copies(queue, call.node.services.store, schedule, [position])
+    return read.get(position) if schedule.timetable.has(due, position) else None
+
+
 def _read_id(text: object) -> tuple[int, int]:
     found = _ID.fullmatch(str(text))
     if found is None:
@@ -53,12 +67,11 @@ def look(call: Call, vhost: str, name: str) -> Answer:
     after = max(_read_id(call.request.args.get("after", "0-0")), earliest)
     rows: list[Row] = []
     size = 0
-    for schedule in _waiting(call, vhost, name)[1]:
+    queue, schedules = _waiting(call, vhost, name)
+    for schedule in schedules:
         for due, position in list(islice(schedule.timetable.after(*after), count)):
             call.pause()
-            if size < _ENOUGH and schedule.timetable.has(due, position):
-                message = schedule.look_at(position).message
-                assert message is not None
+            if size < _ENOUGH and (message := _message(call, queue, schedule, due, position)):
                 size += len(message.header) + len(message.body)
                 blind_keys = Encoded(message.blind_keys) if message.blind_keys else None
                 row = {
@@ -83,23 +96,11 @@ def discard(call: Call, vhost: str, name: str) -> Answer:
     for due, position in ids:
         call.pause()
         for schedule in schedules:
-            if schedule.timetable.has(due, position):
-                _discard(queue, schedule, due, position)
+            if message := _message(call, queue, schedule, due, position):
+                queue.count -= 1
+                queue.size -= schedule.withdraw(due, position, message).size
                 done += 1
     call.operator.enter(vhost).wait_for_sync()
     text = "user %r discarded %d delayed messages of exchange %r in vhost %r"
     log.info(text, call.user, done, name, vhost)
     return {"done": done}
-
-
-def _discard(queue: Queue, schedule: Schedule, due: int, position: int) -> None:
-    entry = schedule.in_memory.pop(position, None)
-    if entry is None:  # the log alone has it
-        entry = schedule.look_at(position)
-        entry.listed, entry.recorded = True, queue.survives_restart
-    schedule.timetable.remove(due, position)
-    for holder in queue, schedule:
-        holder.count -= 1
-        holder.size -= entry.size
-    schedule.taken += 1
-    schedule.forget(entry)
