@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,7 +51,7 @@ def connected(url: str, timeout: float, name: str | None = None) -> Iterator[amq
 
 def take(
     channel: amqpg.Channel, queue: str, idle_timeout: float | None
-) -> Iterator[amqpg.Delivery]:
+) -> Generator[amqpg.Delivery, None, None]:
     """Deliveries, until the queue has been empty for `idle_timeout` seconds.
 
     A subscription would be quicker, but its end deletes an auto-delete queue with all that it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import ExitStack
+from itertools import islice
 
 import click
 
@@ -11,6 +12,7 @@ from amqpg.cli.connecting import (
     connected,
     declare_if_missing,
     queue_name,
+    take,
     timeout_option,
     url_option,
 )
@@ -65,8 +67,8 @@ def move(
         # A fixed number, or messages that fail their way back to SOURCE would go round for ever.
         total = min(waiting, count or waiting)
         bar = stack.enter_context(progress("moving", total, unit=" messages"))
-        mover = Mover(here, source, there, destination)
-        mover.run(total, bar.update)
+        mover = Mover(source, there, destination)
+        mover.run(islice(take(here, source, idle_timeout=0), total), bar.update)
     show_exceptions(mover)
     if as_json:
         click.echo(json.dumps({"moved": mover.moved, "found": waiting}))

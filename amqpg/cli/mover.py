@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Callable
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 import amqpg
-from amqpg.cli.connecting import take
 from amqpg.client.consuming.copies import DEATH_HEADERS, QUORUM_COUNTS
 
 _WINDOW = 100
@@ -21,18 +20,21 @@ _MOST_NACKS = 100
 
 
 class Mover:
-    """`is_own_route(exchange, key)` says whether that is known to lead to the destination alone."""
+    """`is_own_route(exchange, key)` says whether that is known to lead to the destination alone.
+
+    `time_left(delivery)` is the milliseconds until it expires, if that is known.
+    """
 
     def __init__(
         self,
-        here: amqpg.Channel,
         source: str,
         there: amqpg.Channel,
         destination: str,
         is_own_route: Callable[[str, str], bool] = lambda exchange, key: False,
+        time_left: Callable[[amqpg.Delivery], int | None] = lambda delivery: None,
     ) -> None:
-        self._is_own_route = is_own_route
-        self._here, self._source = here, source
+        self._is_own_route, self._time_left = is_own_route, time_left
+        self._source = source
         self._there, self._destination = there, destination
         self._exchange: str | None = None
         self._open: deque[tuple[int, amqpg.Delivery, amqpg.Confirmation]] = deque()
@@ -51,10 +53,9 @@ class Mover:
         #: What ended the move early.
         self.failure: BaseException | None = None
 
-    def run(self, total: int, on_moved: Callable[[], object]) -> None:
+    def run(self, deliveries: Iterable[amqpg.Delivery], on_moved: Callable[[], object]) -> None:
         self._on_moved = on_moved
         try:
-            deliveries = islice(take(self._here, self._source, idle_timeout=0), total)
             for number, delivery in enumerate(deliveries, 1):
                 self._move(number, delivery)
                 if self.failure:
@@ -100,6 +101,8 @@ class Mover:
             headers[name] = headers[name].decode()
         if headers:
             properties.headers = headers
+        if (left := self._time_left(delivery)) is not None:
+            properties.expiration = str(left)
         key = delivery.routing_key
         has_one_key = headers.keys().isdisjoint(["CC", "BCC"])
         if has_one_key and self._is_own_route(delivery.exchange, key):

@@ -8,6 +8,7 @@ import pytest
 import amqpg
 from amqpg.broker import Broker
 from amqpg.broker.model.timetable import Timetable
+from amqpg.broker.store.cache import Cache
 from tests.support.management import API
 
 DELAYED = {"arguments": {"x-delayed-type": "direct"}}
@@ -142,7 +143,28 @@ def test_a_broker_is_not_migrated_to_itself(run, env, old):
     assert "the same broker" in run("migrate", env=env, code=2)[1]
 
 
-def test_delayed_messages_keep_their_time(run, env, old, new):
+def test_a_message_in_a_delay_queue_waits_only_for_what_is_left(run, env, old, new):
+    back = {"x-dead-letter-exchange": "", "x-queue-type": "quorum"}
+    old.fill("by-queue", 0, arguments=back | {"x-message-ttl": 3_600_000})
+    old.fill("by-own", 1, arguments=back)
+    old.fill("plain", 0)
+    began = time.monotonic()
+    for number in range(600):
+        old.channel.publish_nowait("", "by-queue", "0", message_id=str(number))
+    for queue in "by-own", "plain":
+        old.channel.publish("", queue, "0", expiration=3600)
+    time.sleep(0.3)
+    run("migrate", env=env)
+    most = (time.monotonic() - began) * 1000
+    never, *own = new.broker.peek("by-own")
+    left = [int(each.properties.expiration) for each in new.broker.peek("by-queue") + own]
+    assert len(left) == 601 and all(290 <= 3_600_000 - each <= most for each in left)
+    assert never.properties.expiration is None
+    assert new.broker.peek("plain")[0].properties.expiration == "3600000"
+
+
+def test_delayed_messages_keep_their_time(run, env, old, new, monkeypatch):
+    monkeypatch.delattr(Cache, "read_now")  # which would hold the hub
     old.channel.declare_exchange("later", "x-delayed-message", **DELAYED)
     old.fill("due", 0)
     old.channel.bind_queue("due", "later", "k")
@@ -151,6 +173,7 @@ def test_delayed_messages_keep_their_time(run, env, old, new):
         old.channel.publish_nowait("later", "k", str(number), headers={"x-delay": 3_600_000})
     old.channel.publish("later", "k", "-1", headers={"x-delay": 1000})
     run("migrate", env=env)
+    monkeypatch.undo()
     assert new.numbers("due") == [-1]
     path = "exchanges/%2F/later/delayed?count=1000"
     waiting, slack = new.api.get(path), (time.monotonic() - began) * 1000

@@ -92,12 +92,16 @@ def test_to_a_cluster_and_back(nodes, tmp_path):
         channel.publish("", "events.dead")
         for _ in range(25):  # past RabbitMQ's default delivery limit
             eventually(lambda: channel.get("events.dead")).reject(requeue=True)
+        for number in range(400):
+            channel.publish_nowait("", "events", str(number))  # it has a single active consumer
+        channel.wait_for_confirms()
         fired = [eventually(lambda: channel.get("tasks"), 60) for _ in soon]
         assert {task.headers["id"] for task in fired if task.ack()} == soon
 
     with Broker.in_memory(port=0, management_port=0) as back:
         migrate(rabbit, back)
         assert [int(m.body) for m in back.peek("jobs")] == [n for n in range(200) if n != 100]
+        assert [int(m.body) for m in back.peek("events")] == list(range(400))
         assert [m.properties.headers["task"] for m in back.peek("celery_delayed_11")] == [
             "remind"
         ] * 3

@@ -5,5 +5,6 @@
 - quorum: turning that plan's queues into quorum queues
 - backlog: moving one virtual host's messages, and checking the counts
 - routes: which of them can go through their own exchange again
+- waits: how long those in a delay queue have left to wait
 - delayed: moving what waits in a delayed exchange
 """

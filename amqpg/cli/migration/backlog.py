@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import amqpg
 from amqpg.cli.api import API, path
+from amqpg.cli.connecting import take
 from amqpg.cli.migration.delayed import MARGIN, move_delayed
 from amqpg.cli.migration.plan import Entry, Plan, by_name
 from amqpg.cli.migration.routes import Routes
+from amqpg.cli.migration.waits import Waits
 from amqpg.cli.move import show_exceptions
 from amqpg.cli.mover import Mover
 from amqpg.cli.terminal import Failure, counted
@@ -23,6 +27,9 @@ from amqpg.cli.terminal import Failure, counted
 _MOST_PASSES = 5
 #: RabbitMQ samples its counts every 5 seconds.
 _SECONDS_FOR_COUNTS = 12
+#: For a subscription. The prefetch has room for the mover's window, and for what it holds back.
+_PREFETCH = 300
+_IDLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -87,9 +94,7 @@ class Backlog:
             tally.is_stuck = True
             self._report(name, "the destination's length limit would drop some of its messages")
             return
-        is_own_route = partial(self._routes.lead_only_to, name)
-        mover = Mover(self._source.channel, name, self._destination.channel, name, is_own_route)
-        mover.run(waiting, self._count)
+        mover = self._run_mover(name, waiting)
         show_exceptions(mover)
         tally.moved += mover.moved
         tally.may_expire |= mover.saw_expiration
@@ -100,6 +105,28 @@ class Backlog:
         if mover.refused:
             tally.is_stuck = True
             self._report(name, f"the destination refused {counted(len(mover.refused), 'message')}")
+
+    def _run_mover(self, name: str, count: int) -> Mover:
+        queue = self._plan.queues.get((self._vhost, name), {})
+        is_own_route = partial(self._routes.lead_only_to, name)
+        new_mover = partial(Mover, name, self._destination.channel, name, is_own_route)
+        with closing(self._deliveries(name, queue)) as deliveries:
+            if self._plan.source_is_amqpg and _settings(queue, "dead-letter-exchange"):
+                target = path("queues", self._vhost, name)
+                waits = Waits(self._source.api, target, _settings(queue, "message-ttl"))
+                mover = new_mover(waits.left)
+                mover.run(islice(waits.follow(deliveries), count), self._count)
+            else:
+                mover = new_mover()
+                mover.run(islice(deliveries, count), self._count)
+        return mover
+
+    def _deliveries(self, name: str, queue: Entry) -> Generator[amqpg.Delivery, None, None]:
+        channel = self._source.channel
+        is_quorum = not self._plan.source_is_amqpg and queue.get("type") == "quorum"
+        if is_quorum and any(_settings(queue, "single-active-consumer")):  # RabbitMQ refuses a get
+            return channel.deliveries(name, idle_timeout=_IDLE_SECONDS, prefetch=_PREFETCH)
+        return take(channel, name, idle_timeout=0)
 
     def _would_push_out(self, name: str, waiting: int) -> bool:
         queue = self._destination.api.get(path("queues", self._vhost, name))

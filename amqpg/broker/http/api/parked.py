@@ -57,7 +57,7 @@ def look(call: Call, vhost: str, name: str) -> Answer:
     offset, count = whole_number(call, "offset", 0), whole_number(call, "count", DEFAULT_COUNT)
     truncate, error = whole_number(call, "truncate", 2**40), call.request.args.get("error")
     encoding = check_encoding(call.request.args.get("encoding", "auto"))
-    queue = _readable(call, vhost, name)
+    queue, clock = _readable(call, vhost, name), call.node.services.timers.clock
 
     def pieces() -> Iterator[str]:
         chosen = (seen for seen in _failures(call, queue) if error in (None, seen[2].error))
@@ -66,6 +66,7 @@ def look(call: Call, vhost: str, name: str) -> Answer:
             more: Row = {
                 "id": parked.id_of(entry, message),
                 "arrived": message.arrived,
+                "age": max(0, clock() - message.arrived),
                 "delivery_count": entry.returns,
                 "error": failure.error,
                 "origin": failure.origin,
