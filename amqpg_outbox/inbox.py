@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
+from amqpg.service import LONG_RUN
 from amqpg_outbox.db.clock import Now, check_seconds
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.inbox_tables import (
@@ -26,8 +27,6 @@ from amqpg_outbox.db.text import storable
 from amqpg_outbox.db.waiting import WaitingEvents
 
 WEEK = 7 * 24 * 3600.0
-#: A handler that has run for this many seconds is reported, and its key counts as held.
-LONG_RUN = 60.0
 
 _PURGE_BATCH = 500
 _HELD_SHOWN = 10
@@ -58,7 +57,7 @@ class SubscriberStatus:
     waiting: int
     held: dict[str, int]
     held_keys: list[HeldKey]
-    #: The parked events that the inbox remembers. One that holds no key goes after the retention.
+    #: With no process to count the dead queue, only those that the inbox remembers.
     parked: int
 
 
@@ -184,14 +183,17 @@ class Inbox:
             waiting.c.error.is_not(None),  # a discard clears it
             waiting.c.event_id.is_not(None),  # or no replay or discard could be matched with it
         )
+        names, subscribers = list(connection.scalars(living)), self.tables.subscribers
+        seen = sa.select(subscribers.c.dead).where(subscribers.c.scope == scope)
+        in_dead_queue = (connection.scalar(seen) or 0) if names else 0
         return SubscriberStatus(
             name,
             queue,
-            list(connection.scalars(living)),
+            names,
             connection.execute(count.where(waits)).scalar_one(),
             held,
             held_keys,
-            connection.execute(count.where(is_parked)).scalar_one(),
+            max(in_dead_queue, connection.execute(count.where(is_parked)).scalar_one()),
         )
 
     def _connection(self, session: Transaction) -> sa.Connection:

@@ -134,6 +134,7 @@ def define_inbox(metadata: sa.MetaData, name: str) -> InboxTables:
         sa.Column("election_ms", sa.BigInteger, nullable=False),  # the last try to become that
         sa.Column("position", sa.BigInteger, nullable=False),  # the last that it has given out
         sa.Column("caught_up_ms", sa.BigInteger, nullable=False),  # no older copy still waits
+        sa.Column("dead", sa.BigInteger),  # how many messages the reader last saw in the dead queue
     )
     return InboxTables(processed, started, waiting, parts, keys, processes, subscribers)
 

@@ -31,13 +31,14 @@ from sqlalchemy.orm import Session
 
 import amqpg
 from amqpg.errors import causes, describe
+from amqpg.service import LONG_RUN
 from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import deadlines, dialects, marks, sqlite
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.errors import SetupError, TransactionEnded
 from amqpg_outbox.event import Event, current_correlation
-from amqpg_outbox.inbox import LONG_RUN, Inbox
+from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.router import PLAIN_FUNCTION, Route
 from amqpg_outbox.subscriber import endings
 from amqpg_outbox.subscriber.endings import Ending, Outcome

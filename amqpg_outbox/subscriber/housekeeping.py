@@ -30,6 +30,7 @@ log = logging.getLogger("amqpg_outbox.subscriber")
 _TICK = 0.5
 _TIMEOUT = 2.0
 _PAUSE_AFTER_ERROR = 5.0
+_COUNT_INTERVAL = 2.0
 _REPORT_INTERVAL = 60.0
 _SCAN_INTERVAL = 600.0
 _PURGE_INTERVAL = 60.0
@@ -66,6 +67,7 @@ class Housekeeping:
                 term, jobs = self._reader.term, []
                 if term is not None:
                     jobs.append(self._keep_on(self._watch_parked, term, "look at its dead queue"))
+                    jobs.append(self._keep_on(self._note_depth, term, "count its dead queue"))
                     jobs.append(self._keep_on(self._watch_stranded, term, "look at its inbox"))
                     if self._store.inbox.retention is not None:
                         jobs.append(self._keep_on(self._purge, term, "purge old dedup rows"))
@@ -122,6 +124,17 @@ class Housekeeping:
                 if is_short:  # somebody may be taking them as fast as they come
                     yield from _pause(pause)
                     pause = min(2 * pause, _SCAN_INTERVAL)
+
+    def _note_depth(self, term: Term) -> _Job:
+        """For a status without the broker: the inbox does not keep track of all that is parked."""
+        store, subscribers = self._store, self._store.tables.subscribers
+        noting = subscribers.update().where(subscribers.c.scope == store.scope)
+        noted = None
+        while True:
+            if (depth := self._depth(self._topology.parking.dead_queue)) != noted:
+                store.write(lambda connection: connection.execute(noting, {"dead": depth}))
+                noted = depth
+            yield from _pause(_COUNT_INTERVAL)
 
     def _count_parked(self) -> tuple[int, int]:
         """The parked events that hold keys and, if there are any, the dead queue's messages."""

@@ -13,13 +13,14 @@ from typing import Literal
 import sqlalchemy as sa
 
 import amqpg
+from amqpg.service import LONG_RUN
 from amqpg_outbox import telemetry
 from amqpg_outbox.background import Background
 from amqpg_outbox.db import dialects
 from amqpg_outbox.db.clock import check_seconds
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import DeadEvent, Identifier, check_field
-from amqpg_outbox.inbox import LONG_RUN, Inbox
+from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.router import Handler, Router
 from amqpg_outbox.subscriber.attempt import Attempts
 from amqpg_outbox.subscriber.batches import Batches, Gathering

@@ -149,7 +149,7 @@ def test_the_stored_format_stays_as_it_is(shop, bus):
         "inbox_waiting_keys": "lane scope position due_ms mark process_id claim claimed_ms "
         "crashed_ms",
         "inbox_processes": "id scope name expires_ms",
-        "inbox_subscribers": "scope name queue reader election_ms position caught_up_ms",
+        "inbox_subscribers": "scope name queue reader election_ms position caught_up_ms dead",
         "effects": "id value",
     }
 

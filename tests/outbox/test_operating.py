@@ -36,6 +36,19 @@ def test_check_fails_without_processes_and_while_an_event_is_parked(
     assert "has no process" not in cli("status", AMQP_URL=url)
 
 
+@on_sqlite
+@on_our_broker
+def test_a_parked_message_with_no_id_is_counted_without_the_broker(
+    cli, shop, bus, eventually, monkeypatch
+):
+    monkeypatch.setattr("amqpg_outbox.subscriber.housekeeping._COUNT_INTERVAL", 0)
+    subscriber = shop.subscriber(bus)
+    subscriber.declare()
+    bus.channel.publish("", bus.queue, json=1)
+    with subscriber:
+        eventually(lambda: "1 parked event" in cli("status"))
+
+
 def test_events_that_nobody_subscribes_to_are_told_apart_and_purged(cli, shop, sink):
     sink.judge = lambda payload: Undeliverable("no queue")
     shop.add(*range(205), type="click.left")
