@@ -3,9 +3,8 @@
 The relay that has its lane moves each to the events table, with its due time as its creation.
 Moving and cancelling both lock the row, so only one of them gets it.
 
-It goes to the back of its lane, unless the relay is late and a younger event is there already.
-Then it waits until that one is the lane's first, and goes in front of it, with a negative id.
-The lane's own events are never renumbered, since that would race with their key's next commit.
+It waits until its lane has no older event, and then gets a negative id. So it is ahead of every
+younger one, even of one that commits at that moment, and no event has to be renumbered.
 """
 
 from __future__ import annotations
@@ -20,7 +19,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from amqpg_outbox.db.clock import Now
-from amqpg_outbox.db.commit_order import burn_cached_ids
 from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.db.statements import ROWS_PER_STATEMENT, chunks, delete_by_key, has_id_in, is_in
 from amqpg_outbox.db.tables import CONTENT, LANES_PER_SHARD, OutboxTables
@@ -31,6 +29,7 @@ Due = sa.ColumnElement[int]
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _LONGEST_DELAY = 1000 * 365 * 86400
 _BYTES_AT_ONCE = 8 * 2**20
+_FIRST_ID, _IDS_PER_MS = -(2**62), 1024
 
 
 def due_of(delay: float | timedelta | None, deliver_at: datetime | None) -> Due | None:
@@ -90,58 +89,63 @@ class Schedule:
             for lane, due in connection.execute(finding.where(is_in(table.c.lane, some)))
         }
 
-    def release(self, connection: sa.Connection, relay_id: str, *, early: bool = False) -> int:
-        """Move some due events, or with `early` any, to the back of their lanes, and count them."""
+    def release(self, connection: sa.Connection, relay_id: str, *, early: bool = False) -> set[int]:
+        """Move some that are due, or with `early` any, whose lanes hold only released events.
+
+        Returns those lanes.
+        """
         table, events = self._table, self._tables.events
         in_lane = events.c.lane == table.c.lane
         if connection.dialect.name == "postgresql":  # which might walk the primary key for `=`
             in_lane = events.c.lane.between(table.c.lane, table.c.lane)
-        last = sa.select(events.c.created_ms).where(in_lane).limit(1)
+        last = sa.select(events.c.id).where(in_lane).limit(1)
         last = last.order_by(events.c.lane.desc(), events.c.id.desc())
         for dialect in MYSQL:
             last = last.with_hint(events, f"FORCE INDEX (ix_{events.name}_lane)", dialect)
-        wanted = sa.func.coalesce(last.scalar_subquery(), 0) <= table.c.due_ms
+        wanted = sa.func.coalesce(last.scalar_subquery(), -1) < 0
         if not early:
             wanted &= table.c.due_ms <= Now()
-        if ids := self._lock(connection, relay_id, wanted, "due"):
-            burn_cached_ids(connection, events)
-            self._move(connection, ids)
-        return len(ids)
+        return self._move(connection, relay_id, wanted, "due")
 
-    def put_in_front(self, connection: sa.Connection, relay_id: str, lane: int, ms: int) -> int:
-        """Move some of the lane's events that fell due before `ms` to its front, and count them."""
-        table = self._table
-        wanted = (table.c.lane == lane) & (table.c.due_ms < ms)
-        if ids := self._lock(connection, relay_id, wanted, "lane"):
-            # Their own ids are never given out again, so neither are the negatives of those.
-            places = dict(zip(ids, sorted(-id for id in ids), strict=True))
-            whens = [(table.c.id == id, sa.literal(n, sa.BigInteger)) for id, n in places.items()]
-            self._move(connection, ids, id=sa.case(*whens))
-        return len(ids)
+    def release_before(
+        self, connection: sa.Connection, relay_id: str, lane: int, ms: int
+    ) -> set[int]:
+        """Likewise for those of one lane that fell due before `ms`, when its first was added."""
+        wanted = (self._table.c.lane == lane) & (self._table.c.due_ms < ms)
+        return self._move(connection, relay_id, wanted, "lane")
 
-    def _lock(
+    def _move(
         self, connection: sa.Connection, relay_id: str, wanted: sa.ColumnElement[bool], index: str
-    ) -> list[int]:
-        """The ids of the first that are wanted, in the relay's shards, by their times."""
-        table, shards = self._table, self._tables.shards
-        # One relay at a time, or at a handover a key's second event could pass the first.
+    ) -> set[int]:
+        table, events, shards = self._table, self._tables.events, self._tables.shards
+        # One relay at a time, since each chooses the ids itself.
         turn = sa.select(self._tables.destination.c.id).with_for_update(skip_locked=True)
         if connection.scalar(turn) is None:
-            return []
+            return set()
         ours = connection.scalars(sa.select(shards.c.shard).where(shards.c.relay_id == relay_id))
         shard = table.c.lane.op(">>")(sa.literal_column(f"{LANES_PER_SHARD.bit_length() - 1}"))
-        finding = sa.select(table.c.id, table.c.size).where(is_in(shard, [-1, *ours]), wanted)
-        finding = finding.order_by(table.c.due_ms, table.c.id).limit(ROWS_PER_STATEMENT)
+        in_order = table.c.due_ms, table.c.id
+        finding = sa.select(*table.c["id", "lane", "size"]).where(is_in(shard, [-1, *ours]), wanted)
+        finding = finding.order_by(*in_order).limit(ROWS_PER_STATEMENT)
         for dialect in MYSQL:
             finding = finding.with_hint(table, f"FORCE INDEX (ix_{table.name}_{index})", dialect)
         rows = connection.execute(finding.with_for_update(skip_locked=True)).all()
         sizes = list(itertools.accumulate(row.size for row in rows))
-        return [row.id for row in rows[: max(1, bisect_right(sizes, _BYTES_AT_ONCE))]]
+        rows = rows[: max(1, bisect_right(sizes, _BYTES_AT_ONCE))]
+        if ids := [row.id for row in rows]:
+            number = sa.func.row_number(type_=sa.BigInteger).over(order_by=in_order)
+            values: dict[str, Any] = {name: table.c[name] for name in CONTENT}
+            values["created_ms"] = table.c.due_ms
+            values["id"] = sa.cast(number, sa.BigInteger) + self._last_id(connection)
+            copies = sa.select(*values.values()).where(has_id_in(table, ids))
+            connection.execute(events.insert().from_select([*values], copies))
+            delete_by_key(connection, table, ids)
+        return {row.lane for row in rows}
 
-    def _move(self, connection: sa.Connection, ids: list[int], **given: Any) -> None:
-        table = self._table
-        values = {name: table.c[name] for name in CONTENT} | {"created_ms": table.c.due_ms} | given
-        copies = sa.select(*values.values()).where(has_id_in(table, ids))
-        copies = copies.order_by(table.c.due_ms, table.c.id)
-        connection.execute(self._tables.events.insert().from_select([*values], copies))
-        delete_by_key(connection, table, ids)
+    def _last_id(self, connection: sa.Connection) -> int:
+        """No released event has a higher id. It follows the clock, to pass no deleted rows."""
+        id = self._tables.events.c.id
+        least = _FIRST_ID + _IDS_PER_MS * connection.execute(sa.select(Now())).scalar_one()
+        return int(
+            connection.scalar(sa.select(sa.func.max(id)).where(id.between(least, -1))) or least
+        )

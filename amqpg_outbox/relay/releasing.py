@@ -6,6 +6,10 @@ import itertools
 import math
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import sqlalchemy as sa
 
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.schedule import Schedule
@@ -35,10 +39,9 @@ class Releaser:
             wait = self._schedule.seconds_to_next(connection)
         rest = min(max(wait, _LEAST_REST), _MOST_REST)
         if wait <= 0 or (self.skips_delays and wait < math.inf):
-            with self._database.use() as connection:
-                if self._schedule.release(connection, self._relay_id, early=self.skips_delays):
-                    self._next_look = 0.0
-                    return True
+            if self._move(partial(self._schedule.release, early=self.skips_delays)):
+                self._next_look = 0.0
+                return True
             spent = time.monotonic() - started
             wait = rest = max(min(-wait, _MOST_REST), _LEAST_REST, spent / _FRUITLESS_SHARE)
         now = time.monotonic()
@@ -53,7 +56,7 @@ class Releaser:
         newest = max(row.created_ms for lane in lanes for row in lane)
         with self._database.read() as connection:
             dues = self._schedule.due_before(connection, [lane[0].lane for lane in lanes], newest)
-        free, moved, deadline = [], 0, time.monotonic() + MAX_SECONDS
+        free, moved, deadline = [], False, time.monotonic() + MAX_SECONDS
         for lane in lanes:
             head = lane[0]
             if (due := dues.get(head.lane)) is None:
@@ -61,12 +64,16 @@ class Releaser:
             elif head.created_ms <= due:
                 free.append(_up_to(lane, due))
             elif not moved or time.monotonic() < deadline:
-                self._poller.reopen(head.lane)
-                with self._database.use() as connection:
-                    moved += self._schedule.put_in_front(
-                        connection, self._relay_id, head.lane, head.created_ms
-                    )
-        return free, bool(moved)
+                ahead = partial(self._schedule.release_before, lane=head.lane, ms=head.created_ms)
+                moved |= self._move(ahead)
+        return free, moved
+
+    def _move(self, release: Callable[[sa.Connection, str], set[int]]) -> bool:
+        with self._database.use() as connection:
+            lanes = release(connection, self._relay_id)
+            for lane in lanes:  # before the commit, whose answer may be lost
+                self._poller.reopen(lane)
+        return bool(lanes)
 
 
 def _up_to(lane: Lane, ms: int) -> Lane:

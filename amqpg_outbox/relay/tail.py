@@ -28,7 +28,7 @@ from amqpg_outbox.relay.pages import Row
 MAX_LANES = 5000  # with more, a poll has so much to do that it walks all lanes
 MAX_ROWS = 50_000
 
-_LOWEST = 1 - 2**63  # a scheduled event that was put in front of its lane has a negative id
+_LOWEST = 1 - 2**63  # a scheduled event that has been released has a negative id
 _SLACK = 64  # ids that are cheaper to pass over than to settle
 _SETTLING_INTERVAL = 0.25
 
@@ -151,6 +151,8 @@ class Tail:
 
     def reopen(self, lane: int) -> None:
         """Events are about to be put in front of the lane."""
+        if len(self._below) >= MAX_LANES:
+            self.forget()
         self._below[lane] = _LOWEST
 
     def note(self, lanes: Sequence[int], page: Sequence[Row]) -> None:

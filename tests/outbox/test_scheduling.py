@@ -90,6 +90,20 @@ def test_an_event_takes_its_place_by_its_time_though_no_relay_ran(
 
 
 @on_servers
+def test_an_event_that_commits_while_an_older_one_is_released_stays_behind_it(shop, sink):
+    shop.add("due", key="k", delay=0)
+    later = ["later"]
+
+    @sa.event.listens_for(shop.engine, "before_cursor_execute")
+    def race(connection, cursor, statement, *details):
+        if later and statement.startswith("INSERT INTO outbox_events"):
+            shop.add(later.pop(), key="k")
+
+    shop.relay(sink).run_once()
+    assert sink.confirmed == ["due", "later"]
+
+
+@on_servers
 def test_an_open_transaction_on_its_key_does_not_hold_a_due_event_back(shop, sink):
     shop.add("due", key="k", delay=0)
     with shop.engine.begin() as connection:
