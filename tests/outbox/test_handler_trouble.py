@@ -210,7 +210,7 @@ def test_trouble_with_another_engine_uses_attempts(shop, bus, make_engine):
 
 @on_servers
 def test_a_handler_that_outlasts_the_idle_limit_runs_once_an_attempt(shop, bus, make_engine):
-    engine, runs = make_engine(), []
+    engine, runs = make_engine(poolclass=sa.NullPool), []  # MySQL would end a pooled one too
     postgresql = "SET idle_in_transaction_session_timeout = 1000"
 
     @sa.event.listens_for(engine, "connect")

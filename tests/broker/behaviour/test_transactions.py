@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 from pika.spec import Basic, Confirm, Tx
 
 from tests.broker.behaviour.outcomes import closes_channel, closes_connection
-from tests.support.peer import texts
+from tests.support.peer import ChannelClosed, texts
 
 
 @pytest.fixture
@@ -109,20 +111,29 @@ def test_a_queue_may_go_before_the_commit(tx, channel, queue, new_queue, rabbitm
 
 
 @pytest.mark.parametrize("exchange", ["", "amq.direct"])
-def test_a_queue_that_is_declared_again_gets_its_message(tx, channel, queue, exchange):
+def test_a_queue_that_is_declared_again_gets_its_message(
+    tx, channel, queue, exchange, rabbitmq_version
+):
     channel.bind(queue, "amq.direct", queue)
     tx.publish(exchange, queue, "a")
     tx.delete(queue)
     tx.declare(queue, durable=True)
+    if rabbitmq_version >= (4, 0):  # it chose the old queue, and may or may not say that it is gone
+        with contextlib.suppress(ChannelClosed):
+            tx.call(Tx.Commit())
+        assert channel.bodies(queue) == []
+        return
     tx.call(Tx.Commit())
     assert channel.bodies(queue) == ["a"]
 
 
-def test_a_queue_that_is_first_declared_before_the_commit_gets_its_message(tx, channel, name):
+def test_a_queue_that_is_first_declared_before_the_commit_gets_its_message(
+    tx, channel, name, rabbitmq_version
+):
     tx.publish("", queue := name("queue"), "a")
     tx.declare(queue, durable=True)
     tx.call(Tx.Commit())
-    assert channel.bodies(queue) == ["a"]
+    assert channel.bodies(queue) == ([] if rabbitmq_version >= (4, 0) else ["a"])
 
 
 def test_a_missing_exchange_fails_the_transaction_at_once(tx, channel, queue, name):

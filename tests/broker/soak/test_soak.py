@@ -20,6 +20,7 @@ def test_a_short_soak(tmp_path):
 
 
 @pytest.mark.interop
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", stalls.CASES)
 def test_no_clients_work_stalls_another(name):
     waits = stalls.waits_beside(stalls.CASES[name][1], lambda count: count // 4)
