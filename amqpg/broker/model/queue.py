@@ -337,6 +337,11 @@ class Queue:
         self.unacked -= 1
         entry.subqueue.forget(entry)
 
+    def count_withdrawn(self, entry: Entry) -> None:
+        """A subqueue has given up a ready entry from its middle."""
+        self.count -= 1
+        self.size -= entry.size
+
     def subqueues(self) -> list[Subqueue]:
         """Highest priority first."""
         return list(self._subqueues)

@@ -97,8 +97,7 @@ def discard(call: Call, vhost: str, name: str) -> Answer:
         call.pause()
         for schedule in schedules:
             if message := _message(call, queue, schedule, due, position):
-                queue.count -= 1
-                queue.size -= schedule.withdraw(due, position, message).size
+                queue.count_withdrawn(schedule.withdraw(due, position, message))
                 done += 1
     call.operator.enter(vhost).wait_for_sync()
     text = "user %r discarded %d delayed messages of exchange %r in vhost %r"
