@@ -56,7 +56,7 @@ class CompileAllOrNothing(build_ext):
                 extension.extra_compile_args = ["-O2", "-g0"]
 
 
-OUTBOX = ["SQLAlchemy>=2.0.43", "msgspec>=0.19.0", "typing_extensions>=4.12.0"]
+OUTBOX = ["SQLAlchemy>=2.0.43", "msgspec>=0.19.0", "typing_extensions>=4.15.0"]
 
 setup(
     name="amqpg",
