@@ -86,7 +86,7 @@ setup(
         "opentelemetry-sdk>=1.43.0",  # for add_metric_reader
         "prometheus_client>=0.20",
         "psutil>=6.0.0",
-        "python-rapidjson>=1.16",
+        "python-rapidjson>=1.26",
         "regex>=2023.12.25",
         "tomli>=2.0.1; python_version < '3.11'",
         "tqdm>=4.66",
