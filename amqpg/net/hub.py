@@ -22,7 +22,7 @@ import gevent.hub
 from gevent import monkey
 from gevent._hub_local import get_hub_if_exists
 from gevent.hub import Hub, Waiter
-from greenlet import getcurrent
+from greenlet import getcurrent, settrace
 
 from amqpg.errors import Closed
 
@@ -207,6 +207,7 @@ class _Process:
     """All that a forked child must not inherit."""
 
     def __init__(self, main_thread: int) -> None:
+        self.pid = os.getpid()
         self.main_thread = main_thread
         self.main: IOHub | None = None
         self.private: IOHub | None = None
@@ -221,6 +222,7 @@ class _Process:
 
 _process = _Process(gevent.hub.MAIN_THREAD_IDENT)  # type: ignore[attr-defined]
 _fork_hooks: list[Callable[[], object]] = []
+_tracers_before: dict[int, Any] = {}  # for each thread that is forking
 
 
 def io_hub(io_thread: bool = False) -> IOHub:
@@ -340,7 +342,32 @@ def after_fork_in_child(function: Callable[[], object]) -> None:
     _fork_hooks.append(function)
 
 
-def _start_afresh() -> None:
+def _begin_fork() -> None:
+    """See that the child starts afresh before any of the parent's greenlets runs in it.
+
+    Fork hooks that were registered before ours run first, and some yield, as OpenTelemetry's does.
+    So until ours has run, this thread's switches between greenlets are watched too.
+    """
+    if thread_id() not in _tracers_before:
+        _tracers_before[thread_id()] = settrace(_on_switch)
+
+
+def _on_switch(event: Any, greenlets: Any) -> None:
+    if (tracer := _tracers_before.get(thread_id())) is not None:
+        tracer(event, greenlets)
+    if os.getpid() != _process.pid:
+        _end_fork(greenlets[0])
+
+
+def _end_fork(forking: object = None) -> None:
+    if thread_id() in _tracers_before:
+        settrace(_tracers_before.pop(thread_id()))
+    if os.getpid() != _process.pid:
+        _tracers_before.clear()
+        _start_afresh(getcurrent() if forking is None else forking)
+
+
+def _start_afresh(forking: object) -> None:
     global _process
     inherited, _process = _process, _Process(thread_id())
     for function in _fork_hooks:
@@ -348,7 +375,7 @@ def _start_afresh() -> None:
     # Threads do not survive a fork, but the forking thread's greenlets do.
     hub = get_hub_if_exists()
     for greenlet in list(inherited.greenlets):
-        if greenlet.parent is hub and greenlet is not getcurrent():
+        if greenlet.parent is hub and greenlet is not forking:
             greenlet.kill(block=False)
 
 
@@ -377,4 +404,4 @@ class _HaltsPrivateHub:
 
 atexit.register(id, _HaltsPrivateHub())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(before=_begin_fork, after_in_parent=_end_fork, after_in_child=_end_fork)

@@ -66,7 +66,8 @@ class Connection:
         client = self.client
         cause = client.transport.error or error
         self._reason = str(cause)
-        if not isinstance(cause, (ConnectionResetError, BrokenPipeError)):  # so we hung up
+        has_left = isinstance(cause, (ConnectionResetError, BrokenPipeError))
+        if not (has_left or self._context.stopping):  # as it is in a forked child, too
             self._log_drop()
 
     def _log_drop(self) -> None:
