@@ -25,6 +25,7 @@ from tests.benchmarks.rig import Rig
 
 ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | subscribers.ROWS
 ROWS |= growth.ROWS | delays.ROWS | stalls.ROWS
+ALONE = subscribers.ALONE
 
 
 def parse_options():
@@ -37,23 +38,29 @@ def parse_options():
     parser.add_argument("--quick", action="store_true", help="a tenth of the work, in one round")
     parser.add_argument("--rounds", type=int, help="turns for each contestant; default: up to 5")
     parser.add_argument("--json", action="store_true", help="print JSON, with every round's figure")
+    parser.add_argument(
+        "--alone", action="store_true", help=f"amqpg's CPU time, with no peer: {', '.join(ALONE)}"
+    )
     options = parser.parse_args()
+    known = ALONE if options.alone else ROWS
     for start in options.rows:
-        if not any(name.startswith(start) for name in ROWS):
-            parser.error(f"no row begins with {start!r}; choose from {', '.join(ROWS)}")
+        if not any(name.startswith(start) for name in known):
+            parser.error(f"no row begins with {start!r}; choose from {', '.join(known)}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    starts = tuple(options.rows) or ""
+    options.rows = {name: row for name, row in known.items() if name.startswith(starts)}
     return options
 
 
-def run(names, rig):
+def run(rows, rig):
     """Return the results, and the rows that failed. One failure does not waste the other rows."""
     found, failed = [], []
-    for name in names:
+    for name, row in rows.items():
         print(f"{name} ...", end=" ", file=sys.stderr, flush=True)
         started = time.monotonic()
         try:
-            found += list(ROWS[name](rig))
+            found += list(row(rig))
         except Exception:
             traceback.print_exc()
             failed.append(name)
@@ -75,7 +82,7 @@ def main():
     setting = machine.describe()
     setting["Size"] = "quick, too small to quote" if options.quick else "full"
     with Rig(quick=options.quick, rounds=options.rounds) as rig:
-        found, failed = run([n for n in ROWS if n.startswith(tuple(options.rows) or "")], rig)
+        found, failed = run(options.rows, rig)
         setting |= rig.versions
 
     if options.json:

@@ -68,7 +68,7 @@ def _verify_published(channel, queue, count, in_order):
 
 
 ROWS = {
-    "client-publish": partial(compare, "publish with two headers and an id", "publish", PY_AMQP, 3),
-    "client-consume": partial(compare, "consume, read a header and ack", "consume", PY_AMQP, 3),
+    "client-publish": partial(compare, "publish with two headers and an id", "publish", PY_AMQP, 6),
+    "client-consume": partial(compare, "consume, read a header and ack", "consume", PY_AMQP, 6),
     "client-confirm": partial(compare, "200 greenlets with confirms", "confirm", PIKA, 2),
 }

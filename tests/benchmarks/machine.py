@@ -1,10 +1,12 @@
 """The hardware and the versions that a run's figures belong to."""
 
+import contextlib
 import platform
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from importlib import metadata
 
 import psutil
@@ -42,6 +44,15 @@ def rabbitmq_version(url):
 def postgresql_version(url):
     with sa.create_engine(url, poolclass=sa.NullPool).connect() as database:
         return database.exec_driver_sql("SHOW server_version").scalar_one()
+
+
+def cpu_seconds(*pids):
+    """What those of these processes that still live have used, in all their threads."""
+    nanoseconds = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):  # Linux numbers a process's CPU clock so
+            nanoseconds += time.clock_gettime_ns(~pid << 3 | 2)
+    return nanoseconds / 1e9
 
 
 def _output(*command):

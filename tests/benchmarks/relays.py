@@ -38,14 +38,14 @@ def compare(rig):
     contestants = {name: partial(_rate, rig, relay, events) for name, relay in RELAYS.items()}
     rates = rig.alternate(contestants | {CEILING: partial(_ceiling, rig, events)}, 5)
     ceiling = {US: rates[US], CEILING: rates.pop(CEILING)}
-    yield Comparison(f"Relay: PostgreSQL to RabbitMQ, {KEYS} keys", rates, "events/s", 5)
+    yield Comparison(f"Relay: PostgreSQL to RabbitMQ, {KEYS} keys", rates, "events/s", None)
     yield Comparison("Relay: the same, beside all that RabbitMQ takes", ceiling, "events/s", None)
 
 
 def _ceiling(rig, events):
     """The relay's messages, encoded beforehand, with one unconfirmed for each key at all times."""
     with open_channel(rig.rabbitmq.port, confirm=True) as channel:
-        _declare(channel, [events])
+        declare(channel, [events])
         frames = [_encode(channel, events, number) for number in range(events.count)]
         confirmed = sent = 0
         started = time.perf_counter()
@@ -57,6 +57,11 @@ def _ceiling(rig, events):
         _verify_arrivals(channel, events, events.count, in_order=True)
         channel.delete(events.type)
     return events.count / seconds
+
+
+def encoded(channel, events):
+    """The frames in which a relay would publish these events."""
+    return b"".join(_encode(channel, events, number) for number in range(events.count))
 
 
 def _encode(channel, events, number):
@@ -105,7 +110,7 @@ def _cost(rig, backlog, sample):
 def _relaying(rig, relay, backlog):
     """From the moment that the relay starts, yield a channel and a test for an empty table."""
     with fresh_database(rig.postgresql) as url, open_channel(rig.rabbitmq.port) as channel:
-        _declare(channel, backlog)
+        declare(channel, backlog)
         engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
         with (
             engine.connect() as database,
@@ -117,7 +122,7 @@ def _relaying(rig, relay, backlog):
             channel.delete(events.type)
 
 
-def _declare(channel, backlog):
+def declare(channel, backlog):
     channel.declare_exchange(EXCHANGE, "topic", durable=True)
     for events in backlog:
         channel.delete(events.type)

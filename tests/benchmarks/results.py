@@ -1,4 +1,4 @@
-"""The three kinds of result, each of which is a line in a Markdown table of its own."""
+"""The kinds of result, each of which is a line in a Markdown table of its own."""
 
 import math
 from dataclasses import dataclass
@@ -97,13 +97,37 @@ class Delay:
         return (self.work, self.broker, f"{self.waits:,}", *milliseconds)
 
 
+@dataclass(frozen=True)
+class Cost:
+    """One run: its length, and the CPU seconds that each of the named processes used."""
+
+    work: str
+    messages: int
+    seconds: float
+    cpu: dict
+
+    TITLE = "Alone"
+    COLUMNS = ("Work", "Messages/s", "µs of CPU for each")
+
+    @property
+    def per_second(self):
+        return self.messages / self.seconds
+
+    def summary(self):
+        return {"per_second": self.per_second}
+
+    def cells(self):
+        each = (f"{name}: {_figure(used / self.messages * 1e6)}" for name, used in self.cpu.items())
+        return self.work, _figure(self.per_second), ", ".join(each)
+
+
 def as_data(result):
     return {"kind": type(result).__name__.lower(), **vars(result), **result.summary()}
 
 
 def as_markdown(results):
     sections = []
-    for kind in (Comparison, Growth, Delay):
+    for kind in (Comparison, Growth, Delay, Cost):
         if lines := [result.cells() for result in results if isinstance(result, kind)]:
             sections.append(f"### {kind.TITLE}\n\n{table(kind.COLUMNS, lines)}")
     return "\n\n".join(sections)

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 
+import sqlalchemy as sa
+
 from tests.benchmarks import machine
 from tests.benchmarks.programs import served
 from tests.support.databases import PostgreSQL
 from tests.support.rabbitmq import RabbitMQ
+from tests.support.waiting import eventually
 
 US = "amqpg"
 
@@ -31,6 +34,19 @@ class Rig(contextlib.ExitStack):
 
     @functools.cached_property
     def postgresql(self):
+        return self._start_postgresql()
+
+    @functools.cached_property
+    def postgresql_without_fsync(self):
+        url = self._start_postgresql()
+        engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+        with engine.connect() as database:
+            database.exec_driver_sql("ALTER SYSTEM SET fsync = off")
+            database.execute(sa.func.pg_reload_conf())
+            eventually(lambda: database.scalar(sa.func.current_setting("fsync")) == "off")
+        return url
+
+    def _start_postgresql(self):
         url = self.enter_context(PostgreSQL())
         self.versions["PostgreSQL"] = machine.postgresql_version(url)
         return url

@@ -1,4 +1,7 @@
-"""Whether a second subscriber process doubles the rate, when handlers wait on I/O."""
+"""Subscribers on PostgreSQL and our broker: ours beside its peers, and two of ours beside one.
+
+This process holds the stopwatch, and judges by what the tables and the queue contain.
+"""
 
 import contextlib
 import time
@@ -6,60 +9,132 @@ from functools import partial
 
 import sqlalchemy as sa
 
-import amqpg
-from amqpg_outbox import Subscriber
-from tests.benchmarks import programs
-from tests.benchmarks.results import Comparison
+from tests.benchmarks import machine, programs, relays
+from tests.benchmarks.driver import open_channel, verify
+from tests.benchmarks.relay_work import Events
+from tests.benchmarks.results import Comparison, Cost
 from tests.benchmarks.rig import US
-from tests.outbox.shop import Shop
+from tests.benchmarks.subscriber_work import BATCH, QUEUE, TYPE, effects, inbox, metadata
 from tests.support.databases import fresh_database
 from tests.support.waiting import eventually
 
-QUEUE = "subscribed"
-HANDLER_SECONDS = 0.1
+KEYS = 500
+SINGLY, IN_BATCHES = "subscriber_ours.singly", "subscriber_ours.in_batches"
+LOOP, LOOP_IN_BATCHES = "subscriber_peers.loop", "subscriber_peers.loop_in_batches"
+FASTSTREAM = "subscriber_peers.with_faststream"  # which has no keys, and so no order to check
+EVENTS = {SINGLY: 4000, LOOP: 5000, FASTSTREAM: 3000, IN_BATCHES: 20_000, LOOP_IN_BATCHES: 20_000}
 
 
-def compare(rig):
+def on_backlog(rig, *, fsync):
+    server = rig.postgresql if fsync else rig.postgresql_without_fsync
+    runs = rig.alternate({name: partial(_drain, rig, server, name) for name in EVENTS}, 3)
+    rates = {name: [cost.per_second for cost in costs] for name, costs in runs.items()}
+    for work, ours, name, peer, target in [
+        ("one event a transaction", SINGLY, "a plain loop", LOOP, 0.7),
+        ("the same, beside a framework", SINGLY, "FastStream, unordered", FASTSTREAM, None),
+        (f"`batch={BATCH}`", IN_BATCHES, "a plain loop", LOOP, 3),
+        ("the same, beside a loop that batches", IN_BATCHES, "that loop", LOOP_IN_BATCHES, None),
+    ]:
+        yield Comparison(
+            f"Subscriber, `fsync={'on' if fsync else 'off'}`: {work}",
+            {US: rates[ours], name: rates[peer]},
+            "events/s",
+            None if fsync else target,
+        )
+
+
+def alone(subscriber, rig):
+    yield _drain(rig, rig.postgresql_without_fsync, subscriber)
+
+
+def _drain(rig, server, subscriber):
+    events = Events(TYPE, rig.sized(EVENTS[subscriber]), KEYS)
+    with _prepared(rig, server, events) as (start, channel, database):
+        if subscriber not in (LOOP, LOOP_IN_BATCHES):
+            channel.peer.write(relays.encoded(channel, events))
+            channel.declare(QUEUE, durable=True)  # so that the broker has stored them
+            verify("events in the queue", channel.depth(QUEUE), events.count)
+        with start(subscriber, patched=subscriber in (SINGLY, IN_BATCHES)) as child:
+            child.next_report()
+            before, started = _cpu_seconds(child, database), time.perf_counter()
+            child.next_report()
+            _await_effects(database, events, interval=0.002)
+            seconds, after = time.perf_counter() - started, _cpu_seconds(child, database)
+            eventually(lambda: channel.depth(QUEUE) == 0)
+        _verify_effects(database, events, in_order=subscriber != FASTSTREAM)
+    cpu = {name: after[name] - before[name] for name in after}
+    return Cost(subscriber, events.count, seconds, cpu)
+
+
+def _cpu_seconds(child, database):
+    others = "datname = current_database() AND pid != pg_backend_pid()"
+    backends = database.scalars(sa.text(f"SELECT pid FROM pg_stat_activity WHERE {others}"))
+    return {
+        "subscriber": machine.cpu_seconds(child.pid),
+        "PostgreSQL": machine.cpu_seconds(*backends),
+    }
+
+
+def two_processes(rig):
     count = rig.sized(1200)
     for keys in (20, count):
-        rate = partial(_rate, rig, count, keys)
+        rate = partial(_rate, rig, Events(TYPE, count, keys))
         samples = rig.alternate({US: partial(rate, 2), "one process": partial(rate, 1)}, rounds=3)
         yield Comparison(f"Two subscriber processes, {keys:,} keys", samples, "events/s", 1.7)
 
 
-def subscribe(database_url, broker_url):
-    def handler(session, event):
-        time.sleep(HANDLER_SECONDS)
-        shop.record(session, event)
-
-    shop = Shop(sa.create_engine(database_url, pool_size=10))
-    with Subscriber(shop.inbox, shop.engine, amqpg.Connection(broker_url), handler, queue=QUEUE):
-        programs.report("started")
-        time.sleep(programs.PATIENCE)
-
-
-def _rate(rig, count, keys, processes):
-    broker_url = f"amqp://127.0.0.1:{rig.broker.port}/"
-    with contextlib.ExitStack() as stack:
-        url = stack.enter_context(fresh_database(rig.postgresql))
-        shop = Shop(sa.create_engine(url))
-        stack.callback(shop.engine.dispose)
-        shop.metadata.create_all(shop.engine)
-        channel = stack.enter_context(amqpg.Connection(broker_url)).channel()
-        stack.callback(channel.delete_queue, QUEUE)
+def _rate(rig, events, processes):
+    with (
+        _prepared(rig, rig.postgresql, events) as (start, channel, database),
+        contextlib.ExitStack() as children,
+    ):
         for _ in range(processes):
-            child = programs.start("subscribers.subscribe", url, broker_url, patched=True)
-            stack.enter_context(child).next_report()
-        started = time.monotonic()
-        for number in range(count):
-            key = {"event-key": str(number % keys)}
-            channel.publish_nowait("", QUEUE, json=number, message_id=str(number), headers=key)
-        done = partial(shop.count, shop.effects_table)
-        eventually(lambda: done() >= count, programs.PATIENCE, interval=0.05)
-        seconds = time.monotonic() - started
-        by_key = partial(sorted, key=lambda number: number % keys)
-        assert by_key(map(int, shop.effects())) == by_key(range(count)), "an effect is out of order"
-    return count / seconds
+            children.enter_context(start("subscriber_ours.slowly", patched=True)).next_report()
+        frames = relays.encoded(channel, events)
+        started = time.perf_counter()
+        channel.peer.write(frames)
+        _await_effects(database, events, interval=0.05)
+        seconds = time.perf_counter() - started
+        _verify_effects(database, events, in_order=True)
+    return events.count / seconds
 
 
-ROWS = {"subscriber-processes": compare}
+@contextlib.contextmanager
+def _prepared(rig, server, events):
+    """Yield a way to start subscribers, a channel to their empty queue, and their new database."""
+    with fresh_database(server) as url, open_channel(rig.broker.port) as channel:
+        relays.declare(channel, [events])
+        engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+        arguments = url, f"amqp://guest:guest@127.0.0.1:{rig.broker.port}/", events
+        with engine.connect() as database:
+            metadata.create_all(database)
+            yield lambda name, **how: programs.start(name, *arguments, **how), channel, database
+        channel.delete(QUEUE)
+
+
+def _count(database, table):
+    return database.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+def _await_effects(database, events, interval):
+    done = partial(_count, database, effects)
+    eventually(lambda: done() >= events.count, programs.PATIENCE, interval=interval)
+
+
+def _verify_effects(database, events, in_order):
+    """Each event had its effect once, in its key's order, and left a dedup row."""
+    numbers = database.scalars(sa.select(effects.c.number).order_by(effects.c.id))
+    arrange = partial(sorted, key=(lambda number: number % events.keys) if in_order else None)
+    verify("the effects", arrange(numbers), arrange(range(events.count)))
+    verify("dedup rows", _count(database, inbox.tables.processed), events.count)
+
+
+ROWS = {
+    "subscriber-fsync-off": partial(on_backlog, fsync=False),
+    "subscriber-fsync-on": partial(on_backlog, fsync=True),
+    "subscriber-processes": two_processes,
+}
+ALONE = {
+    "subscriber-single": partial(alone, SINGLY),
+    "subscriber-batch": partial(alone, IN_BATCHES),
+}
