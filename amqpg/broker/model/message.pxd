@@ -17,4 +17,4 @@ cdef class Entry:
     cdef public Message message, heading
     cdef public object subqueue, consumer
     cdef public long long position, size, arrived, ttl, returns, delivered_at, cost
-    cdef public bint redelivered, recorded, listed, stored, taken
+    cdef public bint redelivered, recorded, listed, stored, taken, acked

@@ -69,6 +69,7 @@ class Entry:
     """
 
     __slots__ = (
+        "acked",
         "arrived",
         "consumer",
         "cost",
@@ -114,6 +115,8 @@ class Entry:
         self.recorded = False
         #: It may be written to the log; and it has been.
         self.listed = self.stored = False
+        #: It was acked before it was stored, so its confirm need not wait for the disk.
+        self.acked = False
         #: The bytes that it draws on the budget, and whether on the share for what is taken.
         self.cost = 0
         self.taken = False

@@ -376,7 +376,7 @@ class Queue:
         self.unacked -= 1
         self.acked += 1
         subqueue = entry.subqueue
-        subqueue.forget(entry)
+        subqueue.ack(entry)
 
     def reject(self, entry: Entry) -> None:
         self.unacked -= 1

@@ -168,6 +168,13 @@ class Store:
         """
         raise NotImplementedError
 
+    def when_safe(self, callback: Callable[[bool], None]) -> None:
+        """The same for confirms: each message recorded so far is on the disk, or has been acked.
+
+        These run in order too, and before any `when_synced` that was given later.
+        """
+        self.when_synced(callback)
+
     def stats(self) -> dict[str, int]:
         return {}
 

@@ -15,6 +15,7 @@ cdef class Subqueue:
     @cython.locals(entry=Entry)
     cpdef Entry take(self, bint to_deliver)
     cpdef put_back(self, Entry entry)
+    cpdef ack(self, Entry entry)
     cpdef forget(self, Entry entry)
     cpdef load(self)
     cpdef evict(self, Entry entry)

@@ -31,7 +31,7 @@ class Subqueue:
         self.awaited = False
 
     def append(self, message: Message) -> bool:
-        """Add a message at the back. True means that its confirm must wait for the next sync."""
+        """Add a message at the back. True means that its confirm must wait until it is safe."""
         self.fresh.append(Entry(message, self, self.next_position))
         self.next_position += 1
         self.count += 1
@@ -58,6 +58,10 @@ class Subqueue:
         self.count += 1
         self.size += entry.size
         self.taken -= 1
+
+    def ack(self, entry: Entry) -> None:
+        """Forget a taken entry that a consumer is done with, so that nothing takes its place."""
+        self.forget(entry)
 
     def forget(self, entry: Entry) -> None:
         """A taken entry is gone for good: acked, expired, dropped or dead-lettered."""

@@ -1,8 +1,8 @@
 """One channel's publisher confirms.
 
 Publishes are answered a batch at a time and strictly in order. A batch that the store has recorded
-waits for the next sync, and every later publish waits behind it. Within a batch, each nack goes out
-before the `multiple` ack that reaches past it, so no ack ever covers a refused publish.
+waits until it is synced or consumed, and every later publish waits behind it. Within a batch, each
+nack goes out before the `multiple` ack that reaches past it, so no ack covers a refused publish.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Confirms:
         store = self._client.services.store
         if self._batch_is_recorded and store.has_unsynced():
             self._waiting.append(self._published)
-            store.when_synced(self._on_synced)
+            store.when_safe(self._on_synced)
         elif self._waiting:
             self._waiting[-1] = self._published
         else:
