@@ -1,6 +1,7 @@
 """What comes back after a drop, and what does not."""
 
 import re
+from contextlib import suppress
 
 import gevent
 import pytest
@@ -9,6 +10,7 @@ from gevent.queue import Queue
 
 import amqpg
 from amqpg.broker import Broker
+from amqpg.client.recovery.replay import Replay
 from amqpg.codec import methods
 
 
@@ -171,6 +173,52 @@ def test_an_exclusive_queue_still_locked_by_our_old_connection_is_retried(
         return "won back" in [each.text for each in seen]
 
     eventually(arrives)
+
+
+@pytest.mark.parametrize(
+    "exclusive, moment",
+    [(True, methods.ExchangeDeclare), (False, methods.QueueDeclare), (False, methods.QueueBind)],
+)
+def test_what_our_old_connection_takes_along_during_recovery_is_back_when_it_ends(
+    proxy, connect, channel, name, reconnects, eventually, monkeypatch, exclusive, moment
+):
+    def is_there():
+        with suppress(amqpg.ResourceLocked):
+            try:
+                channel.declare_queue(queue, passive=True)
+            except amqpg.NotFound:
+                return False
+        return True
+
+    def request(replay, method, send=Replay._request):
+        reply = send(replay, method)
+        names = {getattr(method, "exchange", None), getattr(method, "queue", None)}
+        if isinstance(method, moment) and names & {back, queue} and lingering:
+            lingering.pop().cut()
+            eventually(lambda: not is_there())
+        return reply
+
+    def note_reconnect():
+        reconnects.put(None)
+        monkeypatch.setattr(Replay, "_restore", lambda *_: None)  # later tries must not be needed
+
+    proxied, seen = connect(proxy.url, on_reconnect=note_reconnect).channel(), []
+    front, back, queue = name("front"), name("back"), name("queue")
+    for exchange in front, back:
+        proxied.declare_exchange(exchange, "fanout", auto_delete=True)
+    proxied.declare_queue(queue, exclusive=exclusive, auto_delete=True)
+    proxied.bind_exchange(back, front)
+    proxied.bind_queue(queue, back)
+    proxied.consume(queue, seen.append)
+    monkeypatch.setattr(Replay, "_request", request)
+    lingering = [old := proxy.links[0]]
+    old.black_hole("up")
+    old._client.sendall(b"\x09" * 8)
+
+    reconnects.get(timeout=30)
+    assert not lingering
+    channel.publish(front, "", "routed")
+    assert eventually(lambda: seen)[0].text == "routed"
 
 
 def test_what_is_gone_is_not_replayed(proxied, queue, name, drop, eventually):

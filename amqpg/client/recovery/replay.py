@@ -29,7 +29,7 @@ class Replay:
         self._topology = services.topology
         self._connection = connection
         self._requests = RequestChannel()
-        self._to_retry: dict[_Step, None] = {}
+        self._to_retry: dict[_Step, ChannelError] = {}
         self._reported: set[_Step] = set()
 
     @property
@@ -67,14 +67,25 @@ class Replay:
 
     def _with_what_may_have_gone(self, steps: list[_Step]) -> list[_Step]:
         """Add the auto-delete exchanges and bindings that the broker may have deleted with them."""
-        entities = [step for step in steps if isinstance(step, Entity)]
-        bindings = [step for step in steps if isinstance(step, Binding)]
-        bindings += [binding for entity in entities for binding in entity.incoming]
-        sources = [binding.source for binding in bindings if binding.source.is_auto_delete]
-        bindings += [binding for source in sources for binding in source.incoming]
-        return list(dict.fromkeys([*sources, *entities, *bindings]))
+        found: dict[_Step, None] = {}
+        for step in (unseen := list(steps)):
+            if step not in found:
+                found[step] = None
+                if isinstance(step, Entity):
+                    unseen += step.incoming
+                elif step.source.is_auto_delete:
+                    unseen.append(step.source)
+        return sorted(found, key=lambda step: isinstance(step, Binding))
 
     def _restore(self, steps: list[_Step]) -> None:
+        self._try(steps)
+        # The broker may have noticed only now that our old connection is gone, and deleted what we
+        # had just found in place. That must be back before the connection counts as ready.
+        missing = [step for step, error in self._to_retry.items() if isinstance(error, NotFound)]
+        if missing:
+            self._try(self._with_what_may_have_gone(missing))
+
+    def _try(self, steps: list[_Step]) -> None:
         for step in steps:
             try:
                 if step in self._topology:
@@ -86,7 +97,7 @@ class Replay:
             with self._services.watchdog(self._connection):
                 refusal = subscription.resume(self._connection)
             if isinstance(refusal, NotFound) and subscription.queue.is_auto_delete:
-                self._to_retry[subscription.queue] = None
+                self._to_retry[subscription.queue] = refusal
         if self._connection.error is not None:
             raise self._connection.error
 
@@ -111,7 +122,7 @@ class Replay:
 
     def _refused(self, step: _Step, error: ChannelError) -> None:
         if isinstance(error, NotFound | ResourceLocked):
-            self._to_retry[step] = None
+            self._to_retry[step] = error
         else:
             self._to_retry.pop(step, None)
         if step not in self._reported:
