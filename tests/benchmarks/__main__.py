@@ -25,7 +25,7 @@ from tests.benchmarks.rig import Rig
 
 ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | subscribers.ROWS
 ROWS |= growth.ROWS | delays.ROWS | stalls.ROWS
-ALONE = subscribers.ALONE
+ALONE = brokers.ALONE | subscribers.ALONE
 
 
 def parse_options():

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.benchmarks import driver, machine, results
 from tests.benchmarks.driver import Load
 from tests.benchmarks.programs import Program
-from tests.support.rabbitmq import RabbitMQ
+from tests.benchmarks.rig import US, rabbitmqs
 
 SETTLING = 3.0  # seconds for a broker to page out, or to remove its files
 COLUMNS = {
@@ -85,12 +85,12 @@ def main(argv=None):
     setting = machine.describe()
     rows = []
     for name, broker, load in [
-        ("amqpg", Ours(), large),
-        ("RabbitMQ", RabbitMQ(stock=True), large),
-        ("amqpg", Ours(), small),
+        (US, Ours(), large),
+        *((name, node(), large) for name, node in rabbitmqs().items()),
+        (US, Ours(), small),
     ]:
         with broker:
-            if name == "RabbitMQ":
+            if name != US:
                 setting[name] = machine.rabbitmq_version(broker.url)
             backlog = f"{load.messages:,} of {load.size:,} B"
             rows.append({"broker": name, "backlog": backlog, **measure(broker, load)})

@@ -1,4 +1,4 @@
-"""Our broker beside RabbitMQ: messages a second, and memory."""
+"""Our broker beside each RabbitMQ: messages a second, and memory."""
 
 import contextlib
 import time
@@ -10,30 +10,52 @@ import psutil
 from tests.benchmarks import driver
 from tests.benchmarks.driver import Load
 from tests.benchmarks.programs import served
-from tests.benchmarks.results import Comparison
-from tests.benchmarks.rig import US
+from tests.benchmarks.results import Comparison, Cost
+from tests.benchmarks.rig import US, rabbitmqs
 from tests.support.peer import Peer
-from tests.support.rabbitmq import RabbitMQ
 
+WARM_UP_MILLISECONDS, TURN_MILLISECONDS = 500, 2000
 SETTLING = 2.0  # seconds for a broker to finish starting, or to collect its garbage
 
 
-def throughput(work, load, target, rig):
-    load = replace(load, messages=rig.sized(load.messages))
-    ports = {US: rig.broker.port, "RabbitMQ": rig.rabbitmq.port}
-    for port in ports.values():
-        driver.flow(port, replace(load, messages=load.messages // 4))
-    contestants = {name: partial(_rate, port, load) for name, port in ports.items()}
-    yield Comparison(f"Broker: {work}", rig.alternate(contestants, 5), "messages/s", target)
+def throughput(work, load, target, rig, *, tls=False):
+    with contextlib.ExitStack() as routes:
+        contestants = {
+            name: routes.enter_context(_warmed_up(rig, broker, load, tls))
+            for name, broker in rig.brokers.items()
+        }
+        runs = rig.alternate(contestants, 5)
+    rates = {name: [timing.per_second for timing in timings] for name, timings in runs.items()}
+    yield Comparison(f"Broker: {work}", rates, "messages/s", target)
 
 
-def _rate(port, load):
-    return driver.flow(port, load).per_second
+def alone(work, load, target, rig, *, tls=False):
+    with _warmed_up(rig, rig.broker, load, tls) as turn:
+        timing = turn()
+    cpu = {"broker": timing.broker_cpu_seconds, "driver": timing.driver_cpu_seconds}
+    yield Cost(work, timing.messages, timing.seconds, cpu)
+
+
+@contextlib.contextmanager
+def _warmed_up(rig, broker, load, tls):
+    """Yield a function that takes one turn, which lasts about as long on every broker."""
+    with driver.routed(broker.port, load) as route:
+
+        def move(messages):
+            options = {"tls_port": broker.tls_port if tls else None, "pid": broker.pid}
+            return driver.move(broker.port, replace(load, messages=messages), route, **options)
+
+        def lasting(milliseconds, rate):
+            return 1 + int(rate * rig.sized(milliseconds) / 1000)
+
+        first = move(load.messages)
+        second = move(lasting(WARM_UP_MILLISECONDS, first.per_second))
+        yield partial(move, lasting(TURN_MILLISECONDS, second.per_second))
 
 
 def memory(rig):
     count = rig.sized(5000)
-    brokers = {US: served, "RabbitMQ": partial(RabbitMQ, stock=True)}
+    brokers = {US: served} | rabbitmqs()
     contestants = {name: partial(_footprint, start, count) for name, start in brokers.items()}
     runs = rig.alternate(contestants, 3)
     idle = {name: [size / 1e6 for size, _ in sizes] for name, sizes in runs.items()}
@@ -61,22 +83,40 @@ def _resident(broker):
     return psutil.Process(broker.pid).memory_info().rss
 
 
-ROWS = {
-    "broker-transient": partial(throughput, "100 B transient, window 1,000", Load(200_000), 3),
-    "broker-unbatched": partial(
-        throughput, "the same, one message per write", Load(150_000, batch=1), 2.5
+# A load's `messages` are those of its first run, which gives a rough rate.
+REAL = Load(10_000, 137, window=800, real=True)
+STORED = replace(REAL, size=900, persistent=True)
+THROUGHPUT = {
+    "real-transient": ("real traffic, 137 B transient, window 800", REAL, 10),
+    "real-persistent": ("real traffic, 900 B persistent", STORED, 7),
+    "real-narrow": (
+        "the same, window 16, one message per write",
+        replace(STORED, messages=2000, window=16, batch=1),
+        3,
     ),
-    "broker-persistent": partial(
-        throughput, "1 KB persistent", Load(60_000, size=1000, persistent=True), 2.5
+    "real-wide": (
+        "real traffic, 200 connections over 1,000 queues, persistent",
+        replace(STORED, window=16, pairs=100, queues=1000),
+        5,
     ),
-    "broker-single-transient": partial(
-        throughput, "one at a time, transient", Load(15_000, window=1), 1
-    ),
-    "broker-single-persistent": partial(
-        throughput, "one at a time, persistent", Load(5000, window=1, persistent=True), 1
-    ),
-    "broker-large": partial(
-        throughput, "200 KB transient, window 100", Load(8000, size=200_000, window=100), 1
-    ),
-    "broker-memory": memory,
+    "real-tls": ("real traffic over TLS, 137 B transient", REAL, 4),
+    "20kb": ("20 KB persistent, window 800", Load(2000, 20_000, 800, persistent=True), 2),
+    "200kb": ("200 KB persistent, window 100", Load(400, 200_000, 100, persistent=True), 1.2),
+    "transient": ("100 B transient, window 1,000", Load(20_000), 3),
+    "unbatched": ("the same, one message per write", Load(20_000, batch=1), 2.5),
+    "persistent": ("1 KB persistent", Load(10_000, size=1000, persistent=True), 2.5),
+    "single-transient": ("one at a time, transient", Load(1000, window=1), 1),
+    "single-persistent": ("one at a time, persistent", Load(500, window=1, persistent=True), 1),
+    "large": ("200 KB transient, window 100", Load(1000, size=200_000, window=100), 1),
 }
+
+
+def _rows(measure):
+    return {
+        f"broker-{name}": partial(measure, *row, tls=name.endswith("tls"))
+        for name, row in THROUGHPUT.items()
+    }
+
+
+ROWS = _rows(throughput) | {"broker-memory": memory}
+ALONE = _rows(alone)

@@ -21,7 +21,7 @@ PAUSE = 0.001  # between one quiet message's arrival and the next one's publish
 
 
 def quiet_connection(rig):
-    ports = {US: rig.broker.port, "RabbitMQ": rig.rabbitmq.port}
+    ports = {name: broker.port for name, broker in rig.brokers.items()}
     for port in ports.values():
         driver.flow(port, Load(rig.sized(50_000)))
     for label, load in FLOODS.items():

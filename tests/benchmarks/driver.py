@@ -3,7 +3,7 @@
     python -m tests.benchmarks.driver flow|fill|drain PORT [options]
 
 `flow` publishes and consumes at once. `fill` leaves its messages in the queue, and `drain`, given
-the same number and size, takes them out. Confirms are on, and each delivery gets its own ack.
+the same options, takes them out. Confirms are on, and each delivery gets its own ack.
 This module sets up and checks afterwards; pump.c moves the messages.
 """
 
@@ -19,11 +19,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from pika.spec import Basic
-
 from tests.support.peer import Peer
 
 QUEUE = "load"
+OPTIONS = "messages", "size", "window", "batch", "persistent", "real"
 
 
 class WorkNotDone(Exception):
@@ -39,9 +38,12 @@ def verify(what, found, expected):
 class Load:
     messages: int = 200_000
     size: int = 100
-    window: int = 1000  # messages under way at once, and the prefetch
+    window: int = 1000  # one publisher's messages under way at once, and the prefetch
     batch: int = 100  # messages in one write
     persistent: bool = False
+    real: bool = False  # keys for a topic exchange, and properties that differ in every message
+    pairs: int = 1  # of a publisher's connection and a consumer's; several need `real`
+    queues: int = 1  # at least as many; several need `real`
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Route:
     """Message n goes to queue n % len(queues), or with `fan_out` to them all.
 
     With several `keys`, `key` is a C format that is given n % keys and then n, each for `%llu`.
+    Real traffic has keys of its own, which begin with the queue's name.
     """
 
     queues: tuple = (QUEUE,)
@@ -57,16 +60,13 @@ class Route:
     keys: int = 1
     fan_out: bool = False
 
-    @classmethod
-    def to(cls, queue):
-        return cls((queue,), key=queue.replace("%", "%%"))
-
 
 @dataclass(frozen=True)
 class Timing:
     messages: int
     seconds: float
     driver_cpu_seconds: float
+    broker_cpu_seconds: float | None = None
 
     @property
     def per_second(self):
@@ -74,17 +74,15 @@ class Timing:
 
 
 def flow(port, load, queue=QUEUE):
-    with open_channel(port) as channel:
-        _declare_empty(channel, queue)
-        timing = move(port, load, Route.to(queue))
-        channel.delete(queue)
-    return timing
+    with routed(port, load, queue) as route:
+        return move(port, load, route)
 
 
 def fill(port, load, queue=QUEUE):
-    with open_channel(port, confirm=True) as channel:
-        _declare_empty(channel, queue)
-        timing = pump(load, Route.to(queue), publisher=channel.peer.socket)
+    route = _route(load, queue)
+    with open_channel(port) as channel:
+        _declare_empty(channel, route)
+        timing = pump(port, load, route, consume=False)
         verify("messages waiting", channel.depth(queue), load.messages)
     return timing
 
@@ -92,19 +90,28 @@ def fill(port, load, queue=QUEUE):
 def drain(port, load, queue=QUEUE):
     with open_channel(port) as channel:
         verify("messages waiting", channel.depth(queue), load.messages)
-        with _consuming(port, load, [queue]) as consumer:
-            timing = pump(load, Route.to(queue), consumer=consumer)
-        channel.delete(queue)
+        timing = pump(port, load, _route(load, queue), publish=False)
+        verify("messages left", channel.delete(queue), 0)
     return timing
 
 
-def move(port, load, route):
+def move(port, load, route, *, tls_port=None, pid=None):
     """Publish and consume at once, along a route that exists already."""
-    with (
-        open_channel(port, confirm=True) as channel,
-        _consuming(port, load, route.queues) as consumer,
-    ):
-        return pump(load, route, publisher=channel.peer.socket, consumer=consumer)
+    timing = pump(tls_port or port, load, route, tls=bool(tls_port), pid=pid)
+    with open_channel(port) as channel:
+        verify("messages left", sum(map(channel.depth, route.queues)), 0)
+    return timing
+
+
+@contextlib.contextmanager
+def routed(port, load, queue=QUEUE):
+    """Yield a route for this load, whose queues are empty and are deleted afterwards."""
+    route = _route(load, queue)
+    with open_channel(port) as channel:
+        _declare_empty(channel, route)
+        yield route
+        for name in route.queues:
+            channel.delete(name)
 
 
 @contextlib.contextmanager
@@ -114,55 +121,45 @@ def open_channel(port, *, confirm=False):
         peer.close()
 
 
-def pump(load, route, *, publisher=None, consumer=None):
-    """Run pump.c on sockets that are ready for it."""
-    descriptors = [side.fileno() if side else -1 for side in (publisher, consumer)]
-    consumers = len(route.queues)
-    arguments = [
-        *(*descriptors, route.exchange, route.key),
-        *(load.messages, load.size, load.window, load.batch, 2 if load.persistent else 1),
-        *(consumers, consumers if route.fan_out else 1, route.keys),
+def pump(port, load, route, *, publish=True, consume=True, tls=False, pid=None):
+    """Run pump.c. Given the broker's `pid`, it reads the broker's CPU time too."""
+    numbers = [
+        *(port, tls, pid or 0, publish * load.pairs, consume * load.pairs),
+        *(load.messages, load.size, load.window, load.batch, 1 + load.persistent, load.real),
+        *(len(route.queues) if route.fan_out else 1, route.keys),
     ]
-    done = subprocess.run(
-        [compiled_pump(), *map(str, arguments)],
-        pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
-        capture_output=True,
-        text=True,
-    )
+    arguments = [*(f"{number:d}" for number in numbers), route.exchange, route.key, *route.queues]
+    done = subprocess.run([compiled_pump(), *arguments], capture_output=True, text=True)
     if done.returncode:
         raise WorkNotDone(done.stderr or f"the pump ended with {done.returncode}")
     return Timing(load.messages, *map(float, done.stdout.split()))
 
 
-def _declare_empty(channel, queue):
-    channel.declare(queue, durable=True)
-    channel.purge(queue)
+def _route(load, queue):
+    if not load.real:
+        return Route((queue,), key=queue.replace("%", "%%"))
+    return Route((queue, *(f"{queue}-{n}" for n in range(1, load.queues))), "amq.topic")
 
 
-@contextlib.contextmanager
-def _consuming(port, load, queues):
-    """Yield a socket with a consumer on each queue, and see afterwards that its acks counted."""
-    with open_channel(port) as channel:
-        channel.qos(load.window)
-        for tag, queue in enumerate(queues):
-            # Reading a reply here could swallow the first deliveries.
-            channel.send(Basic.Consume(queue=queue, consumer_tag=str(tag), nowait=True))
-        if len(queues) > 1:  # they are empty, and starting so many takes time
-            channel.sync()
-        yield channel.peer.socket
-        channel.close()  # which puts back whatever is still unacked
-        verify("deliveries beyond the last message", len(channel.inbox), 0)
-        verify("messages left", sum(map(channel.peer.channel().depth, queues)), 0)
+def _declare_empty(channel, route):
+    for queue in route.queues:
+        channel.declare(queue, durable=True)
+        channel.purge(queue)
+        if route.exchange:
+            channel.bind(queue, route.exchange, f"{queue}.*.#")
 
 
 @functools.cache
 def compiled_pump():
     if not shutil.which("cc"):
-        raise FileNotFoundError("the load driver needs a C compiler named cc; install gcc")
+        raise FileNotFoundError(
+            "the load driver needs a C compiler named cc; install gcc and libssl-dev"
+        )
     directory = tempfile.mkdtemp(prefix="amqpg-pump-")
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     program = Path(directory, "pump")
-    subprocess.run(["cc", "-O2", "-o", program, Path(__file__).with_name("pump.c")], check=True)
+    source = Path(__file__).with_name("pump.c")
+    subprocess.run(["cc", "-O2", "-o", program, source, "-lssl", "-lcrypto"], check=True)
     return program
 
 
@@ -178,9 +175,10 @@ def main():
     parser.add_argument("-w", "--window", type=int, default=Load.window, help="messages under way")
     parser.add_argument("-b", "--batch", type=int, default=Load.batch, help="messages in a write")
     parser.add_argument("-p", "--persistent", action="store_true")
+    parser.add_argument("-r", "--real", action="store_true", help="varied keys and properties")
     parser.add_argument("-q", "--queue", default=QUEUE)
     options = parser.parse_args()
-    load = Load(options.messages, options.size, options.window, options.batch, options.persistent)
+    load = Load(*(getattr(options, name) for name in OPTIONS))
     if min(load.messages, load.window, load.batch) < 1 or load.window > 65535:
         parser.error("messages, window and batch must be 1 or more, and the window at most 65535")
     try:

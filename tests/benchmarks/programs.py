@@ -58,6 +58,7 @@ def served(*flags):
         ready = broker.next_report()
         broker.port, broker.status_address = ready["port"], urlsplit(ready["status_url"]).netloc
         broker.management_url = ready["management_url"]
+        broker.tls_port = urlsplit(ready["tls_url"]).port
         yield broker
 
 

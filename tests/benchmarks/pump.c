@@ -1,65 +1,55 @@
 /* The per-message loop of driver.py, in C so that the broker is what gets measured.
  *
- * It inherits sockets on which channel 1 is ready: confirms are on for the publisher, and the
- * consumers have the tags "0", "1" and so on. Message n is the number n followed by a fixed
- * pattern, so every delivery is checked for its place in line and byte for byte.
- * It prints the seconds that passed and the CPU seconds that it used.
+ * The body of message n is the number n followed by a fixed pattern, so every delivery is checked
+ * for its place in line and byte for byte. So are the key and the properties of real traffic.
+ * It prints the seconds that passed, and the CPU seconds that it and the broker used in them.
  */
-#include <errno.h>
-#include <poll.h>
-#include <stdarg.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
+#include <signal.h>
+#include <sys/epoll.h>
 #include <time.h>
 
-#define FRAME_HEAD 7
-#define FRAME_END 0xCE
-#define BODY_PER_FRAME (131072 - FRAME_HEAD - 1)
-#define SERIAL 8 /* bytes of a body that hold its number */
-#define READ_SIZE (1 << 20)
-#define WRITE_SIZE (1 << 20) /* a batch is cut short once it is this large */
-#define PATIENCE_MS 60000
+#include "link.h"
+#include "traffic.h"
 
-enum { METHOD_FRAME = 1, HEADER_FRAME = 2, BODY_FRAME = 3 };
-enum {
-    CONNECTION_CLOSE = 10 << 16 | 50,
-    CHANNEL_CLOSE = 20 << 16 | 40,
-    BASIC_PUBLISH = 60 << 16 | 40,
-    BASIC_RETURN = 60 << 16 | 50,
-    BASIC_DELIVER = 60 << 16 | 60,
-    BASIC_ACK = 60 << 16 | 80,
-    BASIC_NACK = 60 << 16 | 120,
+#define BODY_PER_FRAME (FRAME_MAX - FRAME_HEAD - 1)
+#define SERIAL 8             /* bytes of a body that hold its number */
+#define WRITE_SIZE (1 << 20) /* a batch is cut short once it is this large */
+#define MOST_PROPERTIES 256
+
+/* A connection that publishes or consumes. */
+struct client {
+    struct link link;
+    bool awaits_room;
+    /* Every message up to `confirmed` is. `early` is a ring that marks those beyond. */
+    count published, confirmed, delivered;
+    bool *early;
+    struct {
+        count tag, queue, number, filled, properties_length;
+        uint8_t key[256], properties[MOST_PROPERTIES];
+    } arriving;
 };
 
-typedef unsigned long long count;
-
-/* Bytes from `start` to `stop` are still to be sent, or still to be parsed. */
-struct buffer { uint8_t *bytes; size_t capacity, start, stop; };
-struct side { int socket; struct buffer incoming, outgoing; };
-
-/* The job. With `copies` of 1, message n is for consumer n % consumers; else it is for all. */
-static count messages, size, window, batch, delivery_mode, consumers, copies, keys;
-static const char *exchange, *key_format;
-static struct side publisher, consumer;
+/* The job. Publisher p sends the numbers p, p + streams, and so on, to the queues in turn.
+ * With `copies` above 1, each message goes to them all. Queue q has the consumer tag q.
+ */
+static count port, tls, broker_pid, publishers, consumers;
+static count messages, size, window, batch, delivery_mode, real, copies, keys;
+static count queues, streams;
+static char *exchange, *key_format, **queue_names;
 static uint8_t *pattern;
 
-/* How far it has come. Every message up to `confirmed` is; `early` marks those beyond. */
+/* How far it has come. `due` has the next number for each stream and queue. */
+static struct client *clients; /* the publishers, and then the consumers */
 static count published, confirmed, delivered, *due;
-static bool *early;
-static struct { count tag, consumer, filled; } arriving;
-
-static _Noreturn void fail(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vfprintf(stderr, format, arguments);
-    exit(1);
-}
+static int watcher;
 
 static count smaller(count a, count b) { return a < b ? a : b; }
+
+static void *allocate(size_t items, size_t each) {
+    void *memory = calloc(items, each);
+    if (!memory) fail("out of memory");
+    return memory;
+}
 
 static double seconds_on(clockid_t clock) {
     struct timespec time;
@@ -67,196 +57,213 @@ static double seconds_on(clockid_t clock) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static inline count load(const uint8_t *from, int width) {
-    count value = 0;
-    for (int i = 0; i < width; i++) value = value * 256 + from[i];
-    return value;
+/* Each publisher starts at another queue. */
+static inline count queue_of(count number) {
+    return queues == 1 ? 0 : (number / streams + number % streams * queues / streams) % queues;
 }
 
-static inline uint8_t *store(uint8_t *to, int width, count value) {
-    for (int i = width - 1; i >= 0; i--, value /= 256) to[i] = value % 256;
-    return to + width;
-}
+/* Publishing */
 
-static uint8_t *store_text(uint8_t *to, const char *text, size_t length) {
-    *to = length;
-    memcpy(to + 1, text, length);
-    return to + 1 + length;
-}
-
-static uint8_t *room_for(struct buffer *buffer, size_t length) {
-    if (buffer->stop + length > buffer->capacity) {
-        buffer->capacity = 2 * (buffer->stop + length);
-        if (!(buffer->bytes = realloc(buffer->bytes, buffer->capacity))) fail("out of memory");
-    }
-    return buffer->bytes + buffer->stop;
-}
-
-/* Sending */
-
-/* Add a frame on channel 1, and return its payload for the caller to fill in. */
-static uint8_t *add_frame(struct side *side, int type, size_t length) {
-    uint8_t *frame = room_for(&side->outgoing, FRAME_HEAD + length + 1);
-    side->outgoing.stop += FRAME_HEAD + length + 1;
-    frame[FRAME_HEAD + length] = FRAME_END;
-    return store(store(store(frame, 1, type), 2, 1), 4, length);
-}
-
-static void add_message(count number) {
+static uint8_t *store_key(uint8_t *to, count number) {
     static char key[256];
-    static size_t key_length;
-    if (keys > 1 || number == 0) {
-        snprintf(key, sizeof key, key_format, number % keys, number);
-        key_length = strlen(key);
-    }
-    uint8_t *at = add_frame(&publisher, METHOD_FRAME, 9 + strlen(exchange) + key_length);
-    at = store(store(at, 4, BASIC_PUBLISH), 2, 0);
-    *store_text(store_text(at, exchange, strlen(exchange)), key, key_length) = 0;
+    if (real) return store_real_key(to, queue_names[queue_of(number)], number);
+    if (keys > 1 || number == 0) snprintf(key, sizeof key, key_format, number % keys, number);
+    return store_text(to, key);
+}
 
-    at = add_frame(&publisher, HEADER_FRAME, 15);
-    at = store(store(at, 4, 60 << 16), 8, size);
-    store(store(at, 2, 1 << 12), 1, delivery_mode);
+static void add_message(struct link *link, count number) {
+    uint8_t *at = store_text(store(begin_method(link, BASIC_PUBLISH), 2, 0), exchange);
+    end_frame(link, store(store_key(at, number), 1, 0));
+
+    at = store(store(begin_frame(link, HEADER_FRAME, 1), 4, 60 << 16), 8, size);
+    end_frame(link, real ? store_real_properties(at, delivery_mode, number)
+                         : store(store(at, 2, DELIVERY_MODE), 1, delivery_mode));
 
     for (count offset = 0; offset < size; offset += BODY_PER_FRAME) {
-        size_t length = smaller(size - offset, BODY_PER_FRAME);
-        at = memcpy(add_frame(&publisher, BODY_FRAME, length), pattern + offset, length);
+        at = begin_frame(link, BODY_FRAME, 1);
+        end_frame(link, store_bytes(at, pattern + offset, smaller(size - offset, BODY_PER_FRAME)));
         if (offset == 0) store(at, SERIAL, number);
     }
 }
 
-/* Write what the socket will take, and say whether that was everything. */
-static bool send_pending(struct side *side) {
-    struct buffer *out = &side->outgoing;
-    if (out->stop == 0) return true;
-    ssize_t sent = send(side->socket, out->bytes + out->start, out->stop - out->start,
-                        MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent < 0 && errno != EAGAIN) fail("cannot write to the broker: %s", strerror(errno));
-    if (sent > 0) out->start += sent;
-    if (out->start < out->stop) return false;
-    out->start = out->stop = 0;
-    return true;
+static bool flush(struct client *client) {
+    bool is_sent = send_pending(&client->link);
+    if (client->awaits_room == is_sent) {
+        client->awaits_room = !is_sent;
+        struct epoll_event wanted = {is_sent ? EPOLLIN : EPOLLIN | EPOLLOUT, {client}};
+        epoll_ctl(watcher, EPOLL_CTL_MOD, client->link.socket, &wanted);
+    }
+    return is_sent;
 }
 
-static void publish_up_to(count limit) {
-    while (send_pending(&publisher) && published < limit) {
-        count last = smaller(limit, published + batch);
-        while (published < last && publisher.outgoing.stop < WRITE_SIZE) add_message(published++);
+static void fill_window(struct client *publisher) {
+    count done = publisher->confirmed;
+    if (consumers) done = smaller(done, publisher->delivered / copies);
+    count room = smaller(done + window - publisher->published, messages - published);
+    while (room && !publisher->awaits_room) {
+        for (count i = 0; i < batch && room && publisher->link.outgoing.stop < WRITE_SIZE; i++) {
+            add_message(&publisher->link, publisher->published++ * streams + (publisher - clients));
+            published++, room--;
+        }
+        flush(publisher);
     }
 }
 
-/* Receiving */
-
-static void on_confirm(count tag, bool multiple) {
-    if (tag < 1 || tag > published) fail("confirm %llu came after %llu publishes", tag, published);
-    if (multiple && tag > confirmed) confirmed = tag;
-    for (early[tag] = true; early[confirmed + 1];) confirmed++;
-}
-
-static void on_method(const uint8_t *payload) {
-    const uint8_t *fields = payload + 4;
-    switch (load(payload, 4)) {
-    case BASIC_ACK:
-        on_confirm(load(fields, 8), fields[8] & 1);
-        break;
-    case BASIC_DELIVER:
-        arriving.consumer = 0;
-        for (int i = 1; i <= fields[0]; i++)
-            arriving.consumer = arriving.consumer * 10 + (fields[i] - '0');
-        if (arriving.consumer >= consumers) fail("a delivery came for an unknown consumer");
-        arriving.tag = load(fields + 1 + fields[0], 8);
-        break;
-    case BASIC_NACK:
-    case BASIC_RETURN:
-        fail("the broker refused a message");
-    case CHANNEL_CLOSE:
-    case CONNECTION_CLOSE:
-        fail("the broker closed with %llu %.*s", load(fields, 2), fields[2], fields + 3);
+static void on_confirm(struct client *publisher, count tag, bool multiple) {
+    if (tag < 1 || tag > publisher->published)
+        fail("confirm %llu came after %llu publishes", tag, publisher->published);
+    if (tag > publisher->confirmed) publisher->early[tag % window] = true;
+    for (;; publisher->confirmed++, confirmed++) {
+        bool *next = &publisher->early[(publisher->confirmed + 1) % window];
+        if (!*next && !(multiple && publisher->confirmed < tag)) return;
+        *next = false;
     }
 }
 
-static void on_header(const uint8_t *payload) {
+/* Consuming */
+
+static void on_deliver(struct client *consumer, const uint8_t *fields) {
+    count queue = 0;
+    for (int i = 1; i <= fields[0]; i++) queue = queue * 10 + (fields[i] - '0');
+    if (queue >= queues) fail("a delivery came for an unknown consumer");
+    const uint8_t *tag = fields + 1 + fields[0], *source = tag + 9, *key = source + 1 + source[0];
+    consumer->arriving.queue = queue;
+    consumer->arriving.tag = load(tag, 8);
+    memcpy(consumer->arriving.key, key, 1 + key[0]);
+}
+
+static void on_header(struct client *consumer, const uint8_t *payload, size_t length) {
     if (load(payload + 4, 8) != size)
         fail("a body has %llu bytes, not %llu", load(payload + 4, 8), size);
-    arriving.filled = 0;
+    consumer->arriving.properties_length = length - 12;
+    memcpy(consumer->arriving.properties, payload + 12, smaller(length - 12, MOST_PROPERTIES));
+    consumer->arriving.filled = 0;
 }
 
-static void on_body(const uint8_t *payload, size_t length) {
-    count *expected = &due[arriving.consumer];
-    size_t skip = arriving.filled == 0 ? SERIAL : 0;
-    if (length < skip || arriving.filled + length > size) fail("a body frame has the wrong size");
-    if (skip && load(payload, SERIAL) != *expected)
-        fail("message %llu came where %llu was due", load(payload, SERIAL), *expected);
-    if (memcmp(payload + skip, pattern + arriving.filled + skip, length - skip))
-        fail("message %llu is damaged", *expected);
-    if ((arriving.filled += length) < size) return;
-    *expected += copies == 1 ? consumers : 1;
+static void check_place(struct client *consumer, count number) {
+    count *expected = &due[number % streams * queues + consumer->arriving.queue];
+    if (number != *expected) fail("message %llu came where %llu was due", number, *expected);
+    *expected += copies == 1 ? streams * queues : streams;
+    consumer->arriving.number = number;
+    if (!real) return;
+    uint8_t sent[512];
+    if (memcmp(sent, consumer->arriving.key, store_key(sent, number) - sent))
+        fail("message %llu has another key", number);
+    size_t length = store_real_properties(sent, delivery_mode, number) - sent;
+    if (length != consumer->arriving.properties_length ||
+        memcmp(sent, consumer->arriving.properties, length))
+        fail("message %llu has other properties", number);
+}
+
+static void on_body(struct client *consumer, const uint8_t *payload, size_t length) {
+    count filled = consumer->arriving.filled, skip = filled == 0 ? SERIAL : 0;
+    if (length < skip || filled + length > size) fail("a body frame has the wrong size");
+    if (filled == 0) check_place(consumer, load(payload, SERIAL));
+    if (memcmp(payload + skip, pattern + filled + skip, length - skip))
+        fail("message %llu is damaged", consumer->arriving.number);
+    if ((consumer->arriving.filled += length) < size) return;
     delivered++;
-    *store(store(add_frame(&consumer, METHOD_FRAME, 13), 4, BASIC_ACK), 8, arriving.tag) = 0;
+    clients[consumer->arriving.number % streams].delivered++;
+    uint8_t *at = begin_method(&consumer->link, BASIC_ACK);
+    end_frame(&consumer->link, store(store(at, 8, consumer->arriving.tag), 1, 0));
 }
 
-static void receive(struct side *side) {
-    struct buffer *in = &side->incoming;
-    ssize_t got = recv(side->socket, room_for(in, READ_SIZE), READ_SIZE, MSG_DONTWAIT);
-    if (got < 0 && errno == EAGAIN) return;
-    if (got <= 0)
-        fail("the broker hung up after %llu confirms and %llu deliveries", confirmed, delivered);
-    for (in->stop += got; in->stop - in->start >= FRAME_HEAD;) {
-        const uint8_t *frame = in->bytes + in->start, *payload = frame + FRAME_HEAD;
-        size_t length = load(frame + 3, 4);
-        if (in->stop - in->start <= FRAME_HEAD + length) break;
-        if (payload[length] != FRAME_END) fail("a frame does not end where it says");
-        if (frame[0] == METHOD_FRAME) on_method(payload);
-        if (frame[0] == HEADER_FRAME) on_header(payload);
-        if (frame[0] == BODY_FRAME) on_body(payload, length);
-        in->start += FRAME_HEAD + length + 1;
+/* The run */
+
+static bool is_finished(void) {
+    return (!publishers || confirmed == messages) && (!consumers || delivered == messages * copies);
+}
+
+static _Noreturn void give_up(const char *why) {
+    fail("%s after %llu confirms and %llu deliveries", why, confirmed, delivered);
+}
+
+static void serve(struct client *client) {
+    for (struct frame frame; !is_finished() && next_frame(&client->link, &frame);) {
+        const uint8_t *payload = frame.payload;
+        if (frame.type == HEADER_FRAME) on_header(client, payload, frame.length);
+        else if (frame.type == BODY_FRAME) on_body(client, payload, frame.length);
+        else if (frame.method == BASIC_DELIVER) on_deliver(client, payload);
+        else if (frame.method == BASIC_ACK) on_confirm(client, load(payload, 8), payload[8] & 1);
+        else if (frame.method == BASIC_NACK || frame.method == BASIC_RETURN)
+            fail("the broker refused a message");
     }
-    in->stop -= in->start;
-    memmove(in->bytes, in->bytes + in->start, in->stop);
-    in->start = 0;
-}
-
-/* The run. A side that the job lacks has the socket -1, which poll ignores. */
-
-static count finished(void) {
-    return smaller(publisher.socket < 0 ? messages : confirmed,
-                   consumer.socket < 0 ? messages : delivered / copies);
-}
-
-static struct pollfd interest(const struct side *side) {
-    return (struct pollfd){side->socket, side->outgoing.stop ? POLLIN | POLLOUT : POLLIN, 0};
+    flush(client);
 }
 
 static void run(void) {
-    for (;;) {
-        bool acks_are_out = send_pending(&consumer);
-        if (acks_are_out && finished() == messages) return;
-        if (publisher.socket >= 0) publish_up_to(smaller(messages, finished() + window));
-        struct pollfd ready[] = {interest(&publisher), interest(&consumer)};
-        if (poll(ready, 2, PATIENCE_MS) == 0)
-            fail("nothing more came after %llu confirms and %llu deliveries", confirmed, delivered);
-        if (ready[0].revents & ~POLLOUT) receive(&publisher);
-        if (ready[1].revents & ~POLLOUT) receive(&consumer);
+    for (count i = 0; i < consumers; i++) serve(&clients[publishers + i]); /* a backlog's first */
+    while (!is_finished()) {
+        for (count i = 0; i < publishers; i++) fill_window(&clients[i]);
+        struct epoll_event ready[256];
+        int number = epoll_wait(watcher, ready, 256, PATIENCE_MS);
+        if (number == 0) give_up("nothing more came");
+        for (int i = 0; i < number; i++) {
+            struct client *client = ready[i].data.ptr;
+            if (ready[i].events & ~EPOLLOUT && !receive(&client->link))
+                give_up("the broker hung up");
+            serve(client);
+        }
+    }
+}
+
+/* Consume from every `consumers`th queue. Only the last request is answered. */
+static void start_consuming(struct link *link, count first) {
+    enum { NO_WAIT = 1 << 3 };
+    end_frame(link, store(store(store(begin_method(link, BASIC_QOS), 4, 0), 2, window), 1, 0));
+    await_method(link, BASIC_QOS + 1);
+    for (count queue = first; queue < queues; queue += consumers) {
+        char tag[24];
+        snprintf(tag, sizeof tag, "%llu", queue);
+        uint8_t *at = store(begin_method(link, BASIC_CONSUME), 2, 0);
+        at = store_text(store_text(at, queue_names[queue]), tag);
+        end_frame(link, store(store(at, 1, queue + consumers < queues ? NO_WAIT : 0), 4, 0));
+    }
+    await_method(link, BASIC_CONSUME + 1);
+}
+
+static void prepare(void) {
+    pattern = allocate(size, 1);
+    for (count i = 0; i < size; i++) pattern[i] = i % 251;
+    due = allocate(streams * queues, sizeof *due);
+    for (count n = 0; n < streams * queues; n++) {
+        if (copies == 1) due[n % streams * queues + queue_of(n)] = n;
+        else due[n] = n / queues;
+    }
+    watcher = epoll_create1(0);
+    clients = allocate(publishers + consumers, sizeof *clients);
+    for (count i = 0; i < publishers + consumers; i++) {
+        struct link *link = &clients[i].link;
+        clients[i].early = allocate(window, sizeof(bool));
+        open_link(link, port, tls);
+        if (i < publishers) call_with_zeros(link, CONFIRM_SELECT, 1);
+        else start_consuming(link, i - publishers);
+        struct epoll_event wanted = {EPOLLIN, {&clients[i]}};
+        epoll_ctl(watcher, EPOLL_CTL_ADD, link->socket, &wanted);
     }
 }
 
 int main(int argc, char **argv) {
-    count *numbers[] = {&messages, &size, &window, &batch, &delivery_mode, &consumers, &copies, &keys};
-    if (argc != 13) fail("run this through driver.py");
-    publisher.socket = atoi(argv[1]);
-    consumer.socket = atoi(argv[2]);
-    exchange = argv[3];
-    key_format = argv[4];
-    for (int i = 0; i < 8; i++) *numbers[i] = strtoull(argv[5 + i], NULL, 10);
+    count *numbers[] = {&port, &tls, &broker_pid, &publishers, &consumers, &messages, &size,
+                        &window, &batch, &delivery_mode, &real, &copies, &keys};
+    int given = sizeof numbers / sizeof *numbers;
+    if (argc < given + 4) fail("run this through driver.py");
+    for (int i = 0; i < given; i++) *numbers[i] = strtoull(argv[1 + i], NULL, 10);
+    exchange = argv[given + 1];
+    key_format = argv[given + 2];
+    queue_names = argv + given + 3;
+    queues = argc - given - 3;
+    streams = publishers ? publishers : 1;
     if (size < SERIAL) fail("a body needs %d bytes or more", SERIAL);
+    signal(SIGPIPE, SIG_IGN);
 
-    pattern = malloc(size);
-    early = calloc(messages + 2, sizeof *early);
-    due = calloc(consumers, sizeof *due);
-    if (!pattern || !early || !due) fail("out of memory");
-    for (count i = 0; i < size; i++) pattern[i] = i % 251;
-    for (count i = 0; copies == 1 && i < consumers; i++) due[i] = i;
-
-    double wall = seconds_on(CLOCK_MONOTONIC), cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+    clockid_t clocks[] = {CLOCK_MONOTONIC, CLOCK_PROCESS_CPUTIME_ID, 0};
+    if (broker_pid && clock_getcpuclockid(broker_pid, &clocks[2])) fail("no such broker");
+    int timed = broker_pid ? 3 : 2;
+    double before[3];
+    prepare();
+    for (int i = 0; i < timed; i++) before[i] = seconds_on(clocks[i]);
     run();
-    printf("%f %f\n", seconds_on(CLOCK_MONOTONIC) - wall, seconds_on(CLOCK_PROCESS_CPUTIME_ID) - cpu);
+    for (int i = 0; i < timed; i++) printf("%f\n", seconds_on(clocks[i]) - before[i]);
+    for (count i = 0; i < publishers + consumers; i++) close_link(&clients[i].link);
 }

@@ -2,16 +2,30 @@
 
 import contextlib
 import functools
+import tempfile
+from pathlib import Path
 
 import sqlalchemy as sa
+import trustme
 
 from tests.benchmarks import machine
 from tests.benchmarks.programs import served
+from tests.support import rabbitmq
 from tests.support.databases import PostgreSQL
-from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import eventually
 
 US = "amqpg"
+RELEASES = None, "sid"  # of Debian, which give this system's RabbitMQ and the newest
+
+
+def rabbitmqs():
+    """For each RabbitMQ, its name, and a function that makes a node of it."""
+    return {
+        "RabbitMQ {}.{}".format(*rabbitmq.version(release)): functools.partial(
+            rabbitmq.RabbitMQ, stock=True, release=release
+        )
+        for release in RELEASES
+    }
 
 
 class Rig(contextlib.ExitStack):
@@ -21,16 +35,41 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self._quick, self._rounds = quick, rounds
         self.versions = {}  # of the peers' servers that were started
+        self._nodes = {}
 
     @functools.cached_property
     def broker(self):
-        return self.enter_context(served())
+        _, certificate, key = self._certificates
+        tls = "--tls-port=0", "--tls-certificate", certificate, "--tls-key", key
+        return self.enter_context(served(*tls))
+
+    @property
+    def brokers(self):
+        """Ours and every RabbitMQ, by name."""
+        return {US: self.broker} | {name: self._node(name) for name in rabbitmqs()}
+
+    @property
+    def rabbitmq(self):
+        """This system's, for rows in which the broker is no contestant."""
+        return self._node(next(iter(rabbitmqs())))
+
+    def _node(self, name):
+        if name not in self._nodes:
+            node = self._nodes[name] = self.enter_context(rabbitmqs()[name](tls=self._certificates))
+            self.versions[name] = machine.rabbitmq_version(node.url)
+        return self._nodes[name]
 
     @functools.cached_property
-    def rabbitmq(self):
-        node = self.enter_context(RabbitMQ(stock=True))
-        self.versions["RabbitMQ"] = machine.rabbitmq_version(node.url)
-        return node
+    def _certificates(self):
+        """The paths of a CA's certificate, and of a server's certificate and key."""
+        directory = self.enter_context(tempfile.TemporaryDirectory(prefix="amqpg-tls-"))
+        authority = trustme.CA()
+        server = authority.issue_cert("127.0.0.1")
+        paths = [Path(directory, f"{name}.pem") for name in ("ca", "certificate", "key")]
+        contents = authority.cert_pem, server.cert_chain_pems[0], server.private_key_pem
+        for path, content in zip(paths, contents, strict=True):
+            content.write_to_path(path)
+        return paths
 
     @functools.cached_property
     def postgresql(self):
