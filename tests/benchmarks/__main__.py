@@ -13,6 +13,7 @@ from tests.benchmarks import (
     backlog,
     brokers,
     clients,
+    commits,
     delays,
     growth,
     machine,
@@ -23,7 +24,7 @@ from tests.benchmarks import (
 )
 from tests.benchmarks.rig import Rig
 
-ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | subscribers.ROWS
+ROWS = brokers.ROWS | clients.ROWS | relays.ROWS | subscribers.ROWS | commits.ROWS
 ROWS |= growth.ROWS | delays.ROWS | stalls.ROWS
 ALONE = brokers.ALONE | subscribers.ALONE
 

@@ -46,13 +46,30 @@ def postgresql_version(url):
         return database.exec_driver_sql("SHOW server_version").scalar_one()
 
 
-def cpu_seconds(*pids):
-    """What those of these processes that still live have used, in all their threads."""
-    nanoseconds = 0
-    for pid in pids:
-        with contextlib.suppress(OSError):  # Linux numbers a process's CPU clock so
-            nanoseconds += time.clock_gettime_ns(~pid << 3 | 2)
-    return nanoseconds / 1e9
+def watch_cpu(pid, database):
+    """Return a function that gives the CPU seconds since now: of that process, and of PostgreSQL.
+
+    PostgreSQL's are those of the other connections to this one's database, if they are still open.
+    """
+    own, servers = _cpu_seconds(pid), _backends(database)
+    return lambda: (
+        _cpu_seconds(pid) - own,
+        sum(used - servers.get(backend, 0) for backend, used in _backends(database).items()),
+    )
+
+
+def _backends(database):
+    others = "datname = current_database() AND pid != pg_backend_pid()"
+    used = {}
+    for pid in database.scalars(sa.text(f"SELECT pid FROM pg_stat_activity WHERE {others}")):
+        with contextlib.suppress(OSError):  # it has just ended
+            used[pid] = _cpu_seconds(pid)
+    return used
+
+
+def _cpu_seconds(pid):
+    """In all its threads. This is how Linux numbers a process's clock."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def _output(*command):

@@ -49,7 +49,7 @@ class Program:
 
 @contextlib.contextmanager
 def served(*flags):
-    """Yield `amqpg serve` on a new data directory, with a `port` and a `pid` as RabbitMQ has."""
+    """Yield `amqpg serve` on a new data directory, with the ports, `url` and `pid` of a node."""
     serve = "-m", "amqpg", "serve", "--port=0", "--json", "--log-level=error", *flags
     with (
         tempfile.TemporaryDirectory(prefix="amqpg-data-") as directory,
@@ -58,6 +58,7 @@ def served(*flags):
         ready = broker.next_report()
         broker.port, broker.status_address = ready["port"], urlsplit(ready["status_url"]).netloc
         broker.management_url = ready["management_url"]
+        broker.url = f"amqp://guest:guest@127.0.0.1:{broker.port}/"
         broker.tls_port = urlsplit(ready["tls_url"]).port
         yield broker
 

@@ -34,15 +34,32 @@ class Comparison:
         peers = (
             f"{name}: {_spread(values)}" for name, values in self.samples.items() if name != US
         )
-        verdict = "", ""
-        if self.target:
-            sign = "≤" if self.cost else "≥"
-            verdict = f"{sign} {self.target:g}", "yes" if summary["met"] else "**no**"
         return (
             *(self.work, self.unit, _spread(self.samples[US]), "<br>".join(peers)),
             f"{summary['ratio']:.2f}",
-            *verdict,
+            *_verdict("≤" if self.cost else "≥", self.target, summary["met"]),
         )
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A figure with no peer. `target` is the most that its median may be."""
+
+    work: str
+    samples: list
+    unit: str
+    target: float | None
+
+    TITLE = "With no peer"
+    COLUMNS = ("Work", "Unit", "amqpg", "Target", "Met")
+
+    def summary(self):
+        middle = median(self.samples)
+        return {"median": middle, "met": self.target and middle <= self.target}
+
+    def cells(self):
+        verdict = _verdict("≤", self.target, self.summary()["met"])
+        return self.work, self.unit, _spread(self.samples), *verdict
 
 
 @dataclass(frozen=True)
@@ -127,7 +144,7 @@ def as_data(result):
 
 def as_markdown(results):
     sections = []
-    for kind in (Comparison, Growth, Delay, Cost):
+    for kind in (Comparison, Limit, Growth, Delay, Cost):
         if lines := [result.cells() for result in results if isinstance(result, kind)]:
             sections.append(f"### {kind.TITLE}\n\n{table(kind.COLUMNS, lines)}")
     return "\n\n".join(sections)
@@ -136,6 +153,10 @@ def as_markdown(results):
 def table(columns, lines):
     head = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     return "\n".join(head + [f"| {' | '.join(line)} |" for line in lines])
+
+
+def _verdict(sign, target, met):
+    return (f"{sign} {target:g}", "yes" if met else "**no**") if target else ("", "")
 
 
 def _spread(values):

@@ -56,23 +56,14 @@ def _drain(rig, server, subscriber):
             verify("events in the queue", channel.depth(QUEUE), events.count)
         with start(subscriber, patched=subscriber in (SINGLY, IN_BATCHES)) as child:
             child.next_report()
-            before, started = _cpu_seconds(child, database), time.perf_counter()
+            used, started = machine.watch_cpu(child.pid, database), time.perf_counter()
             child.next_report()
             _await_effects(database, events, interval=0.002)
-            seconds, after = time.perf_counter() - started, _cpu_seconds(child, database)
+            seconds = time.perf_counter() - started
+            cpu = dict(zip(("subscriber", "PostgreSQL"), used(), strict=True))
             eventually(lambda: channel.depth(QUEUE) == 0)
         _verify_effects(database, events, in_order=subscriber != FASTSTREAM)
-    cpu = {name: after[name] - before[name] for name in after}
     return Cost(subscriber, events.count, seconds, cpu)
-
-
-def _cpu_seconds(child, database):
-    others = "datname = current_database() AND pid != pg_backend_pid()"
-    backends = database.scalars(sa.text(f"SELECT pid FROM pg_stat_activity WHERE {others}"))
-    return {
-        "subscriber": machine.cpu_seconds(child.pid),
-        "PostgreSQL": machine.cpu_seconds(*backends),
-    }
 
 
 def two_processes(rig):
@@ -105,7 +96,7 @@ def _prepared(rig, server, events):
     with fresh_database(server) as url, open_channel(rig.broker.port) as channel:
         relays.declare(channel, [events])
         engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
-        arguments = url, f"amqp://guest:guest@127.0.0.1:{rig.broker.port}/", events
+        arguments = url, rig.broker.url, events
         with engine.connect() as database:
             metadata.create_all(database)
             yield lambda name, **how: programs.start(name, *arguments, **how), channel, database
