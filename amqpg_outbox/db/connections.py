@@ -11,7 +11,7 @@ from typing import Any
 import gevent
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects, sqlite
+from amqpg_outbox.db import dialects, psycopg_waits, sqlite
 from amqpg_outbox.db.clock import to_ms
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import MYSQL
@@ -22,6 +22,9 @@ _LOCK_SECONDS = 5
 # An old primary may go on answering after its name has moved to the new one.
 _MAX_AGE = 30.0
 
+# A scan that cannot be avoided then looks so costly that PostgreSQL would compile it.
+_BY_INDEX = ", set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+
 
 class PrivateConnection:
     """Connects as the application's engine does, but outside its pool, which may be exhausted.
@@ -30,13 +33,20 @@ class PrivateConnection:
     has a deadline, of `seconds` if given. After any error, the next block connects anew.
     """
 
-    def __init__(self, engine: sa.Engine, *, max_freeze: float = 5.0) -> None:
-        """The server ends a writing block that stalls for `max_freeze`, and frees its locks."""
+    def __init__(
+        self, engine: sa.Engine, *, max_freeze: float = 5.0, by_index: bool = False
+    ) -> None:
+        """The server ends a writing block that stalls for `max_freeze`, and frees its locks.
+
+        With `by_index`, PostgreSQL uses an index wherever there is one. Otherwise, a plan that it
+        made while a table was empty goes on reading all of that table when it has filled up.
+        """
         dialects.adapt(engine)
         self._shared = sqlite.shares_one_connection(engine)
         self._application = engine
         self._engine = engine if self._shared else _beside(engine)
         self._max_freeze = max(1.0, max_freeze)
+        self._by_index = by_index
         self._connection: sa.Connection | None = None
         self._connected_at = 0.0
         self._pool_then = engine.pool
@@ -46,7 +56,7 @@ class PrivateConnection:
         """For a block that locks no row."""
         with self._connected(seconds) as connection, connection.begin():
             if connection.dialect.name == "postgresql":
-                _set_locally(connection, max_freeze=0)
+                _set_locally(connection, 0, self._by_index)
             yield connection
 
     @contextlib.contextmanager
@@ -56,7 +66,7 @@ class PrivateConnection:
             name = connection.dialect.name
             with connection.begin():
                 if name == "postgresql":
-                    _set_locally(connection, self._max_freeze)
+                    _set_locally(connection, self._max_freeze, self._by_index)
                 elif name in MYSQL:
                     connection.exec_driver_sql(f"SET wait_timeout = {math.ceil(self._max_freeze)}")
                 elif not self._shared:
@@ -103,6 +113,7 @@ class PrivateConnection:
         self._connection = connection = self._engine.connect()
         if connection.dialect.name == "sqlite":
             return connection
+        psycopg_waits.quicken(connection)
         connection.commit()  # whatever an `engine_connect` listener has begun
         # MariaDB's default level locks the gaps between rows, and so holds up inserts.
         connection.execution_options(isolation_level="READ COMMITTED")
@@ -137,17 +148,20 @@ class BorrowedConnection(PrivateConnection):
         pass
 
 
-def connection_for(bind: dialects.Bind, *, max_freeze: float) -> PrivateConnection:
+def connection_for(
+    bind: dialects.Bind, *, max_freeze: float, by_index: bool = False
+) -> PrivateConnection:
     if isinstance(bind, sa.Connection):
         return BorrowedConnection(bind)
-    return PrivateConnection(bind, max_freeze=max_freeze)
+    return PrivateConnection(bind, max_freeze=max_freeze, by_index=by_index)
 
 
-def _set_locally(connection: sa.Connection, max_freeze: float) -> None:
+def _set_locally(connection: sa.Connection, max_freeze: float, by_index: bool) -> None:
     """Behind a pooler, a setting that outlasted the transaction would reach other clients."""
     connection.exec_driver_sql(
         f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true), "
         f"set_config('idle_in_transaction_session_timeout', '{to_ms(max_freeze)}', true)"
+        + (_BY_INDEX if by_index else "")
     )
 
 

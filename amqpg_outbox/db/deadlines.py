@@ -161,7 +161,8 @@ class _Watchdog:
         limit.left, limit.has_passed = limit.seconds, False
         if (descriptor := _borrow_socket(raw)) is not None:
             self._sockets[limit] = descriptor
-            if self._running.acquire(blocking=False):
+            # When gevent's acquire() fails, it yields to the hub.
+            if not self._running.locked() and self._running.acquire(blocking=False):
                 amqpg.spawn_worker(self._run)
 
     def forget(self, limit: _Deadline) -> None:

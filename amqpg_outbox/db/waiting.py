@@ -8,31 +8,20 @@ ascending order.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import sqlalchemy as sa
 
+from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RELEASED, RETRYING, InboxTables
-from amqpg_outbox.db.statements import ROWS_PER_STATEMENT
-
-T = TypeVar("T")
 
 # A larger message is stored in parts and loaded only to be handled. So a page of events is small,
 # and no statement outgrows what a server takes.
 SMALL_MESSAGE = 16 * 2**10
 _PART = 2**20
-
-EACH: sa.BindParameter[Any] = sa.bindparam("each", expanding=True)
-
-
-def in_chunks(values: Iterable[T]) -> Iterator[dict[str, list[T]]]:
-    """The parameters with which to run a statement that has `IN EACH`."""
-    everything = list(values)
-    for start in range(0, len(everything), ROWS_PER_STATEMENT):
-        yield {"each": everything[start : start + ROWS_PER_STATEMENT]}
 
 
 class WaitingEvents:
@@ -42,26 +31,26 @@ class WaitingEvents:
         self.tables, self.scope = tables, scope
         waiting, keys, processed = tables.waiting, tables.keys, tables.processed
         self.is_ours = waiting.c.scope == scope
-        locking = sa.select(keys.c.lane, keys.c.claim).where(keys.c.lane.in_(EACH))
+        locking = sa.select(keys.c.lane, keys.c.claim).where(IsEach(keys.c.lane))
         for dialect in MYSQL:  # which would scan a small table, and wait for other rows' locks
             locking = locking.with_hint(keys, "FORCE INDEX (PRIMARY)", dialect)
         self._locking = locking.order_by(keys.c.lane).with_for_update()
-        self._processed = sa.select(processed.c.fingerprint).where(
-            processed.c.fingerprint.in_(EACH)
-        )
-        self._deleting = waiting.delete().where(self.is_ours, waiting.c.fingerprint.in_(EACH))
+        self._processed = sa.select(processed.c.fingerprint).where(IsEach(processed.c.fingerprint))
+        self._deleting = waiting.delete().where(self.is_ours, IsEach(waiting.c.fingerprint))
         in_lane = waiting.c.lane == keys.c.lane
-        self._dropping = keys.delete().where(keys.c.lane.in_(EACH), ~sa.exists().where(in_lane))
 
         def of_first(value: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
             first = sa.select(value).where(in_lane).order_by(waiting.c.position).limit(1)
             return first.correlate(keys).scalar_subquery()
 
+        # NOT EXISTS could be planned as a join that reads every event.
+        is_empty = of_first(waiting.c.position).is_(None)
+        self._dropping = keys.delete().where(IsEach(keys.c.lane), is_empty)
         # A key whose turn is over goes behind those that have waited meanwhile.
         due = sa.case((waiting.c.due_ms < Now(), Now()), else_=waiting.c.due_ms)
         self._refreshing = (
             keys.update()
-            .where(keys.c.lane.in_(EACH))
+            .where(IsEach(keys.c.lane))
             .values(due_ms=of_first(due), position=of_first(waiting.c.position))
         )
         self._unclaiming = self._refreshing.values(
@@ -101,7 +90,7 @@ class WaitingEvents:
     def release(self, connection: sa.Connection, fingerprints: Collection[str]) -> int:
         """Take parked events out of their lanes, so that their keys move on."""
         waiting, released = self.tables.waiting, 0
-        are_parked = (self.is_ours, waiting.c.fingerprint.in_(EACH))
+        are_parked = (self.is_ours, IsEach(waiting.c.fingerprint))
         finding = sa.select(waiting.c.fingerprint, waiting.c.lane).where(
             *are_parked, waiting.c.state.in_([PARKING, PARKED])
         )
@@ -170,7 +159,7 @@ class WaitingEvents:
     def delete_parts(self, connection: sa.Connection, fingerprints: Iterable[str]) -> None:
         parts = self.tables.parts
         for chunk in in_chunks(fingerprints):
-            ours = (parts.c.scope == self.scope, parts.c.fingerprint.in_(EACH))
+            ours = (parts.c.scope == self.scope, IsEach(parts.c.fingerprint))
             connection.execute(parts.delete().where(*ours), chunk)
 
     def _follow(

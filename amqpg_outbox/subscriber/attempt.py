@@ -34,6 +34,7 @@ from amqpg.errors import causes, describe
 from amqpg.service import LONG_RUN
 from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import deadlines, dialects, marks, sqlite
+from amqpg_outbox.db.bulk import BulkInsert
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.errors import SetupError, TransactionEnded
@@ -145,6 +146,7 @@ class Attempts:
         self._running: set[Run] = set()
         self._inserting = processed.insert().values(processed_ms=Now())
         names = ["fingerprint", "subscriber", "tenant", "event_id"]
+        self._inserting_many = BulkInsert(processed, names, processed_ms=Now())
         row = sa.select(*(sa.bindparam(n, type_=processed.c[n].type) for n in names), Now())
         self._marking_and_inserting = (
             processed.insert()
@@ -266,7 +268,7 @@ class Attempts:
         if not run.route.transaction and (refusal := self._call_outside(session, run)):
             return refusal
         with deadlines.deadline():
-            connection = run.sessions.connection = self._connection(session)
+            run.sessions.hold(connection := self._connection(session))
             if refusal := self._insert_dedup_rows(connection, run):
                 return refusal
         run.began = run.began or time.monotonic()
@@ -350,8 +352,7 @@ class Attempts:
                     return Ending.BLOCKED
             elif dialect in dialects.MYSQL and not marks.take_on_mysql(connection, run.fence.mark):
                 return Ending.BLOCKED
-            if rows:
-                connection.execute(self._inserting, rows)
+            self._inserting_many.execute(connection, rows)
         except sa.exc.IntegrityError as error:
             if dialects.is_duplicate(error):
                 return Ending.DUPLICATE

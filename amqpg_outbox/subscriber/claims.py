@@ -23,8 +23,8 @@ from typing import Any, Protocol
 import sqlalchemy as sa
 
 from amqpg_outbox.db import marks
+from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
-from amqpg_outbox.db.waiting import EACH, in_chunks
 from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
@@ -93,18 +93,18 @@ class Claims:
         )
         picking = self._finding.with_only_columns(*keys.c["lane", "mark", "crashed_ms"])
         self._picking = picking.with_for_update(skip_locked=True)
-        self._claiming = keys.update().where(keys.c.lane.in_(EACH))
+        self._claiming = keys.update().where(IsEach(keys.c.lane))
         self._claiming = self._claiming.values(due_ms=None, claimed_ms=Now())
         limit = sa.bindparam("events", type_=sa.Integer)
         one_more = sa.select(waiting.c.position).where(waiting.c.lane == keys.c.lane)
         one_more = one_more.order_by(waiting.c.position).limit(1).offset(limit)
         self._long_lanes = sa.select(keys.c.lane).where(
-            keys.c.lane.in_(EACH), one_more.scalar_subquery().is_not(None)
+            IsEach(keys.c.lane), one_more.scalar_subquery().is_not(None)
         )
         columns = "lane", "fingerprint", "event_id", "event_key", "message", "state", "attempts"
         events = sa.select(*waiting.c[(*columns, "error", "ticket")])
         events = events.order_by(waiting.c.lane, waiting.c.position)
-        self._whole_lanes = events.where(waiting.c.lane.in_(EACH))
+        self._whole_lanes = events.where(IsEach(waiting.c.lane))
         self._front = events.where(waiting.c.lane == sa.bindparam("of")).limit(limit)
 
     # The lease
@@ -272,7 +272,7 @@ class Claims:
             # These have not had their turn, so they go back to the front.
             keys, first = self._store.tables.keys, {"floor": self._floor_ms, "keys": 1}
             if (front_ms := connection.scalar(self._finding, first)) is not None:
-                are_due = (keys.c.lane.in_(EACH), keys.c.due_ms.between(front_ms, Now()))
+                are_due = (IsEach(keys.c.lane), keys.c.due_ms.between(front_ms, Now()))
                 connection.execute(keys.update().where(*are_due).values(due_ms=front_ms), chunk)
 
     def _claim(

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 import amqpg
 from amqpg.client.consuming import parking
 from amqpg_outbox import message, telemetry
+from amqpg_outbox.db.bulk import BulkInsert, IsEach, in_chunks
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.inbox_tables import (
     PARKED,
@@ -25,7 +26,6 @@ from amqpg_outbox.db.inbox_tables import (
     inbox_lane_of,
 )
 from amqpg_outbox.db.text import storable_field
-from amqpg_outbox.db.waiting import EACH, in_chunks
 from amqpg_outbox.errors import InvalidEvent, OutboxError
 from amqpg_outbox.subscriber.store import Store
 
@@ -92,9 +92,13 @@ class Filing:
         )
         self._advancing = subscribers.update().where(self._is_current)
         self._finding = sa.select(*waiting.c["fingerprint", "lane", "state", "ticket"]).where(
-            self._events.is_ours, waiting.c.fingerprint.in_(EACH)
+            self._events.is_ours, IsEach(waiting.c.fingerprint)
         )
-        self._adding_keys = store.tables.keys.insert().values(due_ms=Now())
+        names = ["fingerprint", "lane", "position", "event_id", "event_key", "attempts"]
+        self._adding = BulkInsert(waiting, [*names, "message", "size"], scope=store.scope, due_ms=0)
+        self._adding_keys = BulkInsert(
+            store.tables.keys, ["lane", "position", "mark"], scope=store.scope, due_ms=Now()
+        )
         self._position = store.write(self._begin)
 
     def file(self, deliveries: Sequence[amqpg.Delivery]) -> None:
@@ -176,12 +180,10 @@ class Filing:
     def _row(self, connection: sa.Connection, arrival: _Arrival, position: int) -> dict[str, Any]:
         return {
             "fingerprint": arrival.fingerprint,
-            "scope": self._store.scope,
             "lane": arrival.lane,
             "position": position,
             "event_id": storable_field(connection, arrival.event_id),
             "event_key": storable_field(connection, arrival.key),
-            "due_ms": 0,
             "attempts": parking.failed_attempts(arrival.delivery),
             **self._events.store(connection, arrival.fingerprint, arrival.delivery.pack()),
         }
@@ -193,11 +195,10 @@ class Filing:
         for row in rows:
             if row["lane"] not in lanes:
                 lanes.add(row["lane"])
-                key = {name: row[name] for name in ("lane", "scope", "position")}
+                key = {name: row[name] for name in ("lane", "position")}
                 keys.append(key | {"mark": secrets.randbits(63)})
-        connection.execute(self._store.tables.waiting.insert(), rows)
-        if keys:
-            connection.execute(self._adding_keys, keys)
+        self._adding.execute(connection, rows)
+        self._adding_keys.execute(connection, keys)
 
     def _wake(self, connection: sa.Connection, arrival: _Arrival, row: sa.Row[Any]) -> None:
         """The event keeps its place, before the others of its key."""

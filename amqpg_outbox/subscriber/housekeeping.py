@@ -17,9 +17,9 @@ import amqpg
 from amqpg.errors import describe
 from amqpg_outbox.background import is_interrupt
 from amqpg_outbox.db import sqlite
+from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING
-from amqpg_outbox.db.waiting import EACH, in_chunks
 from amqpg_outbox.subscriber.filing import fingerprints_of
 from amqpg_outbox.subscriber.queues import Topology, each_parked
 from amqpg_outbox.subscriber.reader import PREFETCH, Reader, Term
@@ -162,7 +162,7 @@ class Housekeeping:
             lanes = store.events.lock(connection, (row.lane for row in lost.values()))
             now = self._tickets(connection)
             still = [each for each in lost if now.get(each) == lost[each]]
-            again = waiting.update().where(store.events.is_ours, waiting.c.fingerprint.in_(EACH))
+            again = waiting.update().where(store.events.is_ours, IsEach(waiting.c.fingerprint))
             for chunk in in_chunks(still):
                 connection.execute(again.values(state=PARKING, due_ms=0), chunk)
             store.events.refresh(connection, lanes)
@@ -250,7 +250,7 @@ class Housekeeping:
 
     def _renew_dedup_rows(self, fingerprints: set[str]) -> None:
         processed = self._store.tables.processed
-        renewing = processed.update().where(processed.c.fingerprint.in_(EACH))
+        renewing = processed.update().where(IsEach(processed.c.fingerprint))
         renewing = renewing.values(processed_ms=Now())
         found = self._store.read(lambda c: self._store.events.processed(c, fingerprints))
         for chunk in in_chunks(found):

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_session
 
 from amqpg_outbox.background import inherited
+from amqpg_outbox.db import psycopg_waits
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.errors import SetupError, TransactionEnded
@@ -42,6 +43,7 @@ class Sessions:
         #: Whether the lent session's connection turned out to be broken.
         self.is_lost = False
         self._lent: Session | None = None
+        self._quickened: object = None
         self._others: dict[Session, list[sa.Connection]] = {}
         self._writers: set[sa.Connection] = set()
         self._begun: set[SessionTransaction] = set()
@@ -107,6 +109,11 @@ class Sessions:
                     inherited.append(session)
             finally:
                 del _sessions_in_use[session]
+                psycopg_waits.restore(self._quickened)
+
+    def hold(self, connection: sa.Connection) -> None:
+        """Note the lent session's connection."""
+        self.connection, self._quickened = connection, psycopg_waits.quicken(connection)
 
     def require_no_lost_writes(self) -> None:
         if self._has_dropped_writes or any(map(self._has_writes, self._others)):

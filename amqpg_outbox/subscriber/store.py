@@ -39,7 +39,7 @@ class Store:
         self.tables = inbox.tables
         self.scope = scope_of(name, queue)
         self.events = WaitingEvents(self.tables, self.scope)
-        self.database = connection_for(bind, max_freeze=lease / 3)
+        self.database = connection_for(bind, max_freeze=lease / 3, by_index=True)
         #: Held around each use of `database`.
         self.lock = threading.Lock()
         self._is_checked = False
