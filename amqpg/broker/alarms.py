@@ -61,10 +61,11 @@ class Resources:
 
     def check(self, excused: int = 0) -> None:
         """`excused` bytes of memory do not count, since pausing publishers could not free them."""
-        if "memory" in self._alarms.raised:
-            _return_freed_memory()
         try:
             self.memory = self._process.memory_info().rss
+            if self.memory - excused > self.memory_limit:
+                _return_freed_memory()
+                self.memory = self._process.memory_info().rss
             if self._directory is not None:
                 self.disk_free = shutil.disk_usage(self._directory).free
         except OSError as error:  # out of descriptors, say; the last figures stand
@@ -111,7 +112,7 @@ def use_one_heap() -> None:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps freed memory resident, which would hold the alarm up after the queues drain."""
+    """glibc keeps freed memory resident, which would raise the alarm, or hold it up."""
     import ctypes
 
     if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):

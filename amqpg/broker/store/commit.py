@@ -11,7 +11,7 @@ from amqpg.broker.store import framing
 from amqpg.broker.store.messages import encode_message
 from amqpg.broker.store.steps import Steps
 
-_LARGE_BODY = 1 << 20
+_LARGE_BODY = 64 << 10
 _MESSAGES_AT_ONCE = 4096
 
 

@@ -66,7 +66,7 @@ class File:
             data += more
         return data
 
-    def write(self, offset: int, *parts: bytes) -> None:
+    def write(self, offset: int, *parts: bytes | bytearray) -> None:
         written = os.pwritev(self.descriptor, parts[:_MOST_PARTS], offset)
         for part in parts:  # a write stops short when the disk fills, and at 2 GiB
             while written < len(part):
@@ -131,15 +131,16 @@ class Directory:
         finally:
             self.release(file)
 
-    def read(self, name: str, size: int) -> bytes:
-        with self.opened(name) as file:
-            return file.read(0, size)
+    @contextmanager
+    def created(self, name: str) -> Iterator[File]:
+        """An empty file, which is synced after the block. Its name is durable only after `sync`."""
+        with self.opened(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
+            yield file
+            file.sync()
 
     def create(self, name: str, *parts: bytes) -> None:
-        """Write and sync a whole file. Its name is durable only after `sync`."""
-        with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+        with self.created(name) as file:
             file.write(0, *parts)
-            file.sync()
 
     def rename(self, name: str, new_name: str) -> None:
         os.rename(name, new_name, src_dir_fd=self._descriptor, dst_dir_fd=self._descriptor)

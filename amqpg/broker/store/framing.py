@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 import secrets
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 from zlib import crc32
 
 VERSION = 2
@@ -30,6 +30,24 @@ MESSAGES = 1
 
 SEGMENT_NAME = re.compile(r"[0-9]{12}-[0-9a-f]{16}\.log")
 
+#: How much of a file is handled at a time.
+PIECE_SIZE = 256 << 10
+
+
+class Content(Protocol):
+    """A file's bytes, or a `Window` on them. Slices have both bounds."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, bounds: slice, /) -> bytes: ...
+
+    def find(self, wanted: bytes, start: int, /) -> int: ...
+
+
+def in_pieces(data: Content, start: int, stop: int) -> Iterator[bytes]:
+    for at in range(start, stop, PIECE_SIZE):
+        yield data[at : min(at + PIECE_SIZE, stop)]
+
 
 def name_segment(number: int) -> str:
     """Every commit in a segment opens with the random mark in its name.
@@ -48,8 +66,9 @@ def mark_of(name: str) -> bytes:
     return bytes.fromhex(name[13:29])
 
 
-def version_of(data: bytes) -> int | None:
+def version_of(content: Content) -> int | None:
     """The version in a file's header, or None if there is no sound header."""
+    data = content[0 : len(FILE_HEADER)]
     if len(data) < len(FILE_HEADER):
         return None
     magic, version = _FILE.unpack_from(data)
@@ -58,7 +77,12 @@ def version_of(data: bytes) -> int | None:
 
 
 def commit_header(mark: bytes, offset: int, *payload: bytes) -> bytes:
-    fields = _COMMIT.pack(mark, offset, sum(map(len, payload)))
+    return header_of(mark, offset, sum(map(len, payload)), payload)
+
+
+def header_of(mark: bytes, offset: int, size: int, payload: Iterable[bytes]) -> bytes:
+    """The header of a commit whose payload need not be in memory all at once."""
+    fields = _COMMIT.pack(mark, offset, size)
     checksum = crc32(fields)
     for piece in payload:
         checksum = crc32(piece, checksum)
@@ -81,37 +105,36 @@ class Span(NamedTuple):
     sound: bool
 
 
-def split_commits(data: bytes, mark: bytes) -> Iterator[Span]:
-    view = memoryview(data)
-    start = len(FILE_HEADER)
-    while start < len(data):
+def split_commits(data: Content, mark: bytes) -> Iterator[Span]:
+    start, file_size = len(FILE_HEADER), len(data)
+    while start < file_size:
         payload = start + COMMIT_HEADER_SIZE
-        if payload <= len(data):
-            found, offset, size = _COMMIT.unpack_from(data, start)
+        if payload <= file_size:
+            header = data[start:payload]
+            found, offset, size = _COMMIT.unpack_from(header)
             end = payload + size
-            if found == mark and offset == start and end <= len(data):
-                checksum = crc32(view[payload:end], crc32(view[start : start + _COMMIT.size]))
-                if checksum == CHECKSUM.unpack_from(data, start + _COMMIT.size)[0]:
-                    yield Span(start, end, True)
-                    start = end
-                    continue
+            is_whole = found == mark and offset == start and end <= file_size
+            if is_whole and header == header_of(mark, start, size, in_pieces(data, payload, end)):
+                yield Span(start, end, True)
+                start = end
+                continue
         end = _next_commit(data, mark, start)
         yield Span(start, end, False)
         start = end
 
 
-def _next_commit(data: bytes, mark: bytes, at: int) -> int:
+def _next_commit(data: Content, mark: bytes, at: int) -> int:
     while (at := data.find(mark, at + 1)) >= 0:
-        if at + _COMMIT.size <= len(data) and _COMMIT.unpack_from(data, at)[1] == at:
+        if at + _COMMIT.size <= len(data) and _COMMIT.unpack(data[at : at + _COMMIT.size])[1] == at:
             return at
     return len(data)
 
 
-def split_records(data: bytes, span: Span) -> Iterator[tuple[int, bytes]]:
+def split_records(data: Content, span: Span) -> Iterator[tuple[int, bytes]]:
     """The kind and body of each record but the messages. Of a bad span, those still sound."""
     at = span.start + COMMIT_HEADER_SIZE
     while at + RECORD_HEADER_SIZE <= span.end:
-        kind, size, checksum = _RECORD.unpack_from(data, at)
+        kind, size, checksum = _RECORD.unpack(data[at : at + RECORD_HEADER_SIZE])
         at += RECORD_HEADER_SIZE
         if size > span.end - at or not kind:
             return

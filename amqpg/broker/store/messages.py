@@ -6,7 +6,7 @@ import struct
 from zlib import crc32
 
 from amqpg.broker.model.message import Message
-from amqpg.broker.store.framing import CHECKSUM
+from amqpg.broker.store.framing import CHECKSUM, Content
 
 # arrived, ttl, priority, persistent, and the sizes of address, header and blind keys
 _MESSAGE = struct.Struct("<qqBBHII")
@@ -67,9 +67,9 @@ def decode_message(stored: memoryview) -> Message:
     return message
 
 
-def read_times(data: bytes, offset: int) -> tuple[int, int]:
+def read_times(data: Content, offset: int) -> tuple[int, int]:
     """The arrival and the TTL of the message at `offset`."""
-    arrived, ttl = _MESSAGE.unpack_from(data, offset + CHECKSUM.size)[:2]
+    arrived, ttl = _MESSAGE.unpack_from(data[offset : offset + _HEADER_SIZE], CHECKSUM.size)[:2]
     return arrived, ttl
 
 

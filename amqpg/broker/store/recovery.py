@@ -10,10 +10,11 @@ from functools import partial
 
 from amqpg.broker.store import framing, records
 from amqpg.broker.store.catalog import Catalog
-from amqpg.broker.store.directory import Directory
+from amqpg.broker.store.directory import Directory, File
 from amqpg.broker.store.scan import Cut, Scan
 from amqpg.broker.store.segments import Segment, Segments
 from amqpg.broker.store.space import Space
+from amqpg.broker.store.window import Window
 from amqpg.broker.store.worker import is_out_of_space
 from amqpg.broker.store.writer import Writer
 
@@ -103,8 +104,8 @@ def _report_cut(directory: Directory, cut: Cut) -> None:
 
 
 def _keep_aside(directory: Directory, cut: Cut) -> None:
-    with directory.opened(cut.file) as file:
-        directory.create(_name_aside(cut), file.read(cut.offset, cut.size))
+    with directory.opened(cut.file) as file, directory.created(_name_aside(cut)) as aside:
+        _copy(file, cut.offset, cut.offset + cut.size, aside, 0)
     directory.sync()
 
 
@@ -116,5 +117,11 @@ def _secure_head(directory: Directory, scan: Scan) -> None:
             file.truncate(scan.cut.offset)
         if last := scan.last_commit:
             # If its sync failed, its pages count as clean, and only a new write makes them dirty.
-            file.write(last.start, file.read(last.start, last.end - last.start))
+            _copy(file, last.start, last.end, file, last.start)
         file.sync()
+
+
+def _copy(source: File, start: int, stop: int, target: File, offset: int) -> None:
+    for piece in framing.in_pieces(Window(source, stop), start, stop):
+        target.write(offset, piece)
+        offset += len(piece)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from amqpg.broker.model.registry import Definition
@@ -21,6 +22,7 @@ from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.messages import read_times
 from amqpg.broker.store.outline import Outline
 from amqpg.broker.store.segments import Segment
+from amqpg.broker.store.window import Window
 
 OnProgress = Callable[[int, int], None]
 
@@ -128,13 +130,15 @@ class Scan:
         # First what is gone, so that the index never holds more than the live messages.
         for name in stateful:
             if name in self._sizes:
-                self._replay(self._read(name), name)
+                with self._opened(name) as data:
+                    self._replay(data, name)
 
         done, total = 0, sum(self._sizes.get(name, 0) for name in expected)
         for name, size in expected.items():
             on_progress(done, total)
             if name in self._sizes:
-                self._index(name, done, size)
+                with self._opened(name) as data:
+                    self._index(data, name, done, size)
                 self._weigh(self.segments[-1])
                 done += self._sizes[name]
             else:
@@ -159,15 +163,17 @@ class Scan:
                     if not predeclared and end >= identity:
                         self.specs.pop(identity, None)
 
-    def _read(self, name: str) -> bytes:
-        data = self._directory.read(name, self._sizes[name])
-        version = framing.version_of(data)
-        if version is not None and version > framing.VERSION:
-            raise StoreTooNew(
-                f"{self._directory.path / name} has format version {version}, and this amqpg"
-                f" reads up to {framing.VERSION}; upgrade amqpg"
-            )
-        return data
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Window]:
+        with self._directory.opened(name) as file:
+            data = Window(file, self._sizes[name])
+            version = framing.version_of(data)
+            if version is not None and version > framing.VERSION:
+                raise StoreTooNew(
+                    f"{self._directory.path / name} has format version {version}, and this amqpg"
+                    f" reads up to {framing.VERSION}; upgrade amqpg"
+                )
+            yield data
 
     def _read_manifest(self, logs: list[str]) -> manifest.Files | None:
         if manifest.NAME not in self._sizes:
@@ -177,7 +183,8 @@ class Scan:
             elif any(self._has_commits(name) or framing.number_of(name) > 1 for name in logs):
                 self.damage.append(Damage(manifest.NAME, 0, "the file is missing"))
             return None
-        found, damaged_at = manifest.find_copies(self._read(manifest.NAME))
+        with self._opened(manifest.NAME) as data:
+            found, damaged_at = manifest.find_copies(data[0 : len(data)])
         if damaged_at is not None:
             self.damage.append(Damage(manifest.NAME, damaged_at, "a checksum is wrong"))
         if not found:
@@ -196,7 +203,7 @@ class Scan:
     def _has_commits(self, name: str) -> bool:
         return self._sizes[name] > len(FILE_HEADER)
 
-    def _replay(self, data: bytes, name: str) -> None:
+    def _replay(self, data: Window, name: str) -> None:
         for span in framing.split_commits(data, framing.mark_of(name)):
             if not span.sound and span.end == len(data):
                 break  # a torn commit counts for nothing
@@ -260,9 +267,8 @@ class Scan:
             subqueues[priority] = FoundSubqueue(log_state)
         return subqueues[priority]
 
-    def _index(self, name: str, start: int, sealed_size: int | None) -> None:
+    def _index(self, data: Window, name: str, start: int, sealed_size: int | None) -> None:
         """Verify one file, and add its live messages to their subqueues."""
-        data = self._read(name)
         segment = Segment(name, start, len(data))
         self.segments.append(segment)
         self.last_commit = None
@@ -270,7 +276,7 @@ class Scan:
             problem = f"the file has {len(data)} bytes, not {sealed_size}"
             self.damage.append(Damage(name, min(len(data), sealed_size), problem))
         elif not framing.version_of(data):
-            if sealed_size is None and framing.mark_of(name) not in data:
+            if sealed_size is None and data.find(framing.mark_of(name), 0) < 0:
                 self._note_cut(segment, 0)
                 return
             self.damage.append(Damage(name, 0, "the file's header is wrong"))
@@ -293,7 +299,7 @@ class Scan:
             self.stopped_cleanly = False
         segment.size = offset
 
-    def _place(self, placement: records.Placement, segment: Segment, data: bytes) -> None:
+    def _place(self, placement: records.Placement, segment: Segment, data: Window) -> None:
         queue, priority, positions, offsets, lengths, body_sizes = placement
         if self._was_deleted(queue) or positions[-1] < self._floor(queue, priority):
             return

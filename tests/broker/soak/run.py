@@ -36,6 +36,9 @@ class Outcome:
     peak_memory: int = 0
     waits: list = field(default_factory=list)
     longest_idle: int = 0
+    #: Seconds that each start took, and that consuming what was left took.
+    starts: list = field(default_factory=list)
+    drain: float = 0
 
     def figures(self):
         return [
@@ -48,6 +51,8 @@ class Outcome:
             ),
             ("A bystander's longest wait, ms of CPU", f"{max(self.waits) * 1e3:.1f}"),
             ("The longest that a client with work got nowhere, s", f"{self.longest_idle}"),
+            ("The slowest start, s", f"{max(self.starts):.1f}"),
+            ("Consuming what was left, s", f"{self.drain:.0f}"),
         ]
 
     def shortfalls(self, longest_wait=LONGEST_WAIT):
@@ -89,6 +94,7 @@ class _Soak:
                     look(min(1, deadline - time.monotonic()))
                 if not left:
                     self._finish(look)
+                    outcome.drain = time.monotonic() - deadline
                     break
             outcome.kills += 1
             for account in self._accounts:
@@ -108,12 +114,14 @@ class _Soak:
         last, idle = None, 0
         while True:
             look(1)
-            debts = {name: owed for each in self._accounts for name, owed in each.debts().items()}
-            if not debts and not any(publisher.is_waiting for publisher in publishers):
+            is_owed = any(owed for each in self._accounts for owed in each.owed.values())
+            if not is_owed and not any(publisher.is_waiting for publisher in publishers):
                 return
             progress = sum(client.progress for client in self._clients)
             last, idle = progress, idle + 1 if progress == last else 0
-            assert idle < MOST_IDLE_LOOKS, f"confirmed, and never delivered: {debts!r:.2000}"
+            assert idle < MOST_IDLE_LOOKS, (
+                f"confirmed, and never delivered: {[a.debts() for a in self._accounts]!r:.2000}"
+            )
 
     @contextlib.contextmanager
     def _life(self):
@@ -121,12 +129,14 @@ class _Soak:
         command = [sys.executable, "-m", "amqpg", "serve", "--port=0", "--json"]
         command += [f"--memory-limit={MEMORY_LIMIT}", f"--data-dir={self._data}"]
         with contextlib.ExitStack() as stack:
+            began = time.monotonic()
             log = stack.enter_context(self._log.open("a"))
             broker = stack.enter_context(
                 subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
             )
             stack.callback(broker.kill)
             ready = json.loads(broker.stdout.readline() or self._log.read_text())
+            self._outcome.starts.append(time.monotonic() - began)
             channel = stack.enter_context(Peer(ready["url"])).open().channel()
             channel.declare("results", {"x-max-length": 10})
             for group, account in zip(self._groups, self._accounts, strict=True):
