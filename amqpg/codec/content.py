@@ -11,13 +11,11 @@ from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_part
 from amqpg.codec.methods import BasicAck, BasicPublish
 from amqpg.codec.properties import BASIC_CLASS, HEADER_START
 from amqpg.codec.tables import decode_table, encode_short_string, encode_table, encode_timestamp
-from amqpg.errors import DecodeError
 
 _pack_header_start = HEADER_START.pack
 _pack_start = struct.Struct(">BHI").pack
 _pack_next = struct.Struct(">cBHI").pack  # the end of one frame and the start of the next
 _pack_ack = struct.Struct(">BHI4sQ?c").pack
-_unpack_long_long = struct.Struct(">Q").unpack_from
 _PUBLISH = BasicPublish.ID + b"\x00\x00"
 _ACK = BasicAck.ID
 _PROPERTIES_AT = HEADER_START.size
@@ -112,14 +110,6 @@ def frame_publish(
 
 def frame_ack(channel: int, tag: int) -> bytes:
     return _pack_ack(METHOD, channel, 13, _ACK, tag, False, END)
-
-
-def read_long_long(data: bytes, at: int) -> int:
-    """A delivery tag or a body size."""
-    if at + 8 > len(data):
-        raise DecodeError("a number is cut short")
-    number: int = _unpack_long_long(data, at)[0]
-    return number
 
 
 def read_short_string(data: bytes, at: int) -> str:

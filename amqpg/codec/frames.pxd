@@ -17,7 +17,7 @@ cdef class FrameParser:
 
     cpdef feed(self, bytes data)
 
-    @cython.locals(data=bytes, at=Py_ssize_t, end=Py_ssize_t)
+    @cython.locals(data=bytes, chars=cython.p_const_char, at=Py_ssize_t, end=Py_ssize_t)
     cpdef bint advance(self) except -1
     @cython.locals(kind=int, size=cython.longlong)
     cdef _read_start(self, bytes data, Py_ssize_t at)

@@ -120,7 +120,8 @@ class FrameParser:
             self.payload = b"".join(self._pieces)
             self._pieces.clear()
         else:
-            self.payload = data[at:end]
+            chars = data  # compiled, this is a pointer, which is sliced without a slice object
+            self.payload = chars[at:end]
         self._at = end + 1
         self.missing = 0
         return True

@@ -1,6 +1,6 @@
 cimport cython
 
-cdef int _SIZED, _UNKNOWN
+cdef int _SIZED, _UNKNOWN, _TABLE, _ARRAY
 cdef bytes _WIDTHS
 cdef tuple _OCTETS
 cdef dict _NUMBERS
@@ -15,6 +15,9 @@ cdef bytes _encode_items(items, int depth)
 cdef bytes _encode_value(value, int depth)
 cdef bytes _encode_integer(value)
 
+@cython.locals(number=cython.ulonglong, octets=cython.p_const_uchar, octet=cython.uchar)
+cpdef unsigned long long read_long_long(bytes data, Py_ssize_t at) except? 0
+@cython.locals(end=Py_ssize_t)
 cpdef Py_ssize_t short_string_end(bytes data, Py_ssize_t at, Py_ssize_t limit) except -1
 @cython.locals(size=cython.longlong)
 cpdef Py_ssize_t sized_end(bytes data, Py_ssize_t at, Py_ssize_t limit) except -1
@@ -27,5 +30,6 @@ cdef list _decode_items(bytes data, Py_ssize_t at, Py_ssize_t end, int depth)
 @cython.locals(tag=int)
 cdef _decode_value(bytes data, Py_ssize_t at, Py_ssize_t end, int depth)
 cpdef Py_ssize_t check_table(bytes data, Py_ssize_t at, int max_depth) except -1
-@cython.locals(start=Py_ssize_t, tag=int)
+@cython.locals(end=Py_ssize_t, tag=int)
+cpdef Py_ssize_t check_value(bytes data, Py_ssize_t at, Py_ssize_t limit, int levels) except -1
 cdef _check_nested(bytes data, Py_ssize_t at, Py_ssize_t end, bint keyed, int levels)

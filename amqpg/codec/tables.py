@@ -38,6 +38,7 @@ _DECIMAL = struct.Struct(">Bi")
 _SIZED, _UNKNOWN = 254, 255
 _FIXED = {tag: number.size for tag, number in _NUMBERS.items()} | {68: 5, 84: 8, 86: 0}  # D, T, V
 _WIDTHS = bytes(_SIZED if tag in b"SxAF" else _FIXED.get(tag, _UNKNOWN) for tag in range(256))
+_TABLE, _ARRAY = ord("F"), ord("A")
 
 
 class Timestamp(int):
@@ -200,11 +201,21 @@ def decode_timestamp(data: bytes, at: int) -> datetime | Timestamp:
     return _EPOCH + timedelta(seconds=seconds) if seconds <= _LAST_SECOND else Timestamp(seconds)
 
 
+def read_long_long(data: bytes, at: int) -> int:
+    """A delivery tag or a body size."""
+    if not 0 <= at <= len(data) - 8:
+        raise DecodeError("a number is cut short")
+    number, octets = 0, data
+    for octet in octets[at : at + 8]:
+        number = number << 8 | octet
+    return number
+
+
 def short_string_end(data: bytes, at: int, limit: int) -> int:
     """Where the short string at `at` ends."""
-    if at >= limit or at + 1 + data[at] > limit:
+    if at >= limit or (end := at + 1 + data[at]) > limit:
         raise DecodeError("a short string is cut short")
-    return at + 1 + data[at]
+    return end
 
 
 def sized_end(data: bytes, at: int, limit: int) -> int:
@@ -299,12 +310,17 @@ def check_table(data: bytes, at: int, max_depth: int) -> int:
     return end
 
 
+def check_value(data: bytes, at: int, limit: int, levels: int) -> int:
+    """Return where the value at `at` ends, if it is well-formed and nests `levels` deep at most."""
+    end = _value_end(data, at, limit)
+    tag = data[at]
+    if tag in (_TABLE, _ARRAY):
+        _check_nested(data, at + 5, end, tag == _TABLE, levels)
+    return end
+
+
 def _check_nested(data: bytes, at: int, end: int, keyed: bool, levels: int) -> None:
-    if not levels:
+    if levels <= 0:
         raise DecodeError("a field table is nested too deep")
     while at < end:
-        start = short_string_end(data, at, end) if keyed else at
-        at = _value_end(data, start, end)
-        tag = data[start]
-        if tag == ord("F") or tag == ord("A"):
-            _check_nested(data, start + 5, at, tag == ord("F"), levels - 1)
+        at = check_value(data, short_string_end(data, at, end) if keyed else at, end, levels - 1)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from amqpg.codec import content, frames, methods
 from amqpg.codec.properties import decode_header, encode_header
+from amqpg.codec.tables import read_long_long
 from tests.codec.strategies import properties, seeded, short_text
 
 channels = st.integers(1, 65535)
@@ -19,7 +20,7 @@ def test_properties(properties, size):
     keywords = {field.name: getattr(properties, field.name) for field in fields(properties)}
     header = content.encode_properties(size, **keywords)
     assert header == encode_header(size, properties)
-    assert content.read_long_long(header, 4) == size
+    assert read_long_long(header, 4) == size
     assert repr(content.read_headers(header)) == repr(decode_header(header)[1].headers or {})
 
 

@@ -48,6 +48,7 @@ class Exchange:
         "deleted",
         "hash_source",
         "incoming",
+        "is_default",
         "is_repeatable",
         "matcher",
         "policy",
@@ -59,6 +60,7 @@ class Exchange:
 
     def __init__(self, spec: ExchangeSpec) -> None:
         self.spec = spec
+        self.is_default = not spec.name
         self.deleted = False
         kind = _routing_type(spec)
         self.matcher = _MATCHERS[kind]()

@@ -6,14 +6,14 @@ Each keeps an index, so that bindings which have nothing in common with a messag
 from __future__ import annotations
 
 import random
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Protocol
 from zlib import crc32
 
-from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.broker.model.pausing import STEPS_PER_PAUSE, Pause, no_pause
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.topics import Topic
 from amqpg.codec.replies import Reply
 
 if TYPE_CHECKING:
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 _Keys = Sequence[str]
 _Headers = dict[str, Any]
-
-_STEPS_PER_PAUSE = 256
 
 
 class Matcher(Protocol):
@@ -123,69 +121,6 @@ class _Trie:
             del branch.children[step]
 
 
-class Topic:
-    """A trie of pattern words.
-
-    A search carries to each branch all the positions in the key at which its pattern can end, as
-    the bits of one number. So it visits a branch once at most, and no pattern makes it backtrack.
-    """
-
-    def __init__(self) -> None:
-        self._root = _Trie()
-        #: How often each word stands in a pattern.
-        self._vocabulary = Counter[str]()
-
-    def add(self, binding: Binding) -> None:
-        words = _words(binding.spec.routing_key)
-        self._root.add(words, binding)
-        self._vocabulary.update(words)
-
-    def remove(self, binding: Binding) -> None:
-        words = _words(binding.spec.routing_key)
-        self._root.remove(words, binding)
-        for word in words:
-            self._vocabulary[word] -= 1
-            if not self._vocabulary[word]:
-                del self._vocabulary[word]
-
-    def match(
-        self, key: str, headers: _Headers, more_keys: _Keys = (), pause: Pause = no_pause
-    ) -> Iterable[Binding]:
-        found: dict[_Trie, None] = {}
-        self._search(key, found, pause)
-        for other in more_keys:
-            pause()
-            self._search(other, found, pause)
-        return [binding for branch in found for binding in branch.bindings]
-
-    def _search(self, key: str, found: dict[_Trie, None], pause: Pause) -> None:
-        positions_of: dict[str, int] = {}
-        end = 1
-        for word in _words(key):
-            if word in self._vocabulary:
-                positions_of[word] = positions_of.get(word, 0) | end
-            end <<= 1
-        positions_of["*"] = positions_of["#"] = end - 1
-        words = positions_of.keys()
-        stack, steps = [(self._root, 1)], 0
-        while stack:
-            branch, reached = stack.pop()
-            if reached & end and branch.bindings:
-                found[branch] = None
-            for word in branch.children.keys() & words:
-                if word == "#":  # every position from the first that was reached
-                    stack.append((branch.children[word], 2 * end - (reached & -reached)))
-                elif matched := reached & positions_of[word]:
-                    stack.append((branch.children[word], matched << 1))
-            steps += 1
-            if not steps % _STEPS_PER_PAUSE:
-                pause()
-
-
-def _words(key: str) -> list[str]:
-    return key.split(".") if key else []
-
-
 class Headers:
     """A trie of conditions, each a name with a value, or with None if any value will do.
 
@@ -226,7 +161,7 @@ class Headers:
         found = [self._root]
         for steps, branch in enumerate(found, 1):  # it grows
             found += [branch.children[each] for each in branch.children.keys() & met.keys()]
-            if not steps % _STEPS_PER_PAUSE:
+            if not steps % STEPS_PER_PAUSE:
                 pause()
         return [binding for branch in found for binding in branch.bindings]
 

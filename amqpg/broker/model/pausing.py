@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 #: Called often. It may yield, and the model may change meanwhile.
 Pause = Callable[[], None]
+#: How many very small steps, such as visits to the branches of a trie, come between two pauses.
+STEPS_PER_PAUSE = 256
 
 
 def no_pause() -> None:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from amqpg.broker.model.delays import delay_of
 from amqpg.broker.model.exchange import Exchange
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.broker.model.queue import Queue
 from amqpg.codec.properties import Properties, decode_header
 from amqpg.codec.tables import Encoded
-
-if TYPE_CHECKING:
-    from amqpg.broker.model.queue import Queue
 
 # The cache holds this many routes, and two more for each queue, so that a publisher going round all
 # the queues finds them there. A route to many queues counts as several.
 _SPARE_ROUTES = 4096
 _QUEUES_PER_ROUTE = 32
+# A full cache takes no more, until it has missed this many times as often as it has room. So keys
+# that never repeat pay for filling it only now and then, and it still follows keys that change.
+_MISSES_PER_ROUTE = 32
 _UNREAD = Properties()
+_NO_HEADERS: dict[str, Any] = {}
 
 
 def routing_keys(value: Encoded | None) -> list[str]:
@@ -30,48 +32,78 @@ def routing_keys(value: Encoded | None) -> list[str]:
 class Route:
     """What routing found for one address. It holds until the topology changes."""
 
-    __slots__ = ("address", "exchange", "key", "queues", "traffic", "version")
+    __slots__ = ("address", "exchange", "key", "queues", "version")
 
-    def __init__(self, address: bytes, exchange: Exchange, key: str, version: int) -> None:
-        self.address = address
-        self.exchange = exchange
-        self.traffic = exchange.traffic
-        self.key = key
-        self.version = version
-        #: None until it is known, and for ever if it differs from message to message.
-        self.queues: list[Queue] | None = None
+    address: bytes
+    exchange: Exchange
+    key: str
+    version: int
+    #: None until it is known, and for ever if it differs from message to message.
+    queues: list[Queue] | None
+
+
+def _new_route(address: bytes, exchange: Exchange, version: int) -> Route:
+    route = Route.__new__(Route)  # compiled, it spares the packing of arguments for `__init__`
+    route.address, route.exchange, route.version, route.queues = address, exchange, version, None
+    start = 2 + address[0]
+    route.key = address[start:].decode("utf-8", "surrogateescape")
+    return route
 
 
 class Router:
-    __slots__ = ("_exchanges", "_queues", "_routes", "_weight", "version")
+    __slots__ = (
+        "_exchanges",
+        "_last_exchange",
+        "_last_name",
+        "_misses",
+        "_queues",
+        "_routes",
+        "_weight",
+        "version",
+    )
 
     def __init__(self, exchanges: dict[str, Exchange], queues: dict[str, Queue]) -> None:
         self._exchanges = exchanges
         self._queues = queues
         self._routes: dict[bytes, Route] = {}
         self._weight = 0
+        self._misses = 0
+        #: The exchange that was looked up last, and its name as an address begins with it.
+        self._last_exchange: Exchange | None = None
+        self._last_name = b""
         self.version = 0
 
     def forget_routes(self) -> None:
         """Call on every change of topology."""
         self._routes.clear()
-        self._weight = 0
+        self._weight = self._misses = 0
+        self._last_exchange = None
         self.version += 1
 
     def route(self, address: bytes) -> Route | None:
         """The route for a message's `address`, or None if its exchange does not exist."""
         route = self._routes.get(address)
-        if route is None:
-            middle = 1 + address[0]
-            exchange = self._exchanges.get(address[1:middle].decode("utf-8", "surrogateescape"))
-            if exchange is None:
-                return None
-            if self._weight >= _SPARE_ROUTES + 2 * len(self._queues):
-                self.forget_routes()
+        if route is not None:
+            return route
+        exchange = self._exchange_of(address)
+        if exchange is None:
+            return None
+        room = _SPARE_ROUTES + 2 * len(self._queues)
+        if self._misses >= _MISSES_PER_ROUTE * room:
+            self.forget_routes()
+        route = _new_route(address, exchange, self.version)
+        if self._weight < room:
             self._weight += 1
-            key = address[middle + 1 :].decode("utf-8", "surrogateescape")
-            route = self._routes[address] = Route(address, exchange, key, self.version)
+            self._routes[address] = route
+        else:
+            self._misses += 1
         return route
+
+    def _exchange_of(self, address: bytes) -> Exchange | None:
+        if self._last_exchange is None or not address.startswith(self._last_name):
+            self._last_name = name = address[: 1 + address[0]]
+            self._last_exchange = self._exchanges.get(name[1:].decode("utf-8", "surrogateescape"))
+        return self._last_exchange
 
     def find(
         self, route: Route, message: Message, more_keys: list[str], pause: Pause = no_pause
@@ -79,30 +111,29 @@ class Router:
         """Each queue that the message reaches, once. `more_keys` are those of CC and BCC."""
         if route.queues is not None and not more_keys:
             return route.queues
-        properties = _UNREAD
-        repeatable = not more_keys
-        found: dict[Queue, None] = {}
-        exchanges = [route.exchange]
-        seen = {route.exchange}
-        for exchange in exchanges:  # grows as bindings lead to further exchanges
-            repeatable &= exchange.is_repeatable
-            if exchange.reads_properties and properties is _UNREAD:
-                properties = decode_header(message.header)[1]
-            for destination in self._destinations(
-                exchange, route.key, more_keys, properties, pause
-            ):
-                if not isinstance(destination, Exchange):
-                    found[destination] = None
-                elif destination not in seen:
-                    seen.add(destination)
-                    exchanges.append(destination)
-            if len(exchanges) > 1:
-                pause()
-        queues = [queue for queue in found if not queue.deleted]  # as one may be, after a pause
+        exchange = route.exchange
+        repeatable = exchange.is_repeatable and not more_keys
+        properties = decode_header(message.header)[1] if exchange.reads_properties else _UNREAD
+        found = self._destinations(exchange, route.key, more_keys, properties, pause)
+        if len(found) > 1 or (found and not isinstance(found[0], Queue)):
+            reached: dict[Any, None] = {exchange: None}
+            for destination in found:  # grows as bindings lead to further exchanges
+                if isinstance(destination, Queue):
+                    reached[destination] = None
+                elif destination not in reached:
+                    reached[destination] = None
+                    exchange = destination
+                    repeatable &= exchange.is_repeatable
+                    if exchange.reads_properties and properties is _UNREAD:
+                        properties = decode_header(message.header)[1]
+                    found += self._destinations(exchange, route.key, more_keys, properties, pause)
+                    pause()
+            # A queue may have been deleted during a pause.
+            found = [each for each in reached if isinstance(each, Queue) and not _is_deleted(each)]
         if repeatable:
-            route.queues = queues
-            self._weight += len(queues) // _QUEUES_PER_ROUTE
-        return queues
+            route.queues = found
+            self._weight += len(found) // _QUEUES_PER_ROUTE
+        return found
 
     def find_from(
         self, name: str, message: Message, more_keys: list[str], pause: Pause
@@ -111,7 +142,7 @@ class Router:
         exchange = self._exchanges.get(name)
         if exchange is None:
             return []
-        route = Route(message.address, exchange, message.routing_key, -1)
+        route = _new_route(message.address, exchange, -1)
         return self.find(route, message, more_keys, pause)
 
     def _destinations(
@@ -121,16 +152,28 @@ class Router:
         more_keys: list[str],
         properties: Properties,
         pause: Pause,
-    ) -> list[Exchange | Queue]:
-        if not exchange.spec.name:
+    ) -> list[Any]:
+        """Queues and exchanges, in a new list."""
+        if exchange.is_default:
             return [self._queues[name] for name in (key, *more_keys) if name in self._queues]
+        headers = _NO_HEADERS
         if exchange.reads_properties:
-            if exchange.waiting is not None and delay_of(properties.headers):
-                return [exchange.waiting]
+            headers = properties.headers or _NO_HEADERS
+            if exchange.waiting is not None and delay_of(headers):
+                return [] if exchange.waiting.deleted else [exchange.waiting]
             if exchange.hash_source is not None:
                 key = exchange.hash_source.key(properties)
-        bindings = exchange.matcher.match(key, properties.headers or {}, more_keys, pause)
-        matched = [b.destination for b in bindings if not b.destination.deleted]
+        matched = []
+        for binding in exchange.matcher.match(key, headers, more_keys, pause):
+            if not _is_deleted(binding.destination):
+                matched.append(binding.destination)
         if not matched and exchange.alternate in self._exchanges:
             matched.append(self._exchanges[exchange.alternate])
         return matched
+
+
+def _is_deleted(destination: Exchange | Queue) -> bool:
+    if isinstance(destination, Queue):
+        queue = destination  # compiled, a queue's field is read directly
+        return queue.deleted
+    return destination.deleted

@@ -4,10 +4,10 @@ from amqpg.broker.protocol.deliveries cimport Deliveries
 from amqpg.broker.protocol.client cimport Client
 from amqpg.broker.protocol.publisher cimport Publisher
 from amqpg.codec.frames cimport FrameParser
+from amqpg.codec.tables cimport read_long_long
 
 cdef int METHOD, HEADER, BODY
 cdef bytes _PUBLISH, _ACK
-cdef object _unpack_ack
 
 
 @cython.final

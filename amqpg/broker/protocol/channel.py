@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-
 from amqpg.broker.access.control import Action, Resource
 from amqpg.broker.model.events import ChannelEvent, Kind
 from amqpg.broker.model.refusal import Refusal
@@ -17,10 +15,10 @@ from amqpg.codec import methods
 from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser
 from amqpg.codec.method import Method, decode_method
 from amqpg.codec.replies import Reply
+from amqpg.codec.tables import read_long_long
 
 _PUBLISH = methods.BasicPublish.ID
 _ACK = methods.BasicAck.ID
-_unpack_ack = struct.Struct(">4xQB").unpack
 _FRAME_NAMES = {METHOD: "method", HEADER: "content header", BODY: "content body"}
 
 
@@ -58,8 +56,7 @@ class Channel:
             elif payload.startswith(_PUBLISH):
                 publisher.on_publish(payload)
             elif len(payload) == 13 and payload.startswith(_ACK):
-                tag, bits = _unpack_ack(payload)
-                self.deliveries.ack(tag, bits & 1)
+                self.deliveries.ack(read_long_long(payload, 4), payload[12] & 1 == 1)
             else:
                 return self._on_method(payload)
         except Refusal as refusal:

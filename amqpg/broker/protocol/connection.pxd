@@ -18,5 +18,7 @@ cdef class Connection:
     cdef bint _released
     cdef FrameParser _parser
 
-    @cython.locals(client=Client, parser=FrameParser, channel=Channel, scheduler=Scheduler)
+    @cython.locals(
+        client=Client, parser=FrameParser, channel=Channel, number=int, scheduler=Scheduler
+    )
     cdef _read_frames(self)

@@ -111,12 +111,16 @@ class Connection:
         client, parser, scheduler = self.client, self._parser, self.client.services.scheduler
         client.begin_slice()
         while True:
+            channel, number = None, 0
             while not client.closing and parser.advance():
-                channel = self.channels.get(parser.channel)
+                if channel is None or parser.channel != number:
+                    number = parser.channel
+                    channel = self.channels.get(number)
                 if channel is None:
-                    self._on_frame(parser.kind, parser.channel, parser.payload)
+                    self._on_frame(parser.kind, number, parser.payload)
                 elif not channel.on_frame(parser):
-                    self._drop_channel(parser.channel)
+                    self._drop_channel(number)
+                    channel = None
                 if client.replies > REPLY_BUFFER:
                     client.wait_for_reader()
                 # Looking at the clock after every message would cost a tenth of a small one.

@@ -6,9 +6,10 @@ from amqpg.broker.model.queue cimport Queue
 from amqpg.broker.model.services cimport Services
 from amqpg.broker.model.traffic cimport ChannelTraffic
 from amqpg.broker.protocol.client cimport Client
+from amqpg.broker.protocol.delivery_frames cimport DeliveryFrames
+from amqpg.net.transport cimport Transport
 
-cdef long long OVERHEAD, PREFETCH_UNDER_PRESSURE
-cdef object METHOD, HEADER, BODY, END, _pack_start, _pack_tag, _pack_next
+cdef long long PREFETCH_UNDER_PRESSURE
 
 cdef class Deliveries
 
@@ -20,7 +21,7 @@ cdef class WireConsumer(Consumer):
     cdef readonly bint no_ack
     cdef public long long prefetch
     cdef readonly long long held
-    cdef bytes prefix
+    cdef DeliveryFrames frames
 
     @cython.locals(deliveries=Deliveries, client=Client, is_full=bint)
     cpdef bint has_room(self) except -1
@@ -38,14 +39,12 @@ cdef class Deliveries:
     cdef readonly bint released
     cdef public object transaction, direct_reply
     cdef long long held, _last_tag, _lowest_tag, _timeout
-    cdef Py_ssize_t _method_size, _header_size, _body_size
-    cdef bytes _to_method, _to_header, _to_body
     cdef dict _unsettled
     cdef ChannelTraffic _traffic
     cdef object over_prefetch, _close, _timer, _retry
 
-    @cython.locals(client=Client, address=bytes, body=bytes)
-    cpdef write(self, bytes prefix, Message message, bytes header, bint redelivered)
+    @cython.locals(transport=Transport)
+    cpdef write(self, DeliveryFrames frames, Message message, bytes header, bint redelivered)
     @cython.locals(services=Services, queue=Queue, timeout=cython.longlong, is_get=bint)
     cdef track(self, WireConsumer consumer, Entry entry)
     @cython.locals(entry=Entry, consumer=WireConsumer, queue=Queue)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -18,19 +17,17 @@ from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client
+from amqpg.broker.protocol.delivery_frames import DeliveryFrames
 from amqpg.codec import methods
-from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
+from amqpg.codec.frames import content_parts
 from amqpg.codec.properties import Properties, decode_header, encode_header
 from amqpg.codec.replies import Reply
-from amqpg.codec.tables import encode_short_string, int64
+from amqpg.codec.tables import int64
 
 if TYPE_CHECKING:
     from amqpg.broker.protocol.direct_reply import DirectReply
     from amqpg.broker.protocol.transaction import Transaction
 
-_pack_start = struct.Struct(">BHI").pack
-_pack_tag = struct.Struct(">Q?").pack
-_pack_next = struct.Struct(">BBHI").pack  # the end of one frame and the start of the next
 _queue_of = attrgetter("consumer.queue")
 #: What a connection of this name gives back is not marked or counted: it has only looked.
 _PEEKER = "amqpg peek"
@@ -46,7 +43,7 @@ _RETRY_MILLISECONDS = 500
 class WireConsumer(Consumer):
     """A consumer on a channel. One that is never registered stands for a `basic.get`."""
 
-    __slots__ = ("arguments", "deliveries", "held", "no_ack", "prefetch", "prefix", "queue")
+    __slots__ = ("arguments", "deliveries", "frames", "held", "no_ack", "prefetch", "queue")
 
     def __init__(
         self, deliveries: Deliveries, queue: Queue, tag: str, no_ack: bool, exclusive: bool = False
@@ -59,7 +56,7 @@ class WireConsumer(Consumer):
         #: How many unsettled deliveries it may hold (0 for any number), and holds.
         self.prefetch = 0 if no_ack else deliveries.prefetch
         self.held = 0
-        self.prefix = deliver_prefix(tag)
+        self.frames = DeliveryFrames(deliveries.number, tag, deliveries.client.frame_max)
 
     def has_room(self) -> bool:
         deliveries = self.deliveries
@@ -85,7 +82,7 @@ class WireConsumer(Consumer):
         message = entry.message
         assert message is not None
         header = _counted_header(message, entry.returns) if entry.returns else message.header
-        deliveries.write(self.prefix, message, header, entry.redelivered)
+        deliveries.write(self.frames, message, header, entry.redelivered)
         if not self.no_ack:
             self.held += 1
             deliveries.held += 1
@@ -101,11 +98,6 @@ class WireConsumer(Consumer):
         is_open = not client.closing and not deliveries.released
         if is_open and "consumer_cancel_notify" in client.capabilities:
             client.send(deliveries.number, methods.BasicCancel(self.tag, no_wait=True))
-
-
-def deliver_prefix(consumer_tag: str) -> bytes:
-    """What every basic.deliver for one consumer begins with."""
-    return methods.BasicDeliver.ID + encode_short_string(consumer_tag, "consumer tag")
 
 
 def in_batches(entries: dict[int, Entry], tags: Iterable[int]) -> Iterator[dict[int, Entry]]:
@@ -139,8 +131,6 @@ class Deliveries:
         self.released = False
 
         self._traffic = traffic
-        self._method_size = self._header_size = self._body_size = -1
-        self._to_method = self._to_header = self._to_body = b""
         self._last_tag = 0
         self._unsettled: dict[int, Entry] = {}
         #: No unsettled tag is lower. It keeps a `multiple` ack from searching.
@@ -209,29 +199,16 @@ class Deliveries:
 
     # Delivering
 
-    def write(self, prefix: bytes, message: Message, header: bytes, redelivered: bool) -> None:
+    def write(
+        self, frames: DeliveryFrames, message: Message, header: bytes, redelivered: bool
+    ) -> None:
         """Write a basic.deliver under the next tag."""
         self._last_tag += 1
-        client, number, address, body = self.client, self.number, message.address, message.body
-        # Most deliveries have some of their sizes in common with the one before.
-        if self._method_size != len(prefix) + 9 + len(address):
-            self._method_size = len(prefix) + 9 + len(address)
-            self._to_method = _pack_start(METHOD, number, self._method_size)
-        start, tag = self._to_method, _pack_tag(self._last_tag, redelivered)
-        if 0 < len(body) <= client.frame_max - OVERHEAD:
-            if self._header_size != len(header):
-                self._header_size = len(header)
-                self._to_header = _pack_next(0xCE, HEADER, number, len(header))
-            if self._body_size != len(body):
-                self._body_size = len(body)
-                self._to_body = _pack_next(0xCE, BODY, number, len(body))
-            parts = (start, prefix, tag, address, self._to_header, header, self._to_body, body, END)
-            client.transport.write(b"".join(parts))
+        transport = self.client.transport
+        if frames.is_small(message):
+            transport.write(frames.joined(self._last_tag, redelivered, message, header))
         else:
-            method = b"".join((start, prefix, tag, address, END))
-            client.transport.write_all(
-                [method, *content_parts(number, header, body, client.frame_max)]
-            )
+            transport.write_all(frames.in_pieces(self._last_tag, redelivered, message, header))
 
     def answer_get(self, queue: Queue, entry: Entry, no_ack: bool) -> None:
         self._last_tag += 1

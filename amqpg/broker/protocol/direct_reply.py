@@ -7,7 +7,8 @@ import secrets
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.queue import ACCEPTED, REFUSED
 from amqpg.broker.protocol.client import REPLY_BUFFER, Client
-from amqpg.broker.protocol.deliveries import Deliveries, deliver_prefix
+from amqpg.broker.protocol.deliveries import Deliveries
+from amqpg.broker.protocol.delivery_frames import DeliveryFrames
 from amqpg.broker.protocol.header_summary import DIRECT_REPLY
 from amqpg.broker.protocol.publisher import Publisher
 
@@ -17,7 +18,7 @@ class DirectReply:
         self.tag = tag
         self._publisher = publisher
         self._deliveries = deliveries
-        self._prefix = deliver_prefix(tag)
+        self._frames = DeliveryFrames(deliveries.number, tag, deliveries.client.frame_max)
         publisher.reply_key = f"{DIRECT_REPLY}.{secrets.token_urlsafe(24)}"
         self._address = deliveries.client.vhost.name, publisher.reply_key
         deliveries.client.context.callers[self._address] = self._deliver
@@ -31,7 +32,7 @@ class DirectReply:
         caller = self._deliveries.client
         if caller.closing or caller.transport.error is not None:
             return REFUSED
-        self._deliveries.write(self._prefix, message, message.header, False)
+        self._deliveries.write(self._frames, message, message.header, False)
         if caller.transport.pending > REPLY_BUFFER:  # there is no queue for replies to wait in
             responder.slow_callers.add(caller)
         return ACCEPTED

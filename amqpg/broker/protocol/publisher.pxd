@@ -33,12 +33,13 @@ cdef class Publisher:
     cdef HeaderSummary _summary
     cdef Assembly _body
 
-    @cython.locals(size=Py_ssize_t, end=Py_ssize_t)
+    @cython.locals(size=Py_ssize_t, end=Py_ssize_t, chars=cython.p_const_char)
     cpdef on_publish(self, bytes payload)
     cpdef on_header(self, bytes payload)
     cpdef on_body(self, FrameParser frame)
     @cython.locals(route=Route, summary=HeaderSummary, message=Message, queues=list, outcome=int)
     cdef _publish(self, bytes body)
+    @cython.locals(route=Route)
     cdef Route _find_route(self)
     @cython.locals(services=Services, outcome=int)
     cpdef int enqueue(self, Message message, list queues, bint mandatory) except -1

@@ -78,7 +78,8 @@ class Publisher:
             if payload[end] & 2:
                 raise Refusal(Reply.NOT_IMPLEMENTED, "immediate=true")
             self._method = payload
-            self._address = payload[6:end]
+            chars = payload  # compiled, this is a pointer, which is sliced without a slice object
+            self._address = chars[6:end]
             self._mandatory = payload[end] & 1 == 1
             self._route = None
         if self._client.alarmed and not (self.transaction and self.transaction.may_finish()):
@@ -127,7 +128,7 @@ class Publisher:
         if summary.user_id is not None:
             self._check_user_id(summary.user_id)
         more_keys = _NO_KEYS
-        if summary.may_have_copies or summary.wants_direct_reply:
+        if summary.has_copies or summary.wants_direct_reply:
             more_keys = self._rewrite(message)
             for key in more_keys if self._checks_keys else _NO_KEYS:
                 self._client.permits.check_key("write", route.exchange.spec, key)
@@ -136,7 +137,7 @@ class Publisher:
         if self.transaction is not None:
             self.transaction.publish(message, route, more_keys, queues, self._mandatory)
             return
-        self.traffic.count_publish(route.traffic, len(queues) > 0)
+        self.traffic.count_publish(route.exchange.traffic, len(queues) > 0)
         if self.store_refuses(message, queues):
             why = self._client.services.store.refusal
             self._report(Kind.MESSAGE_REFUSED, message, False, why)

@@ -187,7 +187,7 @@ class Transaction:
                 publish = work.publishes.pop()
                 message, queues = publish.message, publish.queues
                 message.arrived = clock()
-                self._publisher.traffic.count_publish(publish.route.traffic, bool(queues))
+                self._publisher.traffic.count_publish(publish.route.exchange.traffic, bool(queues))
                 for outcome in self._publisher.enqueue_in_steps(message, queues, publish.mandatory):
                     work.outcome |= outcome
                     yield None

@@ -11,8 +11,8 @@ from amqpg.client.message import Message
 from amqpg.client.publishing.encoding import NO_JSON, Body, PropertyArguments
 from amqpg.client.wire.channel import WireCallbacks, WireChannel
 from amqpg.codec import methods
-from amqpg.codec.content import frame_ack, read_long_long
-from amqpg.codec.tables import encode_short_string
+from amqpg.codec.content import frame_ack
+from amqpg.codec.tables import encode_short_string, read_long_long
 from amqpg.errors import EncodeError, Error
 
 if TYPE_CHECKING:

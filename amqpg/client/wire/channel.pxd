@@ -1,7 +1,7 @@
 cimport cython
 
 from amqpg.codec.assembly cimport Assembly
-from amqpg.codec.content cimport read_long_long
+from amqpg.codec.tables cimport read_long_long
 from amqpg.codec.frames cimport FrameParser
 
 cdef int METHOD, HEADER, BODY

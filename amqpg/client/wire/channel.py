@@ -11,9 +11,9 @@ from gevent.lock import Semaphore
 from amqpg.client.waiting import Expired
 from amqpg.codec import methods
 from amqpg.codec.assembly import Assembly
-from amqpg.codec.content import read_long_long
 from amqpg.codec.frames import BODY, HEADER, METHOD, FrameParser
 from amqpg.codec.method import Method, decode_method
+from amqpg.codec.tables import read_long_long
 from amqpg.errors import (
     AccessRefused,
     ChannelError,
