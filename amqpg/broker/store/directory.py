@@ -131,6 +131,10 @@ class Directory:
         finally:
             self.release(file)
 
+    def read(self, name: str, size: int) -> bytes:
+        with self.opened(name) as file:
+            return file.read(0, size)
+
     @contextmanager
     def created(self, name: str) -> Iterator[File]:
         """An empty file, which is synced after the block. Its name is durable only after `sync`."""
