@@ -45,12 +45,13 @@ static inline uint8_t *store_real_properties(uint8_t *to, int delivery_mode, cou
 
     to = store(to, 2, CONTENT_TYPE | HEADERS | DELIVERY_MODE | MESSAGE_ID | TIMESTAMP);
     uint8_t *table = store_text(to, "application/json");
-    to = store_header(table + 4, "trace", id, ID_LENGTH);
-    to = store_header(to, "tenant", "acme", 4);
+    /* In the order of their names, as RabbitMQ 4 delivers them however they were sent. */
+    to = store(store_text(table + 4, "eta"), 1, 'V');
     to = store_header(to, "event", verb_of(number), strlen(verb_of(number)));
     to = store_header(to, "origin", "web-1", 5);
     to = store(store(store_text(to, "retries"), 1, 'I'), 4, 0);
-    to = store(store_text(to, "eta"), 1, 'V');
+    to = store_header(to, "tenant", "acme", 4);
+    to = store_header(to, "trace", id, ID_LENGTH);
     store(table, 4, to - table - 4);
     to = store_bytes(store(store(to, 1, delivery_mode), 1, ID_LENGTH), id, ID_LENGTH);
     return store(to, 8, FIRST_TIMESTAMP + number / 100000);
