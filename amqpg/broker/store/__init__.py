@@ -3,6 +3,7 @@
 - disk, schedule, paging: what the model calls: the store, and subqueues that page
 - cache, outline: reading back within the budget, and dropping without reading
 - journal, recording, changes, commit: group commit on the hub
+- unsynced: when a confirm may go out
 - steps: how the hub does all that in slices
 - reclaimer, compaction, space: reclaiming room, and keeping some in reserve
 - catalog, log_state: what the log says: definitions, and each subqueue's live messages

@@ -207,6 +207,9 @@ class DiskStore(Store):
     def when_synced(self, callback: Callable[[bool], None]) -> None:
         self._journal.when_synced(callback)
 
+    def when_safe(self, callback: Callable[[bool], None]) -> None:
+        self._journal.when_safe(callback)
+
     def stats(self) -> dict[str, int]:
         journal = self._journal
         return {

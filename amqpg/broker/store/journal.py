@@ -4,6 +4,8 @@
   the model, cuts them off from later ones. It then makes them one commit, in slices.
 - One commit is written at a time, and the next is sealed only once it is synced. So only the last
   commit of the log can be torn, and whatever arrives meanwhile shares one sync.
+- A message that is acked before its seal is never written. While consumers are faster than the
+  disk, a seal gives them about as long as a commit takes.
 - All state lives on the hub. The threads are handed jobs whose inputs no longer change.
 """
 
@@ -16,7 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.budget import ENTRY_COST, Budget
-from amqpg.broker.model.message import Message
+from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.storage import Store
 from amqpg.broker.store import records
 from amqpg.broker.store.cache import Cache
@@ -28,6 +30,7 @@ from amqpg.broker.store.reader import Reader
 from amqpg.broker.store.reclaimer import Reclaimer
 from amqpg.broker.store.recovery import Recovery
 from amqpg.broker.store.steps import Sequencer, Steps
+from amqpg.broker.store.unsynced import Unsynced
 from amqpg.broker.store.worker import Workers
 from amqpg.net.hub import IOHub, Signal
 from amqpg.net.timer import LoopTimer
@@ -40,7 +43,7 @@ log = logging.getLogger("amqpg.broker.store")
 #: Acks wait this long for a publish to share a sync with. Alone, they would delay its confirm.
 _LINGER_SECONDS = 0.05
 #: After this many bytes of transient messages, their subqueues must decide whether to page.
-_REVIEW_BYTES = 1 << 20
+_PAGING_BYTES = 1 << 20
 _PLACEMENT_BYTES = 24
 MEASURE_SECONDS = 1.0
 #: A smaller correction of the time of day is not worth a record.
@@ -62,6 +65,8 @@ class Journal:
         self.budget = budget
         #: A change since the last seal has to reach the disk.
         self.changed = False
+        #: All that changes now must go into one commit.
+        self.held = False
         self.closing = False
         self.commits = 0
 
@@ -79,12 +84,21 @@ class Journal:
         self._definitions: list[tuple[int, bytes | None]] = []
         self._waiters: list[Callable[[bool], None]] = []
         self._last_message: Message | None = None
+        self._last_acked: Message | None = None
+        self._has_transient = False
         self._appended = 0
         self._entries = 0
         self._room = 0
         self._due = False
-        self._held = False
         self._hold_delays_seal = False
+
+        self._unsynced = Unsynced()
+        self._review_due = False
+        #: The seconds that a seal waits for acks, and how many entries must be safe by then.
+        self._grace = 0.0
+        self._awaited = 0
+        self._grace_timer = LoopTimer(self._end_grace)
+        self._sealed_at = 0.0
 
         #: The commit that is being sealed or written, its bytes, and the memory that it pins.
         self._writing: Commit | None = None
@@ -125,7 +139,7 @@ class Journal:
             self._linger.start(_LINGER_SECONDS)
         self._touched.append(recorder)
 
-    def count(self, message: Message, recorded: bool) -> None:
+    def count(self, entry: Entry, message: Message) -> None:
         """A subqueue has taken a message that may be written."""
         size = _PLACEMENT_BYTES
         if message is not self._last_message:  # fan-out writes it once
@@ -133,16 +147,37 @@ class Journal:
             size += stored_length(message)
         self._appended += size
         self._entries += 1
-        if recorded:
+        if entry.recorded:
+            self._unsynced.add(entry)
             self._room -= size
             if self._room < 0 and self._store.refusal is None:
                 self._refuse(self._lack_of_room())
+                self._soon()
             self.changed = True
-            self._soon()
-        if self._appended + self._entries * ENTRY_COST > _REVIEW_BYTES:
-            self._soon()
+            if self._writing is None:
+                self.review_soon()
+        else:
+            self._has_transient = True
+        if self._appended + self._entries * ENTRY_COST > _PAGING_BYTES:
             if self._is_behind():
                 self._update_congestion()
+                self._soon()
+            elif self._has_transient:
+                self._soon()
+
+    def _discount(self, entry: Entry) -> None:
+        """It was acked before its seal, and so were all before it."""
+        message, entry.message = entry.message, None
+        assert message is not None
+        if self._has_transient:  # which may share the message
+            return
+        size = _PLACEMENT_BYTES
+        if message is not self._last_acked:
+            self._last_acked = message
+            size += stored_length(message)
+        self._appended -= size
+        self._entries -= 1
+        self._room += size
 
     def check_clock(self) -> None:
         """Stored times are on a clock that is never set. Record how far the time of day is off."""
@@ -153,13 +188,13 @@ class Journal:
             self._soon()
 
     def hold(self) -> bool:
-        if self._held or self._hold_delays_seal or self._store.congested:
+        if self.held or self._hold_delays_seal or self._store.congested:
             return False
-        self._held = True
+        self.held = True
         return True
 
     def release(self) -> None:
-        self._held = False
+        self.held = False
         if self._hold_delays_seal:
             self._loop.run_callback(self._begin_seal)
 
@@ -184,6 +219,47 @@ class Journal:
         else:
             self._writing.waiters.append(callback)
 
+    def when_safe(self, callback: Callable[[bool], None]) -> None:
+        if self._stall or self._store.failure:
+            self._loop.run_callback(callback, False)
+        else:
+            self._unsynced.wait(callback)
+            self.review_soon()
+
+    # Choosing the moment
+
+    def review_soon(self) -> None:
+        if not self._review_due:
+            self._review_due = True
+            self._loop.run_callback(self._review)
+
+    def _review(self) -> None:
+        """Confirm what acks have made safe, and see to a commit for the rest."""
+        self._review_due = False
+        if self.closing:
+            return
+        self._confirm()
+        unsealed = self._unsynced.unsealed
+        if not unsealed.count or self._due or self._writing is not None:
+            return
+        if not self._grace or not unsealed.first().taken:
+            self._due = True
+            self._begin_seal()
+        elif not self._grace_timer.is_pending:
+            self._awaited = self._unsynced.added
+            self._grace_timer.start(self._grace)
+
+    def _confirm(self) -> None:
+        while (entry := self._unsynced.pop_acked()) is not None:
+            self._discount(entry)
+        self._unsynced.confirm()
+
+    def _end_grace(self) -> None:
+        self._confirm()
+        if not self._unsynced.are_safe(self._awaited):
+            self._grace = 0.0
+        self.review_soon()
+
     # Committing
 
     def _soon(self) -> None:
@@ -199,8 +275,8 @@ class Journal:
     def _seal(self) -> Steps:
         if self.closing or self._writing is not None or not self._due:
             return
-        self._hold_delays_seal = self._held
-        if self._held:
+        self._hold_delays_seal = self.held
+        if self.held:
             return
         commit = Commit(self.segments.head.size)
         yield from self._gather(commit)
@@ -209,6 +285,7 @@ class Journal:
         if commit.messages or commit.records:
             self._write(commit)
         else:
+            self._unsynced.drop_sealed()
             self._end_commit(commit)
         self._assess()
         if not self.closing:
@@ -224,7 +301,11 @@ class Journal:
         size, cost = self._appended, self._entries * ENTRY_COST
         self._appended = self._entries = 0
         self._due = self.changed = False
-        self._last_message = None
+        self._last_message = self._last_acked = None
+        self._has_transient = False
+        self._unsynced.cut()
+        self._grace, self._sealed_at = 0.0, time.monotonic()
+        self._grace_timer.cancel()
         if self._store.failure:
             for recorder in touched:
                 recorder.drop_changes()
@@ -260,6 +341,10 @@ class Journal:
             return
         self._stall = None
         self.commits += 1
+        self._confirm()
+        if commit.messages and not self._unsynced.sealed.count:  # the acks came first
+            self._grace = time.monotonic() - self._sealed_at
+        self._unsynced.drop_sealed()
         if commit.placed:
             self.sequencer.add(commit.let_go())
         self._end_commit(commit)
@@ -270,7 +355,10 @@ class Journal:
         self._writing, self._writing_size, self._writing_cost = None, 0, 0
         if self._due:
             self._loop.run_callback(self._begin_seal)
+        elif self._unsynced.unsealed.count:
+            self.review_soon()
         self._assess()
+        self._confirm()
         self._answer(commit.waiters, True)
 
     def _answer(self, waiters: list[Callable[[bool], None]], synced: bool) -> None:
@@ -355,6 +443,7 @@ class Journal:
         waiters, self._waiters = self._waiters, []
         if self._writing is not None:
             waiters, self._writing.waiters = self._writing.waiters + waiters, []
+        self._unsynced.disappoint()
         self._answer(waiters, False)
 
     # The end
@@ -380,6 +469,7 @@ class Journal:
     def abandon(self) -> None:
         self.closing = True
         self._linger.cancel()
+        self._grace_timer.cancel()
         self._recheck.cancel()
         self.sequencer.abandon()
 

@@ -33,6 +33,7 @@ cdef class PagedSubqueue(Subqueue):
     @cython.locals(entry=Entry, running_low=bint)
     cpdef Entry take(self, bint to_deliver)
     cpdef put_back(self, Entry entry)
+    cpdef ack(self, Entry entry)
     cpdef forget(self, Entry entry)
     cpdef evict(self, Entry entry)
     cpdef shelve(self, Entry entry)

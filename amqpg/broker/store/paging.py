@@ -182,6 +182,11 @@ class PagedSubqueue(Subqueue):
                 self.recorder.on_idle = self._page_out_returned
                 self.recorder.touch()
 
+    def ack(self, entry: Entry) -> None:
+        if entry.recorded and not entry.stored:
+            self.recorder.note_early_ack(entry)
+        self.forget(entry)
+
     def forget(self, entry: Entry) -> None:
         self.taken -= 1
         entry.taken = False

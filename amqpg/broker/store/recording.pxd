@@ -15,10 +15,13 @@ cdef class Recorder:
     cdef object pager
     cdef list unplaced
     cdef Changes changes, sealing
-    cdef long long settled_from, settled_to
+    cdef long long settled_from, settled_to, sealed_below, unlisted
 
     @cython.locals(changes=Changes)
     cpdef add(self, Entry entry, Message message)
+    cpdef note_early_ack(self, Entry entry)
+    @cython.locals(entry=Entry, unplaced=list)
+    cdef _drop_unlisted(self)
     cpdef forget(self, Entry entry)
     cpdef settle(self, long long start, long long stop)
     cdef _extend(self, long long start, long long stop)

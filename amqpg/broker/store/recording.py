@@ -33,9 +33,11 @@ class Recorder:
         "on_emptied",
         "on_idle",
         "pager",
+        "sealed_below",
         "sealing",
         "settled_from",
         "settled_to",
+        "unlisted",
         "unplaced",
     )
 
@@ -45,6 +47,10 @@ class Recorder:
         self.pager = pager
         #: The entries that may have to be written, by position.
         self.unplaced: list[Entry] = []
+        #: How many of those have been acked since the last cut, and so need not be.
+        self.unlisted = 0
+        #: No seal has taken an entry at this position or a later one.
+        self.sealed_below = 0
         #: What the next seal will take, and what the one under way has taken.
         self.changes: Changes | None = None
         self.sealing: Changes | None = None
@@ -64,7 +70,28 @@ class Recorder:
         changes = self.touch()
         if entry.recorded:
             changes.recorded = True
-        self.journal.count(message, entry.recorded)
+        self.journal.count(entry, message)
+
+    def note_early_ack(self, entry: Entry) -> None:
+        """A recorded entry is acked before it is stored. Unless it is sealed, it never will be."""
+        if self.journal.held:  # a transaction's ack counts only together with its publishes
+            return
+        entry.acked = True
+        self.journal.review_soon()
+        if entry.position < self.sealed_below:
+            return
+        entry.recorded = entry.listed = False
+        if entry.returns:  # the log gets that count, and must not give it to a later message
+            self._progress()
+        self.unlisted += 1
+        if 2 * self.unlisted > len(self.unplaced) and self.sealing is None:
+            self._drop_unlisted()
+
+    def _drop_unlisted(self) -> None:
+        unplaced, self.unplaced, self.unlisted = self.unplaced, [], 0
+        for entry in unplaced:
+            if entry.listed:
+                self.unplaced.append(entry)
 
     def forget(self, entry: Entry) -> None:
         # One that the log never heard of needs no seal. It only keeps the ranges from splintering.
@@ -126,7 +153,9 @@ class Recorder:
     def cut(self) -> None:
         self._close_range()
         changes = self.touch()
-        changes.appended = len(self.unplaced)
+        changes.appended, self.unlisted = len(self.unplaced), 0
+        if self.unplaced:
+            self.sealed_below = self.unplaced[-1].position + 1
         self.sealing, self.changes = changes, None
 
     def place(self, commit: Commit) -> bool:

@@ -1,8 +1,10 @@
 import pytest
 
+from amqpg.broker import Broker
 from amqpg.broker.model import budget, scheduler, timers
 from amqpg.broker.store import directory, paging, recording, space, steps
 from tests.broker.store.volatile import VolatileDisk
+from tests.support.peer import Peer
 
 
 @pytest.fixture
@@ -34,3 +36,24 @@ def thin_slices(monkeypatch):
     for module in (scheduler, steps, timers):
         monkeypatch.setattr(module, "SLICE_SECONDS", -1.0)
     monkeypatch.setattr(recording, "STEP", 3)
+
+
+@pytest.fixture
+def broker(disk, path):
+    disk.watch(path)
+    with Broker(path, port=0) as broker:
+        yield broker
+
+
+@pytest.fixture
+def channel(broker):
+    with Peer(broker.url) as peer:
+        channel = peer.open().channel(confirm=True)
+        channel.declare("q", durable=True)
+        yield channel
+
+
+@pytest.fixture
+def stranger(broker):
+    with Peer(broker.url) as peer:
+        yield peer.open().channel(confirm=True)

@@ -1,7 +1,6 @@
 """A disk that is slow, full or failing, as clients see it."""
 
 import errno
-import socket
 
 import pytest
 from pika.spec import Basic, Connection, Exchange, Queue, Tx
@@ -9,62 +8,9 @@ from pika.spec import Basic, Connection, Exchange, Queue, Tx
 from amqpg.broker import Broker
 from amqpg.broker.model import budget
 from amqpg.broker.store import records
-from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, message
+from tests.broker.store.holding import HeldSync, is_silent
 from tests.support.peer import ChannelClosed, Closed, Peer, method_frame
-
-
-@pytest.fixture
-def broker(disk, path):
-    disk.watch(path)
-    with Broker(path, port=0) as broker:
-        yield broker
-
-
-@pytest.fixture
-def channel(broker):
-    with Peer(broker.url) as peer:
-        channel = peer.open().channel(confirm=True)
-        channel.declare("q", durable=True)
-        yield channel
-
-
-@pytest.fixture
-def stranger(broker):
-    with Peer(broker.url) as peer:
-        yield peer.open().channel(confirm=True)
-
-
-class HeldSync:
-    """Within the block, a sync does not return."""
-
-    def __init__(self, disk):
-        self.disk, self.reached, self.released = disk, Signal(), Signal()
-
-    def __enter__(self):
-        self.disk.before = self._hold
-        return self
-
-    def __exit__(self, *_):
-        self.released.set()
-
-    def _hold(self, call, role):
-        if call == "sync":
-            self.reached.set()
-            self.released.wait(60)
-
-
-def is_silent(channel, stranger):
-    """Whether the broker has sent nothing on the channel, though it serves others."""
-    for _ in range(3):
-        stranger.sync()
-    channel.peer.socket.settimeout(0)
-    try:
-        return not channel.peer.socket.recv(1, socket.MSG_PEEK)
-    except BlockingIOError:
-        return True
-    finally:
-        channel.peer.socket.settimeout(30)
 
 
 def fill_disk(disk):

@@ -75,6 +75,7 @@ class Workload:
             subqueue, alive = self._subqueue(name, priority)
             assert subqueue.append(new) == (persistent and name != "transient")
             alive[body] = persistent
+        return body
 
     def publish(self):
         names = self.random.sample(QUEUES, self.random.choice([1, 1, 1, 3]))
@@ -96,22 +97,25 @@ class Workload:
             self.delivered.add((name, ready[0]))
 
     def _pick(self):
-        key = self.random.choice(list(self.taken))
-        return self.taken.pop(key)
+        return self.random.choice(list(self.taken))
+
+    def end(self, key, how):
+        entry, alive, body = self.taken.pop(key)
+        getattr(entry.subqueue, how)(entry)
+        del alive[body]
 
     def ack(self):
         if self.taken:
-            entry, alive, body = self._pick()
-            entry.subqueue.forget(entry)
-            del alive[body]
+            self.end(self._pick(), "ack")
 
     def requeue(self):
         if self.taken:
-            entry, *_ = self._pick()
+            entry, *_ = self.taken.pop(self._pick())
             entry.subqueue.put_back(entry)
 
     def move(self):
-        self.ack()
+        if self.taken:
+            self.end(self._pick(), "forget")
         self.publish()
 
     def purge(self):
