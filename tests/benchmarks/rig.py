@@ -19,13 +19,13 @@ RELEASES = None, "sid"  # of Debian, which give this system's RabbitMQ and the n
 
 
 def rabbitmqs():
-    """For each RabbitMQ, its name, and a function that makes a node of it."""
-    return {
-        "RabbitMQ {}.{}".format(*rabbitmq.version(release)): functools.partial(
-            rabbitmq.RabbitMQ, stock=True, release=release
-        )
-        for release in RELEASES
-    }
+    """For each RabbitMQ's name, a function that makes a node of it."""
+    node = functools.partial(rabbitmq.RabbitMQ, stock=True)
+    return {_name(release): functools.partial(node, release=release) for release in RELEASES}
+
+
+def _name(release):
+    return "RabbitMQ {}.{}".format(*rabbitmq.version(release))
 
 
 class Rig(contextlib.ExitStack):
@@ -46,18 +46,19 @@ class Rig(contextlib.ExitStack):
     @property
     def brokers(self):
         """Ours and every RabbitMQ, by name."""
-        return {US: self.broker} | {name: self._node(name) for name in rabbitmqs()}
+        return {US: self.broker} | {_name(release): self._node(release) for release in RELEASES}
 
     @property
     def rabbitmq(self):
         """This system's, for rows in which the broker is no contestant."""
-        return self._node(next(iter(rabbitmqs())))
+        return self._node(None)
 
-    def _node(self, name):
-        if name not in self._nodes:
-            node = self._nodes[name] = self.enter_context(rabbitmqs()[name](tls=self._certificates))
-            self.versions[name] = machine.rabbitmq_version(node.url)
-        return self._nodes[name]
+    def _node(self, release):
+        if release not in self._nodes:
+            node = rabbitmq.RabbitMQ(stock=True, release=release, tls=self._certificates)
+            self._nodes[release] = self.enter_context(node)
+            self.versions[_name(release)] = machine.rabbitmq_version(node.url)
+        return self._nodes[release]
 
     @functools.cached_property
     def _certificates(self):
