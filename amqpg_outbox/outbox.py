@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,7 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from sqlalchemy.orm import Session, scoped_session
 
 from amqpg_outbox import message, payloads, telemetry
-from amqpg_outbox.db import dialects, sqlite
+from amqpg_outbox.db import dialects, savepoints, sqlite
 from amqpg_outbox.db.clock import Now, to_datetime
 from amqpg_outbox.db.commit_order import Inserter
 from amqpg_outbox.db.schedule import Due, Schedule, due_of
@@ -89,6 +90,7 @@ class Outbox:
                 f"an outbox's name is up to 40 lower-case letters, digits and _, not {name!r}"
             )
         sqlite.begin_before_savepoints()
+        savepoints.install()
         self.name = name
         self.notify = notify
         self.tables = define_outbox(metadata, name)
@@ -96,6 +98,7 @@ class Outbox:
         self.schedule = Schedule(self.tables)
         self._max_payload_bytes = max_payload_bytes
         self._inserter = Inserter(self.tables.events)
+        self._writing = self.tables.events.insert()  # by which a session chooses its engine
 
     def add(
         self,
@@ -216,24 +219,32 @@ class Outbox:
             stored[CORRELATION] = check_identifier("correlation_id", correlation_id)
         elif inherited := current_correlation.get():
             stored[CORRELATION] = inherited
-        return {
+        row = {
             "event_id": id,
             "event_type": check_field("type", type),
-            "event_key": key,
-            "tenant": None if tenant is None else check_identifier("tenant", tenant),
             "payload": payloads.encode(payload, self._max_payload_bytes),
-            "headers": json.dumps(stored) if stored else None,
             "lane": lane_of(key or id),
         }
+        if key is not None:
+            row["event_key"] = key
+        if tenant is not None:
+            row["tenant"] = check_identifier("tenant", tenant)
+        if stored:
+            row["headers"] = json.dumps(stored)
+        return row
 
     def _insert(self, session: Transaction, row: Mapping[str, Any], due: Due | None) -> str:
         writer = session() if isinstance(session, scoped_session) else session
         connection = self._connection(writer)
         dialects.require_transaction(connection)
         if due is None:
-            self._inserter.insert(connection, row)
+            table, write = self.tables.events, partial(self._inserter.insert, row=row)
         else:
-            self.schedule.add(connection, row, due)
+            table, write = self.tables.scheduled, partial(self.schedule.add, row=row, due=due)
+        if followed := savepoints.of(connection):
+            followed.add(connection, table.name, write)
+        else:
+            write(connection)
         if self.notify and connection.dialect.name == "postgresql":
             connection.execute(sa.select(sa.func.pg_notify(self.tables.events.name, "")))
         self.doorbell.ring_on_commit(writer)
@@ -243,7 +254,7 @@ class Outbox:
         if isinstance(session, sa.Connection):
             return session
         if isinstance(session, Session | scoped_session):
-            return session.connection(bind_arguments={"clause": self._inserter.statement})
+            return session.connection(bind_arguments={"clause": self._writing})
         if isinstance(session, AsyncSession | async_scoped_session | AsyncConnection):
             raise SetupError(
                 f"with an {type(session).__name__}, use `await outbox.add_async(...)` or "

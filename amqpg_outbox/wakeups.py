@@ -32,15 +32,23 @@ class Doorbell:
 
     def __init__(self) -> None:
         self.sleepers: set[Sleeper] = set()
-        self._watched: weakref.WeakSet[Session | sa.Connection] = weakref.WeakSet()
+        for kind, event in ((Session, "after_commit"), (sa.Engine, "commit")):
+            if not sa.event.contains(kind, event, _ring):
+                sa.event.listen(kind, event, _ring)
 
     def ring_on_commit(self, writer: Session | sa.Connection) -> None:
-        """A Connection tells only that it is about to commit. The relay's next polls cover that."""
-        if self.sleepers and writer not in self._watched:
-            self._watched.add(writer)
-            event = "after_commit" if isinstance(writer, Session) else "commit"
-            sa.event.listen(writer, event, self._ring)
+        """A Connection tells only that it is about to commit. The relay's probes cover that."""
+        if self.sleepers:
+            _to_ring.setdefault(writer, set()).add(self)
 
-    def _ring(self, writer: object) -> None:
-        for sleeper in list(self.sleepers):
+
+_to_ring: weakref.WeakKeyDictionary[object, set[Doorbell]] = weakref.WeakKeyDictionary()
+
+
+def _ring(writer: Session | sa.Connection) -> None:
+    """A session calls this for the release of a savepoint too."""
+    if isinstance(writer, Session) and writer.in_nested_transaction():
+        return
+    for doorbell in _to_ring.pop(writer, ()):
+        for sleeper in list(doorbell.sleepers):
             sleeper.wake()

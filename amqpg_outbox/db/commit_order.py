@@ -7,7 +7,7 @@ By then the transaction holds all its locks, and whoever had them before has com
 
 That touches only the transaction's own rows, so it waits for nobody. Flushing or locking in `add`
 would change the order in which the application takes its locks, and so bring new deadlocks.
-Inserting only at the commit would leave it to us, not the database, to know what was rolled back.
+Inserting only at the commit would lose the events of one that goes past SQLAlchemy.
 
 SQLite needs none of this, since a transaction has the only write lock from its first `add` on.
 """
@@ -15,19 +15,27 @@ SQLite needs none of this, since a transaction has the only write lock from its 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects
+from amqpg_outbox.db import dialects, driver, savepoints
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.statements import is_in
 from amqpg_outbox.db.upgrades import quoted_name
 
 _MOVED_AT_ONCE = 100  # their payloads pass through memory
+_IDS_PER_PLAN = 1024
+_ADDING, _ASKING = "amqpg_outbox.adding", "amqpg_outbox.asking"
 
+# Above READ COMMITTED, later commits cannot be seen.
+_OVERTAKEN = (
+    "SELECT 1 WHERE CASE current_setting('transaction_isolation') WHEN 'read committed' "
+    "THEN EXISTS (SELECT FROM {table} WHERE {later}) ELSE true END"
+)
 _BURN_CACHED_IDS = sa.text(
     "SELECT count(nextval(seqrelid)) FROM pg_sequence, generate_series(2, seqcache) "
     "WHERE seqrelid = CAST(pg_get_serial_sequence(:table, 'id') AS regclass)"
@@ -47,8 +55,6 @@ class Inserter:
     """Inserts rows into one table of events."""
 
     def __init__(self, events: sa.Table) -> None:
-        self.statement = events.insert().values(created_ms=Now()).inline()
-        self._returning = self.statement.returning(events.c.id, sa.literal_column("ctid::text"))
         self._events = events
         self._insert_copy = events.insert().inline()
         finding = events.select().where(events.c.id.in_(sa.bindparam("ids", expanding=True)))
@@ -59,15 +65,18 @@ class Inserter:
                 sa.event.listen(sa.Engine, event, _before_commit)
 
     def insert(self, connection: sa.Connection, row: Mapping[str, Any]) -> None:
-        if row["event_key"] is None or connection.dialect.name == "sqlite":
-            connection.execute(self.statement, row)
+        """The row leaves out what is NULL."""
+        dialect, events = connection.dialect, self._events
+        statement = _insert(events, dialect, connection.schema_for_object(events), tuple(row))
+        result = driver.execute(connection, _ADDING, statement.text, statement.values(row))
+        if "event_key" not in row or dialect.name == "sqlite":
             return
-        if connection.dialect.name == "postgresql":
-            id, ctid = connection.execute(self._returning, row).one()
+        if dialect.name == "postgresql":
+            id, ctid = result.fetchall()[0][0].split()
         else:
-            id, ctid = connection.execute(self.statement, row).lastrowid, None
+            id, ctid = result.lastrowid, None
         inserters = _added.setdefault(connection.get_transaction(), {})
-        inserters.setdefault(self, []).append(_Added(id, row["lane"], ctid))
+        inserters.setdefault(self, []).append(_Added(int(id), row["lane"], ctid))
 
     def put_in_order(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
         """MariaDB's default level cannot see whether they were overtaken, so it is not asked."""
@@ -80,15 +89,21 @@ class Inserter:
             connection.exec_driver_sql("SET LOCAL enable_seqscan = DEFAULT")  # triggers may follow
 
     def _may_be_overtaken(self, connection: sa.Connection, added: Sequence[_Added]) -> bool:
-        """The numbers are written into the statement, so that it is planned for today's table."""
-        ids = ",".join([f"{row.id:d}" for row in added])
-        lanes = ",".join({f"{row.lane:d}" for row in added})
-        asking = (
-            "SELECT CASE current_setting('transaction_isolation') WHEN 'read committed' THEN EXISTS"
-            f" (SELECT FROM {quoted_name(connection, self._events)} WHERE lane IN ({lanes})"
-            f" AND id > {added[0].id:d} AND id NOT IN ({ids})) ELSE true END"
-        )
-        return bool(connection.exec_driver_sql(asking).scalar())
+        """A plan that was made while the table was small would be to read all of it.
+
+        So the usual statement, which the driver prepares, changes every so many ids.
+        """
+        table, first = quoted_name(connection, self._events), added[0]
+        if len(added) == 1:
+            least_id = first.id - first.id % _IDS_PER_PLAN
+            text = _ask_for_one(table, connection.dialect.paramstyle, least_id)
+            values: tuple[int, ...] = first.lane, first.id
+        else:
+            ids = ",".join([f"{row.id:d}" for row in added])
+            lanes = ",".join({f"{row.lane:d}" for row in added})
+            later = f"lane IN ({lanes}) AND id > {first.id:d} AND id NOT IN ({ids})"
+            text, values = _OVERTAKEN.format(table=table, later=later), ()
+        return bool(driver.execute(connection, _ASKING, text, values).fetchall())
 
     def _move_to_the_back(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
         """Those that were rolled back with a savepoint are not found, and stay gone."""
@@ -122,12 +137,32 @@ def burn_cached_ids(connection: sa.Connection, events: sa.Table) -> None:
         connection.execute(_BURN_CACHED_IDS, {"table": quoted_name(connection, events)})
 
 
+@functools.lru_cache(1024)
+def _insert(
+    events: sa.Table, dialect: sa.Dialect, schema: str | None, columns: tuple[str, ...]
+) -> driver.Statement:
+    table = sa.table(events.name, *[sa.column(c.name, c.type) for c in events.c], schema=schema)
+    values: dict[str, Any] = {name: sa.bindparam(name) for name in columns}
+    inserting = table.insert().values(created_ms=Now(), attempts=sa.literal_column("0"), **values)
+    if "event_key" in columns and dialect.name == "postgresql":
+        inserting = inserting.returning(sa.literal_column("id || ' ' || ctid"))
+    return driver.Statement(inserting, dialect)
+
+
+@functools.lru_cache(64)
+def _ask_for_one(table: str, paramstyle: str, least_id: int) -> str:
+    lane, id = ("$1", "$2") if paramstyle == "numeric_dollar" else ("%s", "%s")
+    later = f"lane = {lane} AND id > {id} AND id > {least_id:d}"
+    return _OVERTAKEN.format(table=table, later=later)
+
+
 def _before_commit(connection: sa.Connection, *details: object) -> None:
-    transaction = connection.get_transaction()
-    if transaction is None or transaction not in _added:
+    if (transaction := connection.get_transaction()) is None:
         return
     try:
-        for inserter, added in _added.pop(transaction).items():
+        if followed := savepoints.of(connection):
+            followed.release(connection)
+        for inserter, added in _added.pop(transaction, {}).items():
             inserter.put_in_order(connection, added)
     except BaseException as error:
         if dialects.is_aborted(error):  # so the commit will roll back, as it would without us

@@ -85,6 +85,37 @@ def test_adding_outside_a_transaction_is_refused(shop, make_engine):
     assert shop.pending() == []
 
 
+def test_an_add_that_fails_raises_sqlalchemys_error(engine):
+    with engine.connect() as connection, pytest.raises(sa.exc.DBAPIError, match="outbox_events"):
+        Outbox(sa.MetaData()).add(connection, "a", 1, key="k")
+
+
+@on_postgresql
+def test_an_add_on_a_lost_connection_makes_the_pool_replace_it(shop):
+    with shop.engine.connect() as connection, shop.engine.connect() as other:
+        shop.outbox.add(connection, "a", "lost", key="k")
+        pid = connection.scalar(sa.func.pg_backend_pid())
+        other.scalar(sa.func.pg_terminate_backend(pid, 30_000))
+        with pytest.raises(sa.exc.OperationalError) as raised:
+            shop.outbox.add(connection, "a", "lost", key="k")
+        assert raised.value.connection_invalidated
+        connection.rollback()
+        shop.outbox.add(connection, "a", "kept", key="k")
+        connection.commit()
+    assert [event.payload for event in shop.pending()] == ["kept"]
+
+
+@on_sqlite
+def test_the_engines_log_and_listeners_see_an_add(shop, make_engine, caplog):
+    seen = []
+    sa.event.listen(shop.engine, "before_cursor_execute", lambda *given: seen.append(given[2]))
+    shop.add(1)
+    assert [statement.split(" (")[0] for statement in seen] == ["INSERT INTO outbox_events"]
+    with caplog.at_level("INFO", "sqlalchemy.engine"):
+        Shop(make_engine()).add(2)
+    assert "INSERT INTO outbox_events" in caplog.text
+
+
 @on_sqlite
 def test_an_event_can_be_added_from_a_flush_hook(shop):
     class Effect:

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, registry
 
 from amqpg_outbox import DeadTable, Undeliverable
 from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers, on_sqlite
+from tests.outbox.test_long_lanes import fill
 
 WRITERS = [Session, sa.Engine.connect]
 
@@ -140,6 +141,37 @@ def test_a_commit_that_cannot_order_its_events_commits_nothing(shop, orders):
         with pytest.raises(OSError, match="staged"):
             connection.commit()
     assert ([event.payload for event in shop.pending()], len(shop.effects())) == ([0], 2)
+
+
+@on_servers
+def test_a_commit_that_goes_past_sqlalchemy_keeps_its_events(shop):
+    with shop.engine.connect() as connection:
+        with connection.begin_nested():
+            shop.outbox.add(connection, "a", 1, key="k")
+        shop.outbox.add(connection, "a", 2, key="k")
+        connection.connection.driver_connection.commit()
+    assert [event.payload for event in shop.pending()] == [1, 2]
+
+
+@on_postgresql
+def test_a_commit_does_not_read_a_backlog_that_came_after_its_plan(shop):
+    reading = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'outbox_events'"
+    with shop.engine.connect() as connection:
+        connection.execution_options(isolation_level="AUTOCOMMIT")
+        connection.exec_driver_sql("VACUUM ANALYZE outbox_events")
+    for number in range(20):
+        shop.add(number, key="k")
+    fill(shop, {1: 5000})
+    reads = []
+
+    @sa.event.listens_for(shop.engine, "before_cursor_execute")
+    @sa.event.listens_for(shop.engine, "after_cursor_execute")
+    def count(connection, cursor, statement, *_):
+        if "transaction_isolation" in statement:
+            reads.append(cursor.connection.execute(reading).fetchone()[0])
+
+    shop.add("last", key="k")
+    assert reads[1] - reads[0] < 100
 
 
 @on_sqlite

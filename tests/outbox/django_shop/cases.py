@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from decimal import Decimal
+from unittest import mock
 
 from django.conf import settings
 from django.contrib.auth.models import Permission, User
@@ -17,6 +18,7 @@ from django.test import TestCase, TransactionTestCase, override_settings, tag
 import amqpg
 from amqpg.broker import Broker
 from amqpg_outbox import PermanentFailure, SetupError, TransactionEnded
+from amqpg_outbox.db import savepoints
 from amqpg_outbox.django import outbox, services, subscribe, testing
 from tests.outbox.django_shop.models import Invoice, Order
 from tests.outbox.django_shop.subscribers import Price, steps
@@ -211,6 +213,28 @@ class Committing(TransactionTestCase):
                     eventually(lambda: invoices() == ["a"])
             assert client.channel().get("shop.billing") is None
         assert pending() == ["first", "last"]
+
+    @tag("server")
+    def test_a_savepoint_that_is_rolled_back_holds_up_nobody(self):
+        is_mysql = connection.vendor == "mysql"
+        if is_mysql:
+            self.addCleanup(connection.close)
+            connection.cursor().execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        with (
+            mock.patch.object(savepoints, "leaves_locks", lambda _: is_mysql),
+            transaction.atomic(),
+        ):
+            with transaction.atomic():
+                outbox.add("a", "kept", key=1)
+                with contextlib.suppress(KeyError), transaction.atomic():
+                    outbox.add("a", "undone", key=1)
+                    raise KeyError
+                savepoint = transaction.savepoint()
+                outbox.add("a", "undone", key=1)
+                transaction.savepoint_rollback(savepoint)
+            in_thread(lambda: add("other", key=1)).join(30)
+            outbox.add("a", "last", key=1)
+        assert pending() == ["other", "kept", "last"]
 
     @tag("server")
     def test_a_lost_connection_is_djangos_error_and_commits_nothing(self):

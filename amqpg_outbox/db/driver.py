@@ -1,0 +1,50 @@
+"""For the few statements that run so often that SQLAlchemy's own work on each would show."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.sql.compiler import SQLCompiler
+
+
+class Statement:
+    """A statement as one dialect's driver takes it. Its values must need no conversion."""
+
+    def __init__(self, statement: sa.ClauseElement, dialect: sa.Dialect) -> None:
+        compiled = statement.compile(dialect=dialect)
+        assert isinstance(compiled, SQLCompiler)
+        self.text = compiled.string
+        self._order = compiled.positiontup
+
+    def values(self, named: Mapping[str, Any]) -> Any:
+        return named if self._order is None else tuple([named[name] for name in self._order])
+
+
+def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> Any:
+    """Like `exec_driver_sql`, but straight on the driver unless a log or a listener is to see it.
+
+    Then it returns a cursor, which is kept for the next statement with that `purpose`.
+    """
+    transaction = connection.get_nested_transaction() or connection.get_transaction()
+    if not (transaction or connection.begin()).is_active or _is_watched(connection):
+        return connection.exec_driver_sql(text, values)
+    pooled = connection.connection
+    try:
+        if (cursor := pooled.info.get(purpose)) is None:
+            cursor = pooled.info[purpose] = pooled.cursor()
+        connection.dialect.do_execute(cursor, text, values)
+    except BaseException as error:
+        connection._handle_dbapi_exception(error, text, values, None, None)
+    return cursor
+
+
+def _is_watched(connection: sa.Connection) -> bool:
+    events = connection.dispatch
+    return bool(
+        connection._echo
+        or events.before_cursor_execute
+        or events.after_cursor_execute
+        or connection.dialect._has_events
+    )
