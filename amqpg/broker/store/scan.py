@@ -281,6 +281,7 @@ class Scan:
                 return
             self.damage.append(Damage(name, 0, "the file's header is wrong"))
 
+        messages = data.another()
         for span in framing.split_commits(data, framing.mark_of(name)):
             if span.sound:
                 self.last_commit = span
@@ -291,7 +292,7 @@ class Scan:
                 self.damage.append(Damage(name, span.start, "a commit fails its checksum"))
             for kind, body in framing.split_records(data, span):
                 if kind == records.PLACEMENT:
-                    self._place(records.decode_placement(body), segment, data)
+                    self._place(records.decode_placement(body), segment, messages)
 
     def _note_cut(self, segment: Segment, offset: int) -> None:
         if offset < segment.size:

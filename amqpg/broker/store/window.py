@@ -19,6 +19,10 @@ class Window:
         self._block = b""
         self._start = self._stop = 0
 
+    def another(self) -> Window:
+        """For reading elsewhere in the file meanwhile, without moving this one to and fro."""
+        return Window(self._file, self._size)
+
     def __len__(self) -> int:
         return self._size
 
