@@ -24,6 +24,9 @@ DERIVED_ID = "x-event-id"
 
 MAX_HEADER_BYTES = 16 * 2**10
 
+#: The tenant, the id and the type.
+Identity = tuple[str | None, str, str]
+
 # Those that we or a broker set, or that would route the message.
 _RESERVED = frozenset(
     (
@@ -57,8 +60,10 @@ def check_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
 
 def own_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
     """Those that the application set."""
-    tracing = telemetry.trace_headers() if headers else ()
-    return {n: value for n, value in headers.items() if n not in _RESERVED and n not in tracing}
+    own = {name: value for name, value in headers.items() if name not in _RESERVED}
+    for name in telemetry.trace_headers() if own else ():
+        own.pop(name, None)
+    return own
 
 
 def headers_of(envelope: Envelope) -> dict[str, Any]:
@@ -79,8 +84,8 @@ def id_of(delivery: amqpg.Message) -> str | None:
     return _text(delivery.message_id or delivery.headers.get(DERIVED_ID))
 
 
-def identity_of(delivery: amqpg.Message, id: str | None) -> tuple[str | None, str, str]:
-    """The tenant, the id and the type. Raises `InvalidEvent` for a message that is no event."""
+def identity_of(delivery: amqpg.Message, id: str | None) -> Identity:
+    """Raises `InvalidEvent` for a message that is no event."""
     if not id:
         raise InvalidEvent(
             "the message has no message_id, so duplicates cannot be told apart; "
@@ -94,8 +99,10 @@ def identity_of(delivery: amqpg.Message, id: str | None) -> tuple[str | None, st
     )
 
 
-def event_of(delivery: amqpg.Message, id: str, payload: object, failed_attempts: int) -> Event:
-    tenant, id, type = identity_of(delivery, id)
+def event_of(
+    delivery: amqpg.Message, identity: Identity, payload: object, failed_attempts: int
+) -> Event:
+    tenant, id, type = identity
     headers = delivery.headers
     return Event(
         id,
@@ -137,8 +144,10 @@ def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | N
 
 def type_of(delivery: amqpg.Message) -> str | None:
     """Other publishers may set no type. The routing key that they used stands in."""
-    first_key = delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
-    return _text(delivery.properties.type or first_key)
+    return _text(
+        delivery.properties.type
+        or delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
+    )
 
 
 def _text(value: object) -> str | None:

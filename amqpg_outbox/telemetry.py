@@ -81,9 +81,9 @@ def record_failure(error: BaseException) -> None:
     _mark_failed(span, error)
 
 
-def record_result(subscriber: str, result: str) -> None:
+def record_result(subscriber: str, result: str, count: int) -> None:
     trace.get_current_span().set_attribute("amqpg.subscriber.result", result)
-    _handled.add(1, {"subscriber": subscriber, "result": result})
+    _handled.add(count, {"subscriber": subscriber, "result": result})
 
 
 def record_duplicates(subscriber: str, count: int) -> None:

@@ -35,19 +35,12 @@ _CALLS_ON_A_CONNECTION = ("do_ping", "do_commit", "do_rollback", "set_isolation_
 _current: ContextVar[_Deadline | None] = ContextVar("amqpg_outbox.deadline", default=None)
 
 
-@contextlib.contextmanager
-def deadline(seconds: float | None = None) -> Iterator[None]:
+def deadline(seconds: float | None = None) -> contextlib.AbstractContextManager[None]:
     """Give each connect, ping, statement and commit in the block that long, or else `SECONDS`.
 
     One that takes longer raises `OperationalError`, and its pool replaces all its connections.
     """
-    limit = _Deadline(SECONDS if seconds is None else seconds)
-    token = _current.set(limit)
-    try:
-        yield
-    finally:
-        _watchdog.forget(limit)
-        _current.reset(token)
+    return _Deadline(SECONDS if seconds is None else seconds)
 
 
 def cut(connection: sa.Connection) -> None:
@@ -140,6 +133,13 @@ class _Deadline:
         self.seconds = seconds
         self.left = seconds
         self.has_passed = False
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        _watchdog.forget(self)
+        _current.reset(self._token)
 
 
 class _Watchdog:

@@ -22,17 +22,20 @@ class Statement:
         return named if self._order is None else tuple([named[name] for name in self._order])
 
 
-def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> Any:
+def execute(
+    connection: sa.Connection, purpose: str, text: str, values: Any, cursor: Any = None
+) -> Any:
     """Like `exec_driver_sql`, but straight on the driver unless a log or a listener is to see it.
 
-    Then it returns a cursor, which is kept for the next statement with that `purpose`.
+    Then it returns a cursor, which is kept for the next statement with that `purpose`,
+    unless the caller brings its own.
     """
     transaction = connection.get_nested_transaction() or connection.get_transaction()
-    if not (transaction or connection.begin()).is_active or _is_watched(connection):
+    if not (transaction or connection.begin()).is_active or is_watched(connection):
         return connection.exec_driver_sql(text, values)
     pooled = connection.connection
     try:
-        if (cursor := pooled.info.get(purpose)) is None:
+        if (cursor := cursor or pooled.info.get(purpose)) is None:
             cursor = pooled.info[purpose] = pooled.cursor()
         connection.dialect.do_execute(cursor, text, values)
     except BaseException as error:
@@ -40,7 +43,7 @@ def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> 
     return cursor
 
 
-def _is_watched(connection: sa.Connection) -> bool:
+def is_watched(connection: sa.Connection) -> bool:
     events = connection.dispatch
     return bool(
         connection._echo

@@ -29,12 +29,16 @@ _BUSY_SECONDS = 0.005
 _native_poll: Callable[[], select.poll] = monkey.get_original("select", "poll")
 
 
+def psycopg_connection(connection: sa.Connection) -> Any:
+    proxy: Any = connection.connection.dbapi_connection
+    return proxy.connection  # itself, unless somebody has wrapped it
+
+
 def quicken(connection: sa.Connection) -> object:
     """Return what to give to `restore`."""
     if connection.dialect.driver != "psycopg" or not monkey.is_module_patched("select"):
         return None
-    proxy: Any = connection.connection.dbapi_connection
-    raw = proxy.connection  # itself, unless somebody has wrapped it
+    raw = psycopg_connection(connection)
     raw.wait = functools.partial(_wait, raw)
     return raw
 

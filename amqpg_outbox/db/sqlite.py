@@ -18,6 +18,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from amqpg_outbox.db import commits
+
 _RETRY_INTERVAL = 0.002
 _MOST_TURNS_GIVEN = 25
 
@@ -105,6 +107,7 @@ def _execute_many(cursor: sqlite3.Cursor, statement: str, parameters: Any, conte
 
 def _commit(connection: sa.Connection) -> None:
     """Wait for readers here. SQLAlchemy's own commit follows, and has nothing left to do."""
+    commits.run_hook(connection.connection)
     raw: Any = connection.connection.dbapi_connection
     try:
         patiently(raw, raw.commit)

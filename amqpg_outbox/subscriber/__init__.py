@@ -9,6 +9,7 @@ turn           a worker runs one key's next events, and retries or parks the one
 batches        the same for many keys at once, and the search for a batch's culprit
 decoding       from a message to an event and its handler
 attempt        one run of the handler, in the transaction that holds the dedup row
+dedup          that row, and the check that it is the event's turn
 endings        what an attempt's error means: the event's fault, or the database's
 sessions       the guards that keep a handler's writes in that transaction
 poison         finds the event that kills the process

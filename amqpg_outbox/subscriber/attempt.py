@@ -1,11 +1,7 @@
 """One run of a handler, in the transaction that holds the event's dedup row.
 
-The dedup row comes first, so two runs of one event cannot overlap. Before the commit, one query
-shows that the row is still there, that the key is still this process's, and that the event
-before has its dedup row. Nobody can get past the event between that query and the commit.
-
 A batch has a dedup row for each event. A handler with `transaction=False` runs before the row is
-written, once that same query has shown that it is the event's turn.
+written, once a query has shown that it is the event's turn.
 """
 
 from __future__ import annotations
@@ -22,7 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import gevent
 import sqlalchemy as sa
@@ -33,17 +29,15 @@ import amqpg
 from amqpg.errors import causes, describe
 from amqpg.service import LONG_RUN
 from amqpg_outbox.background import is_interrupt
-from amqpg_outbox.db import deadlines, dialects, marks, sqlite
-from amqpg_outbox.db.bulk import BulkInsert
-from amqpg_outbox.db.clock import Now
-from amqpg_outbox.db.text import storable_field
-from amqpg_outbox.errors import SetupError, TransactionEnded
+from amqpg_outbox.db import deadlines, dialects, driver, marks, sqlite
+from amqpg_outbox.errors import SetupError
 from amqpg_outbox.event import Event, current_correlation
 from amqpg_outbox.inbox import Inbox
 from amqpg_outbox.router import PLAIN_FUNCTION, Route
 from amqpg_outbox.subscriber import endings
+from amqpg_outbox.subscriber.dedup import DedupRows, Fence
 from amqpg_outbox.subscriber.endings import Ending, Outcome
-from amqpg_outbox.subscriber.sessions import SessionFactory, Sessions, kept_open
+from amqpg_outbox.subscriber.sessions import KeptOpen, SessionFactory, Sessions
 from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
@@ -52,18 +46,11 @@ _UNWINDING_SECONDS = 1.0
 
 _thread_id: Callable[[], int] = monkey.get_original("_thread", "get_ident")
 
+# The functions that send a statement, and what each calls its connection.
+_SENDERS = {sa.Connection._execute_context.__code__: "self", driver.execute.__code__: "connection"}
+
 #: A token for each statement that another library is sending over a handler's connection.
 foreign_statements: dict[sa.Connection | None, object] = {}
-
-
-class Fence(NamedTuple):
-    """What must hold for an attempt to commit. `previous` is `fingerprint` in a turn's first."""
-
-    fingerprint: str
-    previous: str
-    lane: int
-    claim: str
-    mark: int
 
 
 class Run:
@@ -96,8 +83,8 @@ class Run:
         """The call in which the handler waits for its own connection, if it does."""
         frame = self._frame()
         while frame is not None and not (
-            frame.f_code is sa.Connection._execute_context.__code__
-            and frame.f_locals["self"] is self.sessions.connection
+            (name := _SENDERS.get(frame.f_code))
+            and frame.f_locals[name] is self.sessions.connection
         ):
             frame = frame.f_back
         return frame or foreign_statements.get(self.sessions.connection)
@@ -131,7 +118,7 @@ class Attempts:
         session_factory: SessionFactory | None,
         timeout: float | None,
     ) -> None:
-        processed, keys = inbox.tables.processed, inbox.tables.keys
+        processed = inbox.tables.processed
         if session_factory is None and "bind_key" in processed.metadata.info:
             raise SetupError(
                 "with Flask-SQLAlchemy, pass session_factory=db.session and "
@@ -139,37 +126,12 @@ class Attempts:
                 "that holds the dedup row"
             )
         Sessions.install()
-        self._subscriber = subscriber
+        self._rows = DedupRows(inbox.tables, subscriber)
         self._context = context
         self._session_factory = session_factory
         self._timeout = timeout
         self._running: set[Run] = set()
-        self._inserting = processed.insert().values(processed_ms=Now())
-        names = ["fingerprint", "subscriber", "tenant", "event_id"]
-        self._inserting_many = BulkInsert(processed, names, processed_ms=Now())
-        row = sa.select(*(sa.bindparam(n, type_=processed.c[n].type) for n in names), Now())
-        self._marking_and_inserting = (
-            processed.insert()
-            .from_select([*names, "processed_ms"], row.where(marks.TAKEN_ON_POSTGRESQL))
-            .execution_options(preserve_rowcount=True)
-        )
-        self._checking = sa.select(
-            sa.exists().where(processed.c.fingerprint == sa.bindparam("fingerprint")),
-            sa.exists().where(processed.c.fingerprint == sa.bindparam("previous")),
-            sa.exists().where(
-                keys.c.lane == sa.bindparam("lane"), keys.c.claim == sa.bindparam("claim")
-            ),
-        )
-        count = sa.select(sa.func.count())
-        lists: list[sa.BindParameter[Any]] = [
-            sa.bindparam(name, expanding=True) for name in ("rows", "lanes", "claims")
-        ]
-        rows, lanes, claims = lists
-        self._checking_batch = sa.select(
-            sa.exists().where(processed.c.fingerprint == sa.bindparam("fingerprint")),
-            count.where(processed.c.fingerprint.in_(rows)).scalar_subquery(),
-            count.where(keys.c.lane.in_(lanes), keys.c.claim.in_(claims)).scalar_subquery(),
-        )
+        self._inserting = processed.insert()
 
     def running(self) -> Iterator[Run]:
         return iter(self._running.copy())
@@ -249,7 +211,8 @@ class Attempts:
                 self._context(),
                 sessions.lending(bind, self._session_factory) as session,
             ):
-                ending = self._transact(session, run)
+                is_ours = self._session_factory is None and isinstance(bind, sa.Engine)
+                ending = self._transact(session, run, is_ours=is_ours)
             if ending is None:  # which must not pass for success
                 raise SetupError("context() swallowed an exception")
             return Outcome(ending)
@@ -264,17 +227,17 @@ class Attempts:
         finally:
             self._running.discard(run)
 
-    def _transact(self, session: Session, run: Run) -> Ending:
+    def _transact(self, session: Session, run: Run, *, is_ours: bool) -> Ending:
         if not run.route.transaction and (refusal := self._call_outside(session, run)):
             return refusal
         with deadlines.deadline():
             run.sessions.hold(connection := self._connection(session))
-            if refusal := self._insert_dedup_rows(connection, run):
+            if refusal := self._rows.insert(connection, run.events, run.fences):
                 return refusal
         run.began = run.began or time.monotonic()
         with (
-            _correlated(*run.events),
-            kept_open(session, connection),
+            _Correlated(run.events),
+            KeptOpen(session, connection),
             dialects.rollbacks_raised(connection),
         ):
             if run.route.transaction:
@@ -284,26 +247,14 @@ class Attempts:
             return Ending.TIMED_OUT
         with deadlines.deadline():
             run.sessions.require_no_lost_writes()
-            is_held, is_in_turn = self._check(connection, run)
-            # A database error that the handler swallowed may have ended the transaction.
-            # PostgreSQL would then answer COMMIT with a silent rollback, and MariaDB would commit
-            # only the later writes. After a deadlock, which is raised above, this check would not
-            # do: the row that it finds may be another copy's.
-            if not is_held:
-                raise TransactionEnded("the database rolled back the handler's transaction")
-            if not is_in_turn:
-                return Ending.OUT_OF_TURN
-            session.commit()
-        return Ending.DONE
+            return self._rows.commit(session, connection, run.fences, is_ours=is_ours)
 
     def _call_outside(self, session: Session, run: Run) -> Ending | None:
         """The session takes a connection again only if the handler uses it."""
         with deadlines.deadline():
             connection = self._connection(session)
             for fence in run.fences:
-                is_done, follows, is_claimed = connection.execute(
-                    self._checking, fence._asdict()
-                ).one()
+                is_done, follows, is_claimed = self._rows.look(connection, fence)
                 if is_done:
                     return Ending.DUPLICATE
                 if not is_claimed or not (
@@ -312,7 +263,7 @@ class Attempts:
                     return Ending.OUT_OF_TURN
             session.commit()
         run.began = time.monotonic()
-        with _correlated(*run.events):
+        with _Correlated(run.events):
             _require_finished(run.route.call(session, run.events))
         return None if run.decide(may_commit=True) else Ending.TIMED_OUT
 
@@ -320,44 +271,6 @@ class Attempts:
         connection = session.connection(bind_arguments={"clause": self._inserting})
         dialects.require_transaction(connection)
         return connection
-
-    def _check(self, connection: sa.Connection, run: Run) -> tuple[bool, bool]:
-        """Whether the first dedup row is there, and whether it is every event's turn."""
-        if len(run.fences) == 1:
-            is_held, *in_turn = connection.execute(self._checking, run.fence._asdict()).one()
-            return is_held, all(in_turn)
-        rows, lanes = {f.previous for f in run.fences}, {f.lane for f in run.fences}
-        wanted = {"rows": [*rows], "lanes": [*lanes], "claims": [*{f.claim for f in run.fences}]}
-        is_held, *counts = connection.execute(
-            self._checking_batch, {"fingerprint": run.fence.fingerprint, **wanted}
-        ).one()
-        return is_held, counts == [len(rows), len(lanes)]
-
-    def _insert_dedup_rows(self, connection: sa.Connection, run: Run) -> Ending | None:
-        """A plain INSERT, unlike the forms that ignore conflicts, hides no other error."""
-        rows: list[dict[str, Any]] = [
-            {
-                "fingerprint": fence.fingerprint,
-                "subscriber": self._subscriber,
-                "tenant": storable_field(connection, event.tenant),
-                "event_id": storable_field(connection, event.id),
-            }
-            for event, fence in zip(run.events, run.fences, strict=True)
-        ]
-        dialect = connection.dialect.name
-        try:
-            if dialect == "postgresql":
-                first = rows.pop(0) | {"mark": run.fence.mark}
-                if not connection.execute(self._marking_and_inserting, first).rowcount:
-                    return Ending.BLOCKED
-            elif dialect in dialects.MYSQL and not marks.take_on_mysql(connection, run.fence.mark):
-                return Ending.BLOCKED
-            self._inserting_many.execute(connection, rows)
-        except sa.exc.IntegrityError as error:
-            if dialects.is_duplicate(error):
-                return Ending.DUPLICATE
-            raise
-        return None
 
     def _judge(self, error: BaseException, engine: sa.Engine, run: Run) -> Outcome:
         sessions = run.sessions
@@ -370,18 +283,23 @@ class Attempts:
         return endings.judge(error, engine, is_lost=sessions.is_lost, seconds=run.seconds)
 
 
-@contextlib.contextmanager
-def _correlated(*events: Event) -> Iterator[None]:
+class _Correlated:
     """Events that are added meanwhile inherit the correlation id, if these have one in common."""
-    ids = {event.correlation_id for event in events}
-    token = current_correlation.set(ids.pop() if len(ids) == 1 else None)
-    try:
-        yield
-    finally:
-        current_correlation.reset(token)
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        ids = {event.correlation_id for event in events}
+        self._id = ids.pop() if len(ids) == 1 else None
+
+    def __enter__(self) -> None:
+        self._token = current_correlation.set(self._id)
+
+    def __exit__(self, *error: object) -> None:
+        current_correlation.reset(self._token)
 
 
 def _require_finished(result: object) -> None:
     """A coroutine or a generator has done none of its work, and must not pass for success."""
+    if result is None:
+        return
     if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError(PLAIN_FUNCTION)

@@ -68,7 +68,8 @@ class Gathering:
         for row in turn.events if turn.crashed_ms is None else ():
             if row.state is not None or row.message is None:
                 break
-            found = self._decoding.route_of(amqpg.Message.unpack(row.message))
+            stored = turn.unpacked[row.fingerprint] = amqpg.Message.unpack(row.message)
+            found = self._decoding.route_of(stored)
             if found is None or not found.batch or route not in (None, found):
                 break
             route, count = found, count + 1
@@ -113,14 +114,15 @@ class Batches:
         elif self._attempt(items):
             for item in items:
                 item.turn.done += 1
-                self._turns.record("done")
+            self._turns.record("done", len(items))
         else:
             self._settle(items[: len(items) // 2])
             self._settle(items[len(items) // 2 :])
 
     def _attempt(self, items: list[_Item]) -> bool:
         """Return whether they are done. An outage raises."""
-        turns, messages = self._turns, [amqpg.Message.unpack(item.row.message) for item in items]
+        turns = self._turns
+        messages = [turn.unpack(row.fingerprint, row.message) for turn, _, row in items]
         events: list[Event] = []
         try:  # anew for each attempt, since a handler may change its payloads
             for item, stored in zip(items, messages, strict=True):

@@ -22,6 +22,7 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
+import amqpg
 from amqpg_outbox.db import marks
 from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
@@ -47,6 +48,8 @@ class Turn:
     lease_id: str
     seconds: float
     events: list[sa.Row[Any]] = field(default_factory=list)
+    #: By fingerprint, messages that have been read already. Each serves one attempt.
+    unpacked: dict[str, amqpg.Message] = field(default_factory=dict)
     claimed_at: float = field(default_factory=time.monotonic)
     #: How many of `events` have their dedup rows.
     done: int = 0
@@ -57,6 +60,9 @@ class Turn:
 
     def with_companions(self) -> list[Turn]:
         return [self, *self.companions]
+
+    def unpack(self, fingerprint: str, packed: bytes) -> amqpg.Message:
+        return self.unpacked.pop(fingerprint, None) or amqpg.Message.unpack(packed)
 
 
 class Gatherer(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +25,10 @@ class Decoding:
 
     def id_of(self, delivery: amqpg.Message) -> str | None:
         """The id to file it under. Why there is none shows when its turn comes."""
-        with contextlib.suppress(InvalidEvent):
+        try:
             return self._id_of(delivery)
-        return None
+        except InvalidEvent:
+            return None
 
     def route_of(self, stored: amqpg.Message) -> Route | None:
         return self.router.route_for(message.type_of(stored) or "")
@@ -38,15 +38,15 @@ class Decoding:
         id = message.id_of(stored) or row.event_id
         if not id:
             self._id_of(stored)
-        _, id, type = message.identity_of(stored, id)
-        route = self.route_of(stored)
+        _, _, type = identity = message.identity_of(stored, id)
+        route = self.router.route_for(type)
         if route is None:
             raise InvalidEvent(f"there is no handler for the type {type!r}")
         if self.decode is None:
             payload = route.decode(stored.body)
         else:
             payload = _call("decode", self.decode, stored)
-        return route, message.event_of(stored, id, payload, row.attempts)
+        return route, message.event_of(stored, identity, payload, row.attempts)
 
     def _id_of(self, delivery: amqpg.Message) -> str | None:
         if (id := message.id_of(delivery)) or self.message_id is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_session
 
 from amqpg_outbox.background import inherited
-from amqpg_outbox.db import psycopg_waits
+from amqpg_outbox.db import commits, psycopg_waits
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.errors import SetupError, TransactionEnded
@@ -211,35 +212,38 @@ def _note_connection(session: Session, _: SessionTransaction, connection: sa.Con
         sessions._add(session, connection)
 
 
-@contextlib.contextmanager
-def kept_open(session: Session, connection: sa.Connection) -> Iterator[None]:
-    """Make every way of ending the transaction raise, and raise again if that is swallowed."""
-    transaction = connection.get_transaction()
-    refusals: list[TransactionEnded] = []
+class KeptOpen:
+    """Makes every way of ending the transaction raise, and raises again if that is swallowed."""
 
-    def forbid(method: str) -> Callable[..., NoReturn]:
-        def refuse(*args: object) -> NoReturn:
-            refusals.append(
-                TransactionEnded(
-                    f"a handler must not call {method}(), which would part its work from the "
-                    "dedup row; return to commit, raise to roll back, or use begin_nested()"
-                )
-            )
-            raise refusals[-1]
+    def __init__(self, session: Session, connection: sa.Connection) -> None:
+        commits.install(connection.dialect)
+        self._session, self._pooled = session, connection.connection
+        self._transaction = connection.get_transaction()
+        self._refusal: TransactionEnded | None = None
 
-        return refuse
-
-    on_commit = forbid("commit")
-    sa.event.listen(connection, "commit", on_commit)
-    for method in _ENDING_METHODS:
-        setattr(session, method, forbid(method))
-    try:
-        yield
-    finally:
+    def __enter__(self) -> None:
+        replaced, refuse = vars(self._session), self._refuse
         for method in _ENDING_METHODS:
-            delattr(session, method)
-        sa.event.remove(connection, "commit", on_commit)
-    if refusals:
-        raise refusals[0]
-    if transaction is None or not transaction.is_active:
-        raise TransactionEnded("the handler rolled back the transaction that holds the dedup row")
+            replaced[method] = functools.partial(refuse, method)
+        commits.hooks[self._pooled] = replaced["commit"]
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        del commits.hooks[self._pooled]
+        for method in _ENDING_METHODS:
+            delattr(self._session, method)
+        if error is not None:
+            return
+        if self._refusal is not None:
+            raise self._refusal
+        if self._transaction is None or not self._transaction.is_active:
+            raise TransactionEnded(
+                "the handler rolled back the transaction that holds the dedup row"
+            )
+
+    def _refuse(self, method: str, *arguments: object) -> NoReturn:
+        refusal = TransactionEnded(
+            f"a handler must not call {method}(), which would part its work from the "
+            "dedup row; return to commit, raise to roll back, or use begin_nested()"
+        )
+        self._refusal = self._refusal or refusal
+        raise refusal

@@ -34,8 +34,9 @@ from amqpg_outbox.errors import InvalidEvent, PermanentFailure, Retry
 from amqpg_outbox.event import DeadEvent, Event
 from amqpg_outbox.router import Route
 from amqpg_outbox.subscriber import poison
-from amqpg_outbox.subscriber.attempt import Attempts, Fence
+from amqpg_outbox.subscriber.attempt import Attempts
 from amqpg_outbox.subscriber.claims import Claims, Turn
+from amqpg_outbox.subscriber.dedup import Fence
 from amqpg_outbox.subscriber.endings import Ending, Outcome
 from amqpg_outbox.subscriber.store import Store
 
@@ -116,7 +117,7 @@ class Turns:
         )
         if not packed:
             return False
-        original = amqpg.Message.unpack(packed)
+        original = turn.unpack(row.fingerprint, packed)
         if row.state == PARKING:
             self._copy(turn, row, original, row.error, row.attempts, row.ticket, final=True)
             return False
@@ -290,13 +291,13 @@ class Turns:
         is_that_event = (self.store.events.is_ours, waiting.c.fingerprint == row.fingerprint)
         return waiting.update().where(*is_that_event)
 
-    def record(self, result: str) -> None:
-        self.results += 1
-        telemetry.record_result(self.store.name, result)
+    def record(self, result: str, count: int = 1) -> None:
+        self.results += count
+        telemetry.record_result(self.store.name, result, count)
 
 
 def fence_of(turn: Turn, place: int) -> Fence:
-    own, previous = (turn.events[n].fingerprint for n in (place, max(0, place - 1)))
+    own, previous = turn.events[place].fingerprint, turn.events[max(0, place - 1)].fingerprint
     return Fence(own, previous, turn.lane, turn.claim, turn.mark)
 
 

@@ -122,7 +122,6 @@ def test_looking_for_work_does_not_read_what_an_old_snapshot_keeps(shop, bus, ev
         eventually(lambda: max(reads) > 50 and reads[-1] == 0)
 
 
-@on_sqlite
 @on_our_broker
 def test_an_event_does_not_commit_after_one_whose_effect_was_lost(shop, bus, eventually):
     lost = []

@@ -1,0 +1,184 @@
+"""An attempt's own statements: its dedup rows, and the check before its commit.
+
+The dedup row comes first, so two runs of one event cannot overlap. Before the commit, one query
+shows that the row is still there, that the key is still this process's, and that the event
+before has its dedup row. Nobody can get past the event between that query and the commit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from amqpg_outbox.db import commits, dialects, driver, marks, round_trips
+from amqpg_outbox.db.bulk import BulkInsert
+from amqpg_outbox.db.clock import Now
+from amqpg_outbox.db.inbox_tables import InboxTables
+from amqpg_outbox.db.statements import is_in
+from amqpg_outbox.db.text import storable_field
+from amqpg_outbox.errors import TransactionEnded
+from amqpg_outbox.event import Event
+from amqpg_outbox.subscriber.endings import Ending
+
+_COLUMNS = ("fingerprint", "subscriber", "tenant", "event_id")
+
+_ROLLED_BACK = "the database rolled back the handler's transaction"
+# Only an error keeps PostgreSQL from a COMMIT that it has been sent. Its log shows these.
+_NOT_HELD = "amqpg_outbox: the dedup row has gone"
+_OUT_OF_TURN = "amqpg_outbox: the event is out of turn"
+
+
+class Fence(NamedTuple):
+    """What must hold for an attempt to commit. `previous` is `fingerprint` in a turn's first."""
+
+    fingerprint: str
+    previous: str
+    lane: int
+    claim: str
+    mark: int
+
+
+class DedupRows:
+    def __init__(self, tables: InboxTables, subscriber: str) -> None:
+        self._tables = tables
+        self._subscriber = subscriber
+        self._inserting_many = BulkInsert(tables.processed, _COLUMNS, processed_ms=Now())
+
+    def insert(
+        self, connection: sa.Connection, events: Sequence[Event], fences: Sequence[Fence]
+    ) -> Ending | None:
+        """Take the first key's mark as well. Return why the handler may not run, if so.
+
+        A plain INSERT, unlike the forms that ignore conflicts, hides no other error.
+        """
+        rows: list[dict[str, Any]] = [
+            {
+                "fingerprint": fence.fingerprint,
+                "subscriber": self._subscriber,
+                "tenant": storable_field(connection, event.tenant),
+                "event_id": storable_field(connection, event.id),
+            }
+            for event, fence in zip(events, fences, strict=True)
+        ]
+        mark, inserting = fences[0].mark, self._statements(connection).inserting
+        values = inserting.values(rows.pop(0) | {"mark": mark})
+        if connection.dialect.name in dialects.MYSQL and not marks.take_on_mysql(connection, mark):
+            return Ending.BLOCKED
+        try:
+            if not round_trips.begin_with(connection, "amqpg_outbox.dedup", inserting.text, values):
+                return Ending.BLOCKED
+            if rows:
+                self._inserting_many.execute(connection, rows)
+        except sa.exc.IntegrityError as error:
+            if dialects.is_duplicate(error):
+                return Ending.DUPLICATE
+            raise
+        return None
+
+    def look(self, connection: sa.Connection, fence: Fence) -> tuple[bool, bool, bool]:
+        """Whether the event has its dedup row, the one before has, and the claim stands."""
+        looking = self._statements(connection).looking
+        values = looking.values(fence._asdict())
+        [found] = driver.execute(connection, "amqpg_outbox.fence", looking.text, values).fetchall()
+        return found  # type: ignore[no-any-return]
+
+    def commit(
+        self, session: Session, connection: sa.Connection, fences: Sequence[Fence], *, is_ours: bool
+    ) -> Ending:
+        """Commit if it is every event's turn. `is_ours`: the session's commit is the connection's.
+
+        A database error that the handler swallowed may have ended the transaction. PostgreSQL
+        would then answer COMMIT with a silent rollback, and MariaDB would commit only the later
+        writes. After a deadlock this check would not do, as the row that it finds may be another
+        copy's, so `dialects.rollbacks_raised` is needed too.
+        """
+        if is_ours and len(fences) == 1 and round_trips.can_share(connection):
+            return self._check_in_commit(session, connection, fences[0])
+        is_held, is_in_turn = self._check(connection, fences)
+        if not is_held:
+            raise TransactionEnded(_ROLLED_BACK)
+        if not is_in_turn:
+            return Ending.OUT_OF_TURN
+        session.commit()
+        return Ending.DONE
+
+    def _check_in_commit(self, session: Session, connection: sa.Connection, fence: Fence) -> Ending:
+        pooled, insisting = connection.connection, self._statements(connection).insisting
+        commits.hooks[pooled] = functools.partial(
+            round_trips.commit_with, connection, insisting.text, fence._asdict()
+        )
+        try:
+            session.commit()
+        except sa.exc.DataError as error:
+            if _OUT_OF_TURN in str(error.orig):
+                return Ending.OUT_OF_TURN
+            if _NOT_HELD in str(error.orig):
+                raise TransactionEnded(_ROLLED_BACK) from None
+            raise
+        finally:
+            del commits.hooks[pooled]
+        return Ending.DONE
+
+    def _check(self, connection: sa.Connection, fences: Sequence[Fence]) -> tuple[bool, bool]:
+        """Whether the first dedup row is there, and whether it is every event's turn."""
+        if len(fences) == 1:
+            is_held, follows, is_claimed = self.look(connection, fences[0])
+            return is_held, follows and is_claimed
+        processed, keys = self._tables.processed, self._tables.keys
+        # The batch's other rows share the fate of its first.
+        before = {f.previous for f in fences} - {f.fingerprint for f in fences}
+        lanes, claims = {f.lane for f in fences}, {f.claim for f in fences}
+        count = sa.select(sa.func.count())
+        checking = sa.select(
+            sa.exists().where(processed.c.fingerprint == fences[0].fingerprint),
+            count.where(processed.c.fingerprint.in_(before)).scalar_subquery(),
+            count.where(is_in(keys.c.lane, [*lanes]), keys.c.claim.in_(claims)).scalar_subquery(),
+        )
+        is_held, *counts = connection.execute(checking).one()
+        return is_held, counts == [len(before), len(lanes)]
+
+    def _statements(self, connection: sa.Connection) -> _Statements:
+        processed = self._tables.processed
+        schema = connection.schema_for_object(processed)
+        return _compile(processed, self._tables.keys, connection.dialect, schema)
+
+
+class _Statements(NamedTuple):
+    inserting: driver.Statement
+    looking: driver.Statement
+    insisting: driver.Statement
+
+
+@functools.lru_cache(256)
+def _compile(
+    processed: sa.Table, keys: sa.Table, dialect: sa.Dialect, schema: str | None
+) -> _Statements:
+    rows, claims = (
+        sa.table(table.name, *(sa.column(c.name, c.type) for c in table.c), schema=schema)
+        for table in (processed, keys)
+    )
+    row: dict[str, Any] = {name: sa.bindparam(name, type_=rows.c[name].type) for name in _COLUMNS}
+    row["processed_ms"] = Now()
+    if dialect.name == "postgresql":
+        marking = sa.select(*row.values()).where(marks.TAKEN_ON_POSTGRESQL)
+        inserting = rows.insert().from_select([*row], marking)
+    else:
+        inserting = rows.insert().values(row)
+    conditions = (
+        rows.c.fingerprint == sa.bindparam("fingerprint"),
+        rows.c.fingerprint == sa.bindparam("previous"),
+        (claims.c.lane == sa.bindparam("lane")) & (claims.c.claim == sa.bindparam("claim")),
+    )
+    one = sa.select(sa.literal_column("1", sa.Integer))
+    is_held, follows, is_claimed = (one.where(each).exists() for each in conditions)
+    objection = sa.case(
+        (~is_held, sa.literal_column(f"'{_NOT_HELD}'")),
+        (~(follows & is_claimed), sa.literal_column(f"'{_OUT_OF_TURN}'")),
+    )
+    looking = sa.select(is_held, follows, is_claimed)
+    insisting = sa.select(sa.cast(objection, sa.Integer))
+    return _Statements(*(driver.Statement(s, dialect) for s in (inserting, looking, insisting)))

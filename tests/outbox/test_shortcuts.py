@@ -1,0 +1,136 @@
+"""The subscriber's quick ways to PostgreSQL give the same results as the plain ones."""
+
+import contextlib
+
+import gevent
+import psycopg
+import pytest
+import sqlalchemy as sa
+
+from amqpg_outbox import Router
+from amqpg_outbox.db import psycopg_waits
+from tests.outbox.conftest import on_our_broker, on_postgresql
+from tests.outbox.shop import Shop
+from tests.support.databases import pgbouncer
+
+pytestmark = on_postgresql
+
+
+def routed(shop, batch, then=lambda session: None):
+    router = Router()
+
+    @router.on("#", batch=batch)
+    def handler(session, given):
+        for event in given if batch else [given]:
+            shop.record(session, event)
+        then(session)
+
+    return router
+
+
+@pytest.mark.parametrize("batch", [None, 10])
+@pytest.mark.parametrize("way", ["psycopg", "pooler", "schema", "listener"])
+@on_our_broker
+def test_odd_text_is_stored_as_it_is(bus, make_engine, database_url, way, batch):
+    ids = ["'); COMMIT; --", "\\", "\\'", "%s %(mark)s", '"é😀"', "a,b", "NULL", "\x01\n"]
+    with (
+        pgbouncer(database_url) if way == "pooler" else contextlib.nullcontext(database_url) as url
+    ):
+        engine = make_engine(url)
+        if way == "schema":
+            with engine.begin() as connection:
+                connection.execute(sa.schema.CreateSchema("100% Acme"))
+            engine = engine.execution_options(schema_translate_map={None: "100% Acme"})
+        elif way == "listener":
+            sa.event.listen(engine, "before_cursor_execute", lambda *_: None)
+        shop = Shop(engine)
+        shop.metadata.create_all(engine)
+        subscriber = shop.subscriber(bus, routed(shop, batch), name="it's 100%")
+        subscriber.declare()
+        for id in ids * 2:
+            bus.send(id, headers={"event-key": id, "tenant-id": id})
+        subscriber.drain()
+        rows = sa.select(*shop.inbox.tables.processed.c["subscriber", "tenant", "event_id"])
+        with engine.connect() as connection:
+            assert sorted(connection.execute(rows)) == [("it's 100%", i, i) for i in sorted(ids)]
+        assert sorted(shop.effects()) == sorted(ids)
+
+
+@pytest.mark.parametrize("batch", [None, 10])
+@on_our_broker
+def test_nothing_commits_once_the_claim_has_gone(shop, bus, make_engine, batch, eventually):
+    lost = []
+
+    def lose_the_claim(session):
+        with shop.engine.begin() as connection:
+            connection.execute(shop.inbox.tables.keys.update().values(claim="another's"))
+        lost.append(True)
+
+    engine = make_engine(pool_reset_on_return=None)
+    subscriber = shop.subscriber(bus, routed(shop, batch, lose_the_claim), engine=engine)
+    subscriber.declare()
+    bus.send_keyed("a0", "b0")
+    with subscriber:
+        eventually(lambda: lost)
+    assert (shop.effects(), shop.count(shop.inbox.tables.processed)) == ([], 0)
+    assert bus.depth(bus.dead) == 0
+    with engine.connect() as connection:
+        assert connection.scalar(sa.select(1)) == 1
+
+
+@pytest.mark.parametrize("ending", ["ROLLBACK", "ROLLBACK AND CHAIN"])
+@on_our_broker
+def test_writes_after_a_raw_rollback_do_not_commit(shop, bus, ending):
+    def handler(session, event):
+        session.execute(sa.text(ending))
+        shop.record(session, event)
+
+    subscriber = shop.subscriber(bus, handler)
+    subscriber.declare()
+    bus.send("a")
+    subscriber.drain()
+    assert shop.effects() == []
+    assert bus.take(bus.dead)[0].headers["x-error"].startswith("TransactionEnded")
+
+
+@on_our_broker
+def test_an_error_at_the_commit_fails_the_attempt(shop, bus):
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql("ALTER TABLE effects ADD UNIQUE (value) INITIALLY DEFERRED")
+    subscriber = shop.subscriber(bus)
+    subscriber.declare()
+    for id, payload in enumerate("aab"):
+        bus.send(payload, id=str(id))
+    subscriber.drain()
+    assert (shop.effects(), bus.depth(bus.dead)) == (["a", "b"], 1)
+
+
+@pytest.mark.parametrize("level", [None, "REPEATABLE READ", "SERIALIZABLE"])
+@on_our_broker
+def test_a_handler_has_its_engines_settings_and_none_of_ours(shop, bus, make_engine, level):
+    seen = []
+
+    def handler(session, event):
+        names = ("transaction_isolation", "enable_seqscan")
+        seen.append([session.scalar(sa.func.current_setting(name)) for name in names])
+
+    engine = make_engine(isolation_level=level)
+    subscriber = shop.subscriber(bus, handler, engine=engine)
+    subscriber.declare()
+    bus.send_keyed("a0", "a1")
+    subscriber.drain()
+    assert seen == [[(level or "read committed").lower(), "on"]] * 2
+    with engine.connect() as connection:
+        assert connection.connection.driver_connection.wait.__func__ is psycopg.Connection.wait
+
+
+def test_a_quickened_connection_lets_others_run_and_notices_being_closed(engine, monkeypatch):
+    monkeypatch.setattr(psycopg_waits, "_LOOK_SECONDS", 0.01)
+    with engine.connect() as connection:
+        raw = psycopg_waits.quicken(connection)
+        large = "x" * 2**24  # more than a socket takes at once
+        assert raw.execute("SELECT %s", [large]).fetchone() == (large,)
+        gevent.spawn_later(0.01, raw.close)
+        with pytest.raises(psycopg.OperationalError):
+            raw.execute("SELECT pg_sleep(1000)")
+        connection.invalidate()
