@@ -4,14 +4,33 @@ from __future__ import annotations
 
 import json
 from datetime import datetime
-from typing import Any
+from operator import attrgetter
+from typing import Any, Final
 
 from amqpg.codec.content import read_headers, read_short_string
 from amqpg.codec.properties import Properties, decode_header
 
 
+def _shortcut(name: str) -> Any:
+    return property(attrgetter(f"properties.{name}"), doc=f"The same as `properties.{name}`.")
+
+
 class Message:
     __slots__ = ("body", "_method", "_route_at", "_header", "_headers", "_properties")
+
+    content_type: Final[str | None] = _shortcut("content_type")
+    content_encoding: Final[str | None] = _shortcut("content_encoding")
+    delivery_mode: Final[int | None] = _shortcut("delivery_mode")
+    priority: Final[int | None] = _shortcut("priority")
+    correlation_id: Final[str | None] = _shortcut("correlation_id")
+    reply_to: Final[str | None] = _shortcut("reply_to")
+    expiration: Final[str | None] = _shortcut("expiration")
+    message_id: Final[str | None] = _shortcut("message_id")
+    timestamp: Final[datetime | int | None] = _shortcut("timestamp")
+    type: Final[str | None] = _shortcut("type")
+    user_id: Final[str | None] = _shortcut("user_id")
+    app_id: Final[str | None] = _shortcut("app_id")
+    cluster_id: Final[str | None] = _shortcut("cluster_id")
 
     def __init__(self, method: bytes, route_at: int, header: bytes, body: bytes) -> None:
         """`route_at` is where the exchange and the routing key stand in the method's payload."""
@@ -58,58 +77,6 @@ class Message:
     @property
     def persistent(self) -> bool:
         return self.properties.delivery_mode == 2
-
-    @property
-    def content_type(self) -> str | None:
-        return self.properties.content_type
-
-    @property
-    def content_encoding(self) -> str | None:
-        return self.properties.content_encoding
-
-    @property
-    def delivery_mode(self) -> int | None:
-        return self.properties.delivery_mode
-
-    @property
-    def priority(self) -> int | None:
-        return self.properties.priority
-
-    @property
-    def correlation_id(self) -> str | None:
-        return self.properties.correlation_id
-
-    @property
-    def reply_to(self) -> str | None:
-        return self.properties.reply_to
-
-    @property
-    def expiration(self) -> str | None:
-        return self.properties.expiration
-
-    @property
-    def message_id(self) -> str | None:
-        return self.properties.message_id
-
-    @property
-    def timestamp(self) -> datetime | int | None:
-        return self.properties.timestamp
-
-    @property
-    def type(self) -> str | None:
-        return self.properties.type
-
-    @property
-    def user_id(self) -> str | None:
-        return self.properties.user_id
-
-    @property
-    def app_id(self) -> str | None:
-        return self.properties.app_id
-
-    @property
-    def cluster_id(self) -> str | None:
-        return self.properties.cluster_id
 
     def pack(self) -> bytes:
         """All of it, for storing. This is a format: the exchange and the routing key as short
