@@ -275,7 +275,7 @@ class Broker:
         while self._http:
             self._http.popitem()[1].close()
         if node is not None:
-            self._notifier.emitter.want(frozenset())
+            self._notifier.abandon()
             self._notifier = Notifier(self.settings.event_buffer)
             node.abandon()
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -12,12 +10,10 @@ import gevent
 
 from amqpg.broker.model.emitter import Emitter
 from amqpg.broker.model.events import Event, Kind
-from amqpg.net.hub import Signal, let_others_run, native_lock, spawn_worker
+from amqpg.net.hub import native_lock
+from amqpg.net.workers import Workers
 
 log = logging.getLogger("amqpg.broker")
-
-#: Seconds of handling after which the broker, which may share the hub, gets a turn.
-_TURN = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +28,7 @@ class Subscription:
 
 
 class Notifier:
-    """A bounded ring that the broker's hub fills, and one worker that empties it in order."""
+    """A bounded backlog that the broker's hub fills, and one worker that empties it in order."""
 
     def __init__(self, capacity: int) -> None:
         self.emitter = Emitter(self._post)
@@ -40,10 +36,9 @@ class Notifier:
         self.dropped = 0
         self.failed = 0
         self._capacity = capacity
-        self._ring: deque[Event] = deque()
         self._subscriptions: tuple[Subscription, ...] = ()
         self._lock = native_lock()
-        self._worker: _Worker | None = None
+        self._worker = Workers(self._handle, 1)
 
     def add(
         self, handler: Callable[[Event], object], kinds: Iterable[Kind | str] | None
@@ -66,30 +61,10 @@ class Notifier:
 
     def _post(self, event: Event) -> None:
         self.emitted += 1
-        if len(self._ring) >= self._capacity:
+        if len(self._worker.backlog) < self._capacity:
+            self._worker.submit(event)
+        else:
             self.dropped += 1
-            return
-        self._ring.append(event)
-        if self._worker is None or not self._worker.running:
-            worker = self._worker = _Worker()
-            spawn_worker(lambda: self._work(worker))
-        self._worker.more.set()
-
-    def _work(self, worker: _Worker) -> None:
-        try:
-            while worker.running:
-                worker.more = more = Signal()  # before looking, so that no event slips between
-                if not self._ring:
-                    if worker.finishing:
-                        return
-                    more.park()
-                turn_ends = time.monotonic() + _TURN
-                while self._ring and worker.running and time.monotonic() < turn_ends:
-                    self._handle(self._ring.popleft())
-                let_others_run()
-        finally:
-            worker.running = False  # after Ctrl-C or a handler's exit, the next event starts one
-            worker.done.set()
 
     def _handle(self, event: Event) -> None:
         for subscription in self._subscriptions:
@@ -102,19 +77,11 @@ class Notifier:
 
     def finish(self, timeout: float) -> None:
         """Let the worker handle what is waiting, for up to `timeout` seconds, and end."""
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.finishing = True
-            worker.more.set()
-            worker.done.wait(timeout)
-            worker.running = False
-            self.dropped += len(self._ring)
-            self._ring = deque()
+        worker, self._worker = self._worker, Workers(self._handle, 1)
+        worker.finish(timeout)
+        self.dropped += len(worker.clear())
 
-
-class _Worker:
-    def __init__(self) -> None:
-        self.more = Signal()
-        self.done = Signal()
-        self.finishing = False
-        self.running = True
+    def abandon(self) -> None:
+        """In a forked child: the events and their subscribers are the parent's."""
+        self.emitter.want(frozenset())
+        self._worker.abandon()

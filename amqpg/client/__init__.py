@@ -8,9 +8,9 @@
     publishing/                       from a publish's arguments to its outcome
     recovery/                         reconnecting, restoring, and what a connection's parts share
     wire/                             one TCP connection and its channels, which die once
-    settings, url, tls, message, telemetry, closing, children, waiting, workers
+    settings, url, tls, message, telemetry, closing, children, waiting
 
 Two rules keep it sound. Only the I/O hub changes this state, unless a docstring says "any
 thread": a caller hands its work over in one step and then only waits, so killing it tears
-nothing. And the I/O hub runs no user code, which includes log handlers: that goes to `workers`.
+nothing. And the I/O hub runs no user code, which includes log handlers: `net.workers` does.
 """

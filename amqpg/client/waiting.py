@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from amqpg.errors import Closed
-from amqpg.net.hub import IOHub, Signal, seconds_until
+from amqpg.net.hub import Call, IOHub, Signal, seconds_until
 
 T = TypeVar("T")
 
@@ -48,48 +48,26 @@ class Condition:
         return True
 
 
-class HubCall(Generic[T]):
-    """Work on the I/O hub that goes on when its caller stops waiting.
+def call_on_hub(
+    io: IOHub, work: Callable[[], T], deadline: float, undo: Callable[[T], object] | None
+) -> T:
+    """Return or raise as `work` does, or raise `Expired`. It goes on if its caller stops waiting.
 
     If the caller never takes the result, `undo` gets it, in a greenlet on that hub.
     """
+    call = Call(work, Closed("the call was cut short by a fork or an interrupt"))
+    try:
+        io.spawn(call.perform)
+        if not call.finished.wait(seconds_until(deadline)):
+            raise Expired
+    except BaseException:
+        if undo is not None:
+            io.spawn(_clean_up, call, undo)
+        raise
+    return call.outcome()
 
-    def __init__(
-        self, io: IOHub, work: Callable[[], T], undo: Callable[[T], object] | None
-    ) -> None:
-        self._io = io
-        self._work = work
-        self._undo = undo
-        self._finished = Signal()
-        self._error: BaseException | None = None
-        self._result: T
 
-    def run(self, deadline: float) -> T:
-        """Return or raise as the work does, or raise `Expired`."""
-        try:
-            self._io.spawn(self._perform)
-            if not self._finished.wait(seconds_until(deadline)):
-                raise Expired
-        except BaseException:
-            if self._undo is not None:
-                self._io.spawn(self._clean_up, self._undo)
-            raise
-        if self._error is not None:
-            raise self._error
-        return self._result
-
-    def _perform(self) -> None:
-        try:
-            self._result = self._work()
-        except Exception as error:
-            self._error = error
-        except BaseException:
-            self._error = Closed("the call was cut short by a fork or an interrupt")
-            raise
-        finally:
-            self._finished.set()
-
-    def _clean_up(self, undo: Callable[[T], object]) -> None:
-        self._finished.park()
-        if self._error is None:
-            undo(self._result)
+def _clean_up(call: Call[T], undo: Callable[[T], object]) -> None:
+    call.finished.park()
+    if call.results:
+        undo(call.results[0])

@@ -15,7 +15,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import gevent
 import gevent.hub
@@ -130,6 +131,38 @@ class Signal:
             pass
 
 
+class Call(Generic[T]):
+    """One run of a function, whose outcome a caller on another greenlet or thread waits for.
+
+    What is no `Exception`, such as a kill or Ctrl-C, is raised on where it happened. The caller
+    gets it too, or `if_killed` in its place.
+    """
+
+    def __init__(self, function: Callable[[], T], if_killed: Exception | None = None) -> None:
+        self.finished = Signal()
+        self.results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._function = function
+        self._if_killed = if_killed
+
+    def perform(self) -> None:
+        try:
+            self.results.append(self._function())
+        except Exception as error:
+            self._errors.append(error)
+        except BaseException as error:
+            self._errors.append(self._if_killed or error)
+            raise
+        finally:
+            self.finished.set()
+
+    def outcome(self) -> T:
+        """Return or raise as the function did. Ask only once, when it has finished."""
+        if self._errors:
+            raise self._errors.pop()  # kept, it would form a cycle with its traceback
+        return self.results[0]
+
+
 class IOHub:
     """A gevent hub, which other threads can hand work to. Make it on the hub's own thread."""
 
@@ -181,26 +214,11 @@ class IOHub:
 
         If the caller is killed or timed out, the function still runs to its end.
         """
-        results: list[T] = []
-        errors: list[BaseException] = []
-        finished = Signal()
-
-        def call() -> None:
-            try:
-                results.append(function(*args))
-            except BaseException as error:
-                errors.append(error)
-                if isinstance(error, INTERRUPTS) and self is _process.main:
-                    raise
-            finally:
-                finished.set()
-
+        call = Call(partial(function, *args))
         main_hub()
-        self.spawn(call)
-        finished.wait()
-        if errors:
-            raise errors.pop()
-        return results[0]
+        self.spawn(call.perform)
+        call.finished.wait()
+        return call.outcome()
 
 
 class _Process:
@@ -296,27 +314,14 @@ def call_elsewhere(
     timeout: float | None = None,
 ) -> T:
     """Return or raise as `function` does, run by `spawn_worker` or `start_native_thread`."""
-    results: list[T] = []
-    errors: list[Exception] = []
-    finished = Signal()
-
-    def call() -> None:
-        try:
-            results.append(function())
-        except Exception as error:
-            errors.append(error)
-        finally:
-            finished.set()
-
+    call = Call(function, InterruptedError("the call was killed"))
     try:
-        start(call)
+        start(call.perform)
     except RuntimeError:  # Python 3.12 starts no thread during the flush at exit
-        call()
-    if not finished.wait(timeout):
+        call.perform()
+    if not call.finished.wait(timeout):
         raise TimeoutError
-    if not results:
-        raise errors[0] if errors else InterruptedError("the call was killed")
-    return results[0]
+    return call.outcome()
 
 
 def let_others_run() -> None:

@@ -18,8 +18,8 @@ from amqpg.client.consuming.subscription import DeliveryBuffer, Subscription
 from amqpg.client.recovery.topology import Queue
 from amqpg.client.settings import check_count
 from amqpg.client.telemetry import Operation, instruments
-from amqpg.client.workers import KeyedWorkers, Workers
 from amqpg.errors import ConnectionLost, Error
+from amqpg.net.workers import KeyedWorkers, Workers
 from amqpg.service import LONG_RUN, Health, Service
 
 Ack = Literal["auto", "manual", "none"]

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from amqpg.client.workers import Notifier
 from amqpg.codec.content import read_short_string
 from amqpg.errors import Error, NotSent, PublishError, Timeout, Unconfirmed
 from amqpg.net.hub import Signal, native_rlock
+from amqpg.net.workers import Notifier
 
 if TYPE_CHECKING:
     from amqpg.client.wire.channel import WireChannel

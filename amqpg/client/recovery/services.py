@@ -17,12 +17,12 @@ from amqpg.client.closing import Closing
 from amqpg.client.recovery.topology import Entity, Topology
 from amqpg.client.settings import Settings
 from amqpg.client.url import Address
-from amqpg.client.waiting import Condition, Expired, HubCall
+from amqpg.client.waiting import Condition, Expired, call_on_hub
 from amqpg.client.wire.connection import WireConnection
-from amqpg.client.workers import Notifier
 from amqpg.errors import ChannelError, ConnectionLost, Error, Timeout
 from amqpg.net.hub import io_hub
 from amqpg.net.timer import LoopTimer
+from amqpg.net.workers import Notifier
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ class ConnectionServices:
         seconds = self.settings.seconds(timeout)
         deadline = monotonic() + seconds
         try:
-            return HubCall(self.io, partial(work, deadline), undo).run(deadline)
+            return call_on_hub(self.io, partial(work, deadline), deadline, undo)
         except Expired:
             message = f"{what} timed out after {seconds:g} s: {self.trouble()}"
             raise Timeout(message) from self.cause()

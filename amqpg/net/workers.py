@@ -6,6 +6,7 @@ Any thread may call anything here, and nothing here blocks the one who submits.
 from __future__ import annotations
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Hashable
 from time import monotonic
@@ -78,12 +79,13 @@ class Workers:
             if not self._count:
                 self._vacated.set()
 
-    def finish(self) -> None:
-        """Release the workers, and wait until they have done every item."""
+    def finish(self, timeout: float = math.inf) -> None:
+        """Release the workers, and wait until they have done every item, or for `timeout`."""
         self.release()
+        deadline = monotonic() + timeout
         # Ctrl-C can land between any two steps in this class, and leave a worker counted that is
         # dead or will never wake. So go by who is at work, and not by the count alone.
-        while not self._vacated.wait(_RECOUNT):
+        while (left := seconds_until(deadline)) and not self._vacated.wait(min(left, _RECOUNT)):
             if not self.backlog and all(worker.dead for worker in self._busy.copy()):
                 return
 
