@@ -16,7 +16,7 @@ from amqpg.client.consuming.batches import Batches, subscribe
 from amqpg.client.consuming.consumer import MOST_PREFETCH, Ack, Consumer
 from amqpg.client.consuming.copies import copy_properties
 from amqpg.client.consuming.delivery import Delivery
-from amqpg.client.consuming.fetching import stream
+from amqpg.client.consuming.fetching import Stream
 from amqpg.client.consuming.on_error import OnErrorChoice
 from amqpg.client.consuming.tie import Tie
 from amqpg.client.message import Message, Returned
@@ -225,13 +225,10 @@ class Channel:
         methods.BasicConsume(queue=name_of(queue)).encode()
         if prefetch is None:
             prefetch = self._prefetch or _STREAM_PREFETCH
-        options = {
-            "prefetch": check_count(prefetch, "prefetch", MOST_PREFETCH),
-            "exclusive": exclusive,
-            "arguments": freeze(arguments),
-        }
+        check_count(prefetch, "prefetch", MOST_PREFETCH)
+        options = {"prefetch": prefetch, "exclusive": exclusive, "arguments": freeze(arguments)}
         idle = FOREVER if idle_timeout is None else check_seconds(idle_timeout, "idle_timeout")
-        return stream(self._live().context, queue, idle, timeout, options)
+        return Stream(self._live().context, queue, idle, **options).iterate(timeout)
 
     def batches(
         self,

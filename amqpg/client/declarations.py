@@ -25,21 +25,16 @@ def send(
     name = subject.name if isinstance(subject, Queue) else subject
     is_server_named = isinstance(method, methods.QueueDeclare) and not name
     undo = partial(_delete_unclaimed, context) if is_server_named else None
-    work = partial(context.services.repeat, partial(_request, context, method, subject))
+
+    def request(connection: WireConnection, deadline: float) -> Queue | int | None:
+        current: Any = method
+        if isinstance(subject, Queue):  # recovery may have renamed it since the call began
+            current = replace(current, queue=subject.name)
+        reply = context.requests.request(connection, current, deadline)
+        return _record(context.services.topology, current, reply)
+
+    work = partial(context.services.repeat, request)
     return context.run(f"{method.NAME} of {name!r}", timeout, work, undo)
-
-
-def _request(
-    context: ChannelContext,
-    method: Any,
-    subject: Queue | str,
-    connection: WireConnection,
-    deadline: float,
-) -> Queue | int | None:
-    if isinstance(subject, Queue):  # recovery may have renamed it since the call began
-        method = replace(method, queue=subject.name)
-    reply = context.requests.request(connection, method, deadline)
-    return _record(context.services.topology, method, reply)
 
 
 def _record(topology: Topology, method: Method, reply: Any) -> Queue | int | None:

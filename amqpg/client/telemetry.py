@@ -59,23 +59,15 @@ class Instruments:
         )
 
     def publish(
-        self,
-        peer: _Peer,
-        exchange: str,
-        routing_key: str,
-        size: int,
-        message_id: str | bytes | None = None,
-        correlation_id: str | bytes | None = None,
+        self, peer: _Peer, exchange: str, routing_key: str, size: int, properties: Mapping[str, Any]
     ) -> Operation:
         operation = Operation(peer, "publish", "send", self.operation_duration, self.sent)
         operation.labels["messaging.destination.name"] = name = _text(exchange or "amq.default")
         if self.tracer is not None:
-            operation.span = self.tracer.start_span(
-                f"publish {name}",
-                kind=SpanKind.PRODUCER,
-                attributes=operation.labels
-                | _describe(routing_key, size, message_id, correlation_id),
-            )
+            ids = properties.get("message_id"), properties.get("correlation_id")
+            attributes = operation.labels | _describe(routing_key, size, *ids)
+            name = f"publish {name}"
+            operation.span = self.tracer.start_span(name, None, SpanKind.PRODUCER, attributes)
         return operation
 
     def process(
@@ -185,8 +177,8 @@ class Operation:
         propagate.inject(carrier)
         return {**carrier, **(headers or {})} if carrier else headers
 
-    def sent(self, sequence: int | None) -> None:
-        if self.span is not None and sequence is not None:
+    def sent(self, sequence: int) -> None:
+        if self.span is not None:
             self.span.set_attribute("amqpg.publish.sequence", sequence)
 
     def received(self, delivery: Message | None) -> None:

@@ -15,7 +15,6 @@ from amqpg.client.channel_context import ChannelContext
 from amqpg.client.closing import Phase
 from amqpg.client.consuming.delivery import Delivery, Receiver
 from amqpg.client.consuming.subscription import Subscription
-from amqpg.client.recovery.services import ConnectionServices
 from amqpg.client.recovery.topology import Queue, name_of
 from amqpg.client.telemetry import instruments
 from amqpg.client.waiting import FOREVER, Condition, Expired
@@ -124,79 +123,66 @@ class _StreamBuffer:
         self.deliveries.clear()
 
 
-def stream(
-    context: ChannelContext,
-    queue: Queue | str,
-    idle_timeout: float,
-    timeout: float | None,
-    options: dict[str, Any],
-) -> Generator[Delivery, None, None]:
-    """Subscribes at the first step."""
-    buffer = _StreamBuffer()
-    subscription = Subscription(
-        context, queue, buffer, no_ack=False, in_order=True, least_prefetch=1, **options
-    )
-    buffer.changed = subscription.changed
-    return _iterate(context.services, subscription, buffer, idle_timeout, timeout)
+class Stream:
+    """The loop of `Channel.deliveries`. It subscribes at its first step."""
 
+    def __init__(
+        self, context: ChannelContext, queue: Queue | str, idle_timeout: float, **options: Any
+    ) -> None:
+        self._services = context.services
+        self._idle_timeout = idle_timeout
+        self._buffer = _StreamBuffer()
+        self._subscription = Subscription(
+            context, queue, self._buffer, no_ack=False, in_order=True, least_prefetch=1, **options
+        )
+        self._buffer.changed = self._subscription.changed
 
-def _iterate(
-    services: ConnectionServices,
-    subscription: Subscription,
-    buffer: _StreamBuffer,
-    idle_timeout: float,
-    timeout: float | None,
-) -> Generator[Delivery, None, None]:
-    subscription.start(timeout)
-    seconds = services.settings.seconds(timeout)
-    was_left_early = True
-    try:
-        while True:
-            telemetry = instruments()
-            if telemetry is None:
-                delivery = _next(services, subscription, buffer, idle_timeout, seconds)
-            else:
-                with telemetry.receive(services.peer, subscription.queue.name) as span:
-                    delivery = _next(services, subscription, buffer, idle_timeout, seconds)
-                    span.received(delivery)
-            if delivery is None:
-                was_left_early = False
-                if not subscription.is_stopping:  # it is idle, so there is nothing to overtake
-                    subscription.in_order = False
-                return
-            yield delivery
-    finally:
-        # This may run in the garbage collector, so it must not wait.
-        subscription.ask_to_stop(requeue_all=was_left_early)
+    def iterate(self, timeout: float | None) -> Generator[Delivery, None, None]:
+        services, subscription = self._services, self._subscription
+        subscription.start(timeout)
+        seconds = services.settings.seconds(timeout)
+        was_left_early = True
+        try:
+            while True:
+                telemetry = instruments()
+                if telemetry is None:
+                    delivery = self._next(seconds)
+                else:
+                    with telemetry.receive(services.peer, subscription.queue.name) as span:
+                        delivery = self._next(seconds)
+                        span.received(delivery)
+                if delivery is None:
+                    was_left_early = False
+                    if not subscription.is_stopping:  # it is idle, so there is nothing to overtake
+                        subscription.in_order = False
+                    return
+                yield delivery
+        finally:
+            # This may run in the garbage collector, so it must not wait.
+            subscription.ask_to_stop(requeue_all=was_left_early)
 
-
-def _next(
-    services: ConnectionServices,
-    subscription: Subscription,
-    buffer: _StreamBuffer,
-    idle_timeout: float,
-    timeout: float,
-) -> Delivery | None:
-    wait = subscription.changed.wait
-    while not subscription.is_stopping:
-        delivery = buffer.take()
-        if delivery is not None:
-            if delivery.is_pending:
-                return delivery
-        elif subscription.is_active:
-            if not wait(
-                lambda: buffer.deliveries or not subscription.is_active, monotonic() + idle_timeout
+    def _next(self, timeout: float) -> Delivery | None:
+        services, subscription, buffer = self._services, self._subscription, self._buffer
+        wait, idle = subscription.changed.wait, self._idle_timeout
+        while not subscription.is_stopping:
+            delivery = buffer.take()
+            if delivery is not None:
+                if delivery.is_pending:
+                    return delivery
+            elif subscription.is_active:
+                if not wait(
+                    lambda: buffer.deliveries or not subscription.is_active, monotonic() + idle
+                ):
+                    return None
+            # An outage is not an idle queue, and must not be mistaken for one.
+            elif not wait(
+                lambda: subscription.is_active or subscription.is_stopping,
+                FOREVER if idle == FOREVER else monotonic() + timeout,
             ):
-                return None
-        # An outage is not an idle queue, and must not be mistaken for one.
-        elif not wait(
-            lambda: subscription.is_active or subscription.is_stopping,
-            FOREVER if idle_timeout == FOREVER else monotonic() + timeout,
-        ):
-            reason = subscription.last_error if services.is_ready else services.trouble()
-            raise Timeout(
-                f"not consuming from {subscription.queue.name!r} for {timeout:g} s: {reason}"
-            )
-    if subscription.failure is not None:
-        raise ConnectionLost(*subscription.failure.args) from subscription.failure.__cause__
-    return None
+                reason = subscription.last_error if services.is_ready else services.trouble()
+                raise Timeout(
+                    f"not consuming from {subscription.queue.name!r} for {timeout:g} s: {reason}"
+                )
+        if subscription.failure is not None:
+            raise ConnectionLost(*subscription.failure.args) from subscription.failure.__cause__
+        return None

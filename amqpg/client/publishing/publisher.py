@@ -108,8 +108,7 @@ class Publisher(WireCallbacks):
         if telemetry is None:
             message = self._submit(exchange, route, body, properties, timeout, wait, is_wanted)
             return self._await(message) if message.is_awaited else message
-        ids = properties.get("message_id"), properties.get("correlation_id")
-        with telemetry.publish(self.services.peer, exchange, key, len(body), *ids) as span:
+        with telemetry.publish(self.services.peer, exchange, key, len(body), properties) as span:
             properties["headers"] = span.inject(properties.get("headers"))
             message = self._submit(exchange, route, body, properties, timeout, wait, is_wanted)
             span.sent(message.sequence)
