@@ -2,7 +2,7 @@
 
 - parsing, reading: from bytes to a document, and from that to definitions and specs
 - entries, fields: one entry, of a file or of a request
-- checking: whether the specs can be declared beside what exists
+- checking: whether the specs can be declared beside what exists, and the wording of errors
 - writing: the export
 """
 

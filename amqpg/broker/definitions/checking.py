@@ -1,4 +1,4 @@
-"""Whether a topology can be declared, found out before anything is changed."""
+"""Whether a topology can be declared, found out before any change, and the error if not."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from amqpg.broker.definitions.terms import title
 from amqpg.broker.model.arguments import (
     check_same_exchange,
     check_same_queue,
@@ -15,12 +14,32 @@ from amqpg.broker.model.arguments import (
 )
 from amqpg.broker.model.exchange import Binding, Exchange
 from amqpg.broker.model.pausing import Pause, paced
-from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
 from amqpg.broker.model.vhost import PREDECLARED, check_not_default
 from amqpg.codec.replies import Reply
+from amqpg.errors import BrokerError
 
 log = logging.getLogger("amqpg.broker")
+
+_MOST_LISTED = 20
+
+
+def refuse(action: str, problems: list[str]) -> None:
+    if problems := list(dict.fromkeys(problems)):
+        rest = len(problems) - _MOST_LISTED
+        listed = "; ".join(problems[:_MOST_LISTED]) + (f"; and {rest} more" if rest > 0 else "")
+        raise BrokerError(f"cannot {action}: {listed}")
+
+
+def title(spec: ExchangeSpec | QueueSpec | BindingSpec) -> str:
+    if isinstance(spec, BindingSpec):
+        return describe(f"binding from '{spec.source}' to", spec.destination, spec.vhost)
+    return describe("queue" if isinstance(spec, QueueSpec) else "exchange", spec.name, spec.vhost)
+
+
+def is_server_named(queue: QueueSpec) -> bool:
+    return queue.name.startswith("amq.")
 
 
 class Rehearsal:

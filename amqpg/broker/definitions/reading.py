@@ -16,10 +16,10 @@ from typing import Any
 
 from amqpg.broker.access.users import User
 from amqpg.broker.definitions import fields
+from amqpg.broker.definitions.checking import is_server_named, refuse
 from amqpg.broker.definitions.entries import LIMITS, define, define_user, unknown_keys
 from amqpg.broker.definitions.fields import Entry
 from amqpg.broker.definitions.parsing import COMMENT, parse
-from amqpg.broker.definitions.terms import is_server_named, refuse
 from amqpg.broker.model.pausing import Pause, no_pause
 from amqpg.broker.model.registry import Definition, Key, Origin
 from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec, Topology
@@ -148,12 +148,10 @@ class _Reader:
 
     def _keep(self, definition: Definition) -> Definition:
         """As in RabbitMQ, the later of two entries holds."""
-        if (
-            definition.section,
-            definition.key,
-        ) in self._entries and "value" not in definition.entry:
+        place = definition.section, definition.key
+        if place in self._entries and "value" not in definition.entry:
             log.warning("definitions: %r stands twice, and the later entry holds", definition)
-        self._entries[definition.section, definition.key] = definition
+        self._entries[place] = definition
         return definition
 
     def _take(self, section: str, entry: Entry) -> Definition:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from amqpg.broker.definitions.terms import is_server_named, refuse, title
+from amqpg.broker.definitions.checking import is_server_named, refuse, title
 from amqpg.broker.model.exchange import Exchange
 from amqpg.broker.model.pausing import Pause, paced
 from amqpg.broker.model.registry import KEY_FIELDS, Definition

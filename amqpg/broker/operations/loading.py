@@ -17,9 +17,8 @@ from typing import Any
 from amqpg.broker.access.control import AccessControl
 from amqpg.broker.access.users import User
 from amqpg.broker.definitions import Definitions, Sections, export
-from amqpg.broker.definitions.checking import Rehearsal
+from amqpg.broker.definitions.checking import Rehearsal, refuse, title
 from amqpg.broker.definitions.entries import define, define_user
-from amqpg.broker.definitions.terms import refuse, title
 from amqpg.broker.model.emitter import Emitter
 from amqpg.broker.model.pausing import Pause, no_pause, paced
 from amqpg.broker.model.refusal import Refusal
