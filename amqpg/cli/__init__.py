@@ -57,24 +57,18 @@ class _Commands(Commands):
         return command
 
 
-def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted:
-        # The modules are compiled all or none.
-        compiled = any(Path(amqpg.__file__).parent.rglob(f"*{EXTENSION_SUFFIXES[0]}"))
-        build = "compiled" if compiled else "pure Python"
-        click.echo(f"amqpg {__version__} ({build}) on Python {platform.python_version()}")
-        ctx.exit()
+# The modules are compiled all or none.
+_IS_COMPILED = any(Path(amqpg.__file__).parent.glob(f"codec/*{EXTENSION_SUFFIXES[0]}"))
+_BUILD = "compiled" if _IS_COMPILED else "pure Python"
 
 
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.option(
-    "--version",
-    is_flag=True,
-    expose_value=False,
-    callback=_show_version,
+@click.version_option(
+    __version__,
+    message=f"amqpg %(version)s ({_BUILD}) on Python {platform.python_version()}",
     help="Show the version, and whether the compiled modules are in use.",
 )
 def main() -> None:

@@ -5,11 +5,13 @@ No name that a client chose can act on the terminal.
 
 from __future__ import annotations
 
+import json
 import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, TypeVar
 
 import click
@@ -62,6 +64,18 @@ def on_stop_signal(action: Callable[[], object]) -> None:
 def printable(text: str) -> str:
     """One line, with control characters and undecodable bytes spelled as escapes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def report(as_json: bool, data: object, *lines: str) -> None:
+    """Write a result to standard output: `data` as JSON, or else the lines."""
+    if as_json:
+        click.echo(json.dumps(data, default=datetime.isoformat))
+    else:
+        for line in lines:
+            click.echo(printable(line))
 
 
 def counted(number: int, noun: str) -> str:

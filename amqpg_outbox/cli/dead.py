@@ -6,26 +6,27 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal
 
 import click
 
 import amqpg
-from amqpg.cli.terminal import log_to_stderr
-from amqpg_outbox.cli.options import Command, Database, amqp_option, connect, database_options
-from amqpg_outbox.cli.output import json_option, progress_bar, report
+from amqpg.cli.terminal import json_option, log_to_stderr, report
+from amqpg_outbox.cli.options import (
+    Command,
+    Database,
+    amqp_option,
+    connect,
+    database_options,
+    progress_bar,
+)
 from amqpg_outbox.dead_filter import EVERY, DeadFilter
 from amqpg_outbox.event import DeadEvent
 from amqpg_outbox.relay.dead_table import DeadTable
 from amqpg_outbox.subscriber.queues import DeadQueue
 
-_queue_option = click.option(
-    "--queue",
-    metavar="QUEUE",
-    help="A subscriber's queue, or its dead queue: work on that, not on the dead table.",
-)
 _ids_argument = click.argument("ids", nargs=-1, metavar="[EVENT_ID]...")
 _all_option = click.option("--all", "everything", is_flag=True, help="Take every dead event.")
 
@@ -41,36 +42,37 @@ def _time(text: str) -> datetime:
         raise ValueError(f"{text!r} is neither an age like 90m nor like 2030-01-31T09:00") from None
 
 
-_FILTER_OPTIONS = (
-    click.option("--type", metavar="PATTERN", help="Only of these types, such as 'order.#'."),
-    click.option("--error", metavar="TEXT", help="Only with this in their errors."),
-    click.option(
+def _choosing(command: Command) -> Command:
+    """In place of these options, pass the command a way to open their place, and their filter."""
+
+    @database_options
+    @amqp_option
+    @click.option(
+        "--queue",
+        metavar="QUEUE",
+        help="A subscriber's queue, or its dead queue: work on that, not on the dead table.",
+    )
+    @click.option("--type", metavar="PATTERN", help="Only of these types, such as 'order.#'.")
+    @click.option("--error", metavar="TEXT", help="Only with this in their errors.")
+    @click.option(
         "--since",
         type=_time,
         metavar="TIME",
         help="Only dead since then: an age such as 90m or 2d, or an ISO time, local by default.",
-    ),
-    click.option("--until", type=_time, metavar="TIME", help="Only dead before then."),
-    click.option(
+    )
+    @click.option("--until", type=_time, metavar="TIME", help="Only dead before then.")
+    @click.option(
         "--unsubscribed/--failed",
         default=None,
         help="Only those that nobody subscribes to, or only the others.",
-    ),
-)
-
-
-def _filter_options(command: Command) -> Command:
-    """Pass the command one `where` in place of the options."""
-
+    )
     @functools.wraps(command)
-    def gathered(**options: Any) -> None:
+    def gathered(database: Database, url: str | None, queue: str | None, **options: Any) -> None:
         conditions = {each.name: options.pop(each.name) for each in dataclasses.fields(DeadFilter)}
-        command(where=DeadFilter(**conditions), **options)
+        open_place = functools.partial(_place, database, url, queue)
+        command(open_place=open_place, where=DeadFilter(**conditions), **options)
 
-    wrapped: Command = gathered
-    for option in reversed(_FILTER_OPTIONS):
-        wrapped = option(wrapped)
-    return wrapped
+    return gathered
 
 
 @click.group()
@@ -83,24 +85,19 @@ def dead() -> None:
 
 
 @dead.command("list")
-@database_options
-@amqp_option
-@_queue_option
-@_filter_options
+@_choosing
 @click.option("--traceback", is_flag=True, help="Show where each handler failed.")
 @click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True)
 @json_option
 def list_(
-    database: Database,
-    url: str | None,
-    queue: str | None,
+    open_place: Callable[[], DeadTable | DeadQueue],
     where: DeadFilter,
     traceback: bool,
     limit: int,
     as_json: bool,
 ) -> None:
     """Show the oldest dead events, and leave them where they are. --json adds their bodies."""
-    place = _place(database, url, queue)
+    place = open_place()
     count, events = place.count(), place.peek(limit, where=where)
     report(
         as_json,
@@ -122,10 +119,7 @@ def _lines(event: DeadEvent, with_traceback: bool) -> Iterator[str]:
 @dead.command()
 @_ids_argument
 @_all_option
-@database_options
-@amqp_option
-@_queue_option
-@_filter_options
+@_choosing
 @json_option
 def replay(**options: Any) -> None:
     """Try dead events again: from the table through the relay, from a queue to its subscriber."""
@@ -135,10 +129,7 @@ def replay(**options: Any) -> None:
 @dead.command()
 @_ids_argument
 @_all_option
-@database_options
-@amqp_option
-@_queue_option
-@_filter_options
+@_choosing
 @json_option
 def discard(**options: Any) -> None:
     """Delete dead events for good."""
@@ -147,9 +138,7 @@ def discard(**options: Any) -> None:
 
 def _remove(
     result: Literal["replayed", "discarded"],
-    database: Database,
-    url: str | None,
-    queue: str | None,
+    open_place: Callable[[], DeadTable | DeadQueue],
     ids: tuple[str, ...],
     everything: bool,
     where: DeadFilter,
@@ -157,7 +146,7 @@ def _remove(
 ) -> None:
     if (ids and everything) or not (ids or everything or where != EVERY):
         raise click.UsageError("give either the ids of events or --all, or a filter such as --type")
-    place = _place(database, url, queue)
+    place = open_place()
     remove = place.replay if result == "replayed" else place.discard
     with progress_bar(result, len(ids) or place.count()) as bar:
         count = remove(ids or None, bar.update, where=where)

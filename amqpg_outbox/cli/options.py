@@ -1,4 +1,4 @@
-"""The options that say where the tables and the broker are."""
+"""What the commands share: where the tables and the broker are, and the progress bar."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 import sqlalchemy as sa
 
 import amqpg
-from amqpg.cli.terminal import url_option
+from amqpg.cli.terminal import progress, url_option
 from amqpg_outbox.cli import database_url
 from amqpg_outbox.db import dialects, upgrades
 from amqpg_outbox.db.deadlines import deadline
@@ -24,32 +24,6 @@ Command = Callable[..., None]
 _STATEMENT_SECONDS = 120.0  # `status` counts whole tables
 
 amqp_option = url_option()
-_DATABASE_OPTIONS = (
-    click.option(
-        "--database-url",
-        envvar="DATABASE_URL",
-        show_envvar=True,
-        metavar="URL",
-        help="The database, such as sqlite:///shop.db, postgres://... or mysql://...",
-    ),
-    click.option(
-        "--name",
-        envvar="OUTBOX_NAME",
-        show_envvar=True,
-        default="outbox",
-        help="The outbox's name, if the application gave it one.",
-    ),
-    click.option(
-        "--inbox-name",
-        envvar="INBOX_NAME",
-        show_envvar=True,
-        default="inbox",
-        help="The inbox's name, if the application gave it one.",
-    ),
-    click.option(
-        "--schema", envvar="OUTBOX_SCHEMA", show_envvar=True, help="The schema of the tables."
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -105,8 +79,32 @@ class Database:
 
 
 def database_options(command: Command) -> Command:
-    """Pass the command one `database` in place of the three options."""
+    """Pass the command one `database` in place of these options."""
 
+    @click.option(
+        "--database-url",
+        envvar="DATABASE_URL",
+        show_envvar=True,
+        metavar="URL",
+        help="The database, such as sqlite:///shop.db, postgres://... or mysql://...",
+    )
+    @click.option(
+        "--name",
+        envvar="OUTBOX_NAME",
+        show_envvar=True,
+        default="outbox",
+        help="The outbox's name, if the application gave it one.",
+    )
+    @click.option(
+        "--inbox-name",
+        envvar="INBOX_NAME",
+        show_envvar=True,
+        default="inbox",
+        help="The inbox's name, if the application gave it one.",
+    )
+    @click.option(
+        "--schema", envvar="OUTBOX_SCHEMA", show_envvar=True, help="The schema of the tables."
+    )
     @functools.wraps(command)
     def gathered(
         database_url: str | None, name: str, inbox_name: str, schema: str | None, **rest: Any
@@ -114,10 +112,7 @@ def database_options(command: Command) -> Command:
         given = click.get_current_context().find_object(Database)  # as by manage.py
         command(database=given or Database(database_url, name, inbox_name, schema), **rest)
 
-    wrapped: Command = gathered
-    for option in reversed(_DATABASE_OPTIONS):
-        wrapped = option(wrapped)
-    return wrapped
+    return gathered
 
 
 def connect(url: str | None, **options: Any) -> amqpg.Connection:
@@ -127,3 +122,8 @@ def connect(url: str | None, **options: Any) -> amqpg.Connection:
     connection = amqpg.Connection(url, **options)
     click.get_current_context().call_on_close(connection.close)
     return connection
+
+
+def progress_bar(what: str, total: int | None = None) -> Any:
+    """It shows only if standard error is a terminal."""
+    return progress(what, total, unit=" events", disable=None, leave=False)

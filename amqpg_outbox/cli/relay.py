@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 import click
 
 import amqpg
-from amqpg.cli.terminal import log_to_stderr, on_stop_signal
-from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
-from amqpg_outbox.cli.output import json_option, progress_bar, report
+from amqpg.cli.terminal import json_option, log_to_stderr, on_stop_signal, report
+from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options, progress_bar
 from amqpg_outbox.relay.relay import Relay
 from amqpg_outbox.relay.sinks import AmqpSink
 
@@ -63,13 +63,10 @@ def relay(
     database: Database,
     url: str | None,
     exchange: str,
-    batch_size: int,
-    lease: float,
-    poll_interval: float,
     listen: bool,
-    drop_undeliverable: bool,
     once: bool,
     as_json: bool,
+    **tuning: Any,
 ) -> None:
     """Publish committed events until SIGTERM or Ctrl-C.
 
@@ -77,16 +74,8 @@ def relay(
     """
     log_to_stderr("info")
     outbox = database.outbox(notify=listen)
-    connection = connect(url)
-    relay = Relay(
-        outbox,
-        database.engine_with(*outbox.tables),
-        AmqpSink(connection, exchange),
-        batch_size=batch_size,
-        lease=lease,
-        poll_interval=poll_interval,
-        drop_undeliverable=drop_undeliverable,
-    )
+    sink = AmqpSink(connect(url), exchange)
+    relay = Relay(outbox, database.engine_with(*outbox.tables), sink, **tuning)
     if once:
         with progress_bar("delivering") as bar:
             count = relay.run_once(bar.update)

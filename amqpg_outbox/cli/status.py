@@ -10,10 +10,9 @@ import click
 import sqlalchemy as sa
 
 import amqpg
-from amqpg.cli.terminal import Failure, counted, log_to_stderr
+from amqpg.cli.terminal import Failure, counted, json_option, log_to_stderr, report
 from amqpg.client.consuming.parking import Parking
 from amqpg_outbox.cli.options import Database, amqp_option, connect, database_options
-from amqpg_outbox.cli.output import json_option, report
 from amqpg_outbox.db import upgrades
 from amqpg_outbox.inbox import SubscriberStatus
 from amqpg_outbox.outbox import Status

@@ -8,8 +8,8 @@ import math
 import click
 import sqlalchemy as sa
 
-from amqpg_outbox.cli.options import Database, database_options
-from amqpg_outbox.cli.output import json_option, progress_bar, report
+from amqpg.cli.terminal import json_option, report
+from amqpg_outbox.cli.options import Database, database_options, progress_bar
 from amqpg_outbox.db import upgrades
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.connections import PrivateConnection
