@@ -1,12 +1,15 @@
-"""Chooses among dead events, in the dead table and in a dead queue alike."""
+"""Choosing and removing dead events, in the dead table and in a dead queue alike."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
 from amqpg_outbox.errors import Undeliverable
 from amqpg_outbox.router import matches
+from amqpg_outbox.telemetry import Progress, quietly
 
 #: How the error starts of an event that no queue took.
 UNSUBSCRIBED = Undeliverable.__name__
@@ -41,3 +44,32 @@ class DeadFilter:
 
 
 EVERY = DeadFilter()
+
+
+class DeadEvents(ABC):
+    """`ids` are event ids, and None means all. `progress` is told the size of each batch."""
+
+    def replay(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
+        """Send events on their way again."""
+        return self._remove(ids, where, progress, replay=True)
+
+    def discard(
+        self,
+        ids: Collection[str] | None = None,
+        progress: Progress = quietly,
+        *,
+        where: DeadFilter = EVERY,
+    ) -> int:
+        """Delete events for good, and let the keys that they hold move on."""
+        return self._remove(ids, where, progress, replay=False)
+
+    @abstractmethod
+    def _remove(
+        self, ids: Collection[str] | None, where: DeadFilter, progress: Progress, *, replay: bool
+    ) -> int: ...

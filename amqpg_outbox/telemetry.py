@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opentelemetry import metrics, propagate, trace
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -14,6 +14,8 @@ from amqpg.errors import describe
 from amqpg_outbox.event import Envelope
 
 log = logging.getLogger("amqpg_outbox.relay")
+
+T = TypeVar("T")
 
 _tracer = trace.get_tracer("amqpg_outbox")
 _meter = metrics.get_meter("amqpg_outbox")
@@ -96,39 +98,30 @@ def _mark_failed(span: trace.Span, error: BaseException) -> None:
     span.set_status(trace.StatusCode.ERROR, describe(error))
 
 
-def _observe(field: int) -> Iterator[Observation]:
-    """The backlog is counted only when somebody collects it, and also during an outage."""
-    for name, measure in dict(list(backlogs.values())).items():
-        try:
-            yield Observation(measure()[field], {"outbox": name})
-        except Exception as error:
-            log.warning("cannot measure the backlog of %s: %r", name, describe(error))
-
-
-def _observe_pending(options: CallbackOptions) -> Iterator[Observation]:
-    return _observe(0)
-
-
-def _observe_oldest_age(options: CallbackOptions) -> Iterator[Observation]:
-    return _observe(1)
-
-
-def _inbox_figures() -> Iterator[tuple[str, InboxFigures]]:
-    for name, measure in dict(list(inboxes.values())).items():
+def _measured(
+    running: dict[object, tuple[str, Callable[[], T]]], what: str
+) -> Iterator[tuple[str, T]]:
+    """Figures are counted only when somebody collects them, and also during an outage."""
+    for name, measure in dict(list(running.values())).items():
         try:
             yield name, measure()
         except Exception as error:
-            log.warning("cannot measure the inbox of %r: %r", name, describe(error))
+            log.warning("cannot measure the %s of %r: %r", what, name, describe(error))
+
+
+def _observe(field: int) -> Iterator[Observation]:
+    for name, figures in _measured(backlogs, "backlog"):
+        yield Observation(figures[field], {"outbox": name})
 
 
 def _observe_waiting(options: CallbackOptions) -> Iterator[Observation]:
-    for name, figures in _inbox_figures():
+    for name, figures in _measured(inboxes, "inbox"):
         if figures.waiting:
             yield Observation(figures.waiting, {"subscriber": name})
 
 
 def _observe_held(field: int) -> Iterator[Observation]:
-    for name, figures in _inbox_figures():
+    for name, figures in _measured(inboxes, "inbox"):
         for cause, values in figures.held.items():
             yield Observation(values[field], {"subscriber": name, "cause": cause})
 
@@ -143,10 +136,10 @@ _handled = _meter.create_counter(
     "amqpg.subscriber.events", "{event}", "Deliveries that ended done, duplicate, retried or parked"
 )
 _meter.create_observable_gauge(
-    "amqpg.outbox.pending", [_observe_pending], "{event}", "Events waiting in the outbox"
+    "amqpg.outbox.pending", [lambda _: _observe(0)], "{event}", "Events waiting in the outbox"
 )
 _meter.create_observable_gauge(
-    "amqpg.outbox.oldest_age", [_observe_oldest_age], "s", "Age of the oldest waiting event"
+    "amqpg.outbox.oldest_age", [lambda _: _observe(1)], "s", "Age of the oldest waiting event"
 )
 _meter.create_observable_gauge(
     "amqpg.subscriber.waiting", [_observe_waiting], "{event}", "Events waiting in the inbox"

@@ -21,17 +21,17 @@ from amqpg_outbox.db.statements import (
     is_one_of,
 )
 from amqpg_outbox.db.tables import CONTENT
-from amqpg_outbox.dead_filter import EVERY, DeadFilter
+from amqpg_outbox.dead_filter import EVERY, DeadEvents, DeadFilter
 from amqpg_outbox.event import DeadEvent
 from amqpg_outbox.outbox import Outbox
-from amqpg_outbox.telemetry import Progress, quietly
+from amqpg_outbox.telemetry import Progress
 
 _BATCH = 200
 _SCAN_SECONDS = 120.0  # some statements read the whole table
 
 
-class DeadTable:
-    """`ids` are event ids, and None means all. `progress` is told the size of each batch."""
+class DeadTable(DeadEvents):
+    """A replay puts events in the outbox, in their old order, behind what their keys have now."""
 
     def __init__(self, outbox: Outbox, engine: sa.Engine) -> None:
         adapt(engine)
@@ -63,25 +63,6 @@ class DeadTable:
             )
             if Identity(row.id, row.created_ms, row.event_id) in some
         ]
-
-    def replay(
-        self,
-        ids: Collection[str] | None = None,
-        progress: Progress = quietly,
-        *,
-        where: DeadFilter = EVERY,
-    ) -> int:
-        """Put events back in the outbox, in their old order, behind what their keys have now."""
-        return self._remove(ids, where, progress, replay=True)
-
-    def discard(
-        self,
-        ids: Collection[str] | None = None,
-        progress: Progress = quietly,
-        *,
-        where: DeadFilter = EVERY,
-    ) -> int:
-        return self._remove(ids, where, progress, replay=False)
 
     def _remove(
         self, ids: Collection[str] | None, where: DeadFilter, progress: Progress, *, replay: bool

@@ -15,10 +15,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import amqpg
 from amqpg.client.consuming.parking import FAILURE_HEADERS, Parking
 from amqpg_outbox import message
-from amqpg_outbox.dead_filter import EVERY, DeadFilter
+from amqpg_outbox.dead_filter import EVERY, DeadEvents, DeadFilter
 from amqpg_outbox.event import MAX_FIELD_BYTES, DeadEvent
 from amqpg_outbox.message import declare_topic_exchange
-from amqpg_outbox.telemetry import Progress, quietly
+from amqpg_outbox.telemetry import Progress
 
 _RELEASED, _READER, _DEAD_LOCK = ".released", ".reader", ".dead.lock"
 _LOCK_PATIENCE = 60.0
@@ -59,8 +59,8 @@ class Topology:
                 channel.bind_queue(self.queue, self._exchange, pattern)
 
 
-class DeadQueue:
-    """The dead queue of the work queue `queue`. It has the same calls as `DeadTable`."""
+class DeadQueue(DeadEvents):
+    """The dead queue of the work queue `queue`. A replayed event has all its attempts again."""
 
     def __init__(self, connection: amqpg.Connection, queue: str) -> None:
         self._connection = connection
@@ -77,26 +77,6 @@ class DeadQueue:
             events = map(message.dead_event_of, deliveries)
             chosen = (each for each in events if where.takes(each.type, each.error, each.died_at))
             return list(itertools.islice(chosen, limit))
-
-    def replay(
-        self,
-        ids: Collection[str] | None = None,
-        progress: Progress = quietly,
-        *,
-        where: DeadFilter = EVERY,
-    ) -> int:
-        """Send events back to their subscriber, with all their attempts before them."""
-        return self._remove(ids, where, progress, replay=True)
-
-    def discard(
-        self,
-        ids: Collection[str] | None = None,
-        progress: Progress = quietly,
-        *,
-        where: DeadFilter = EVERY,
-    ) -> int:
-        """Delete events for good, and let the keys that they hold move on."""
-        return self._remove(ids, where, progress, replay=False)
 
     def _remove(
         self, ids: Collection[str] | None, where: DeadFilter, progress: Progress, *, replay: bool
