@@ -2,6 +2,7 @@
 
 The headers are those that amqpg's client and the outbox's subscribers write. A subscriber's parked
 event holds its key, so it is sent back or discarded through `<queue>.released`, to free the key.
+One with no key is discarded that way too, since the subscriber's inbox counts its parked events.
 """
 
 from __future__ import annotations
@@ -43,6 +44,8 @@ class Failure:
     #: The queue in which it failed, and the exchange and routing key by which it came there.
     origin: str | None = None
     route: tuple[str, str] | None = None
+    #: Whether a subscriber has parked it, and whether it then has a key.
+    is_in_inbox: bool = False
     holds_key: bool = False
 
 
@@ -65,12 +68,13 @@ def failure_of(message: Message, queue: str) -> Failure:
     if queue.endswith(_DEAD) and f"{origin}".removeprefix("amq.") + _DEAD != queue:
         origin = queue.removesuffix(_DEAD)
     route = _route(headers.get("x-original-exchange"), headers.get("x-original-routing-key"))
-    is_keyed = "x-ticket" in headers and headers.get("event-key") is not None
+    is_in_inbox = "x-ticket" in headers and queue.endswith(_DEAD)
     return Failure(
         _IDENTIFIER.sub("…", _as_text(error)[:_MAX_ERROR].partition("\n")[0]),
         origin,
         route if origin == first else None,
-        is_keyed and queue.endswith(_DEAD),
+        is_in_inbox,
+        is_in_inbox and headers.get("event-key") is not None,
     )
 
 
@@ -159,15 +163,18 @@ def _dispatch(
     visit: Visit, message: Message, failure: Failure, discard: bool, remove: Callable[[], None]
 ) -> str | None:
     """Remove it, and pass it on if it has somewhere to go. Or else say why it must stay."""
-    vhost = visit.vhost
-    if discard and not (failure.holds_key and failure.origin in vhost.queues):
+    vhost, released = visit.vhost, f"{failure.origin}{_RELEASED}"
+    is_released = failure.holds_key or (
+        discard and failure.is_in_inbox and released in vhost.queues
+    )
+    if discard and not (is_released and failure.origin in vhost.queues):
         remove()
         return None
     if failure.origin is None:
         return "nothing says where they came from"
     visit.permit("write", "exchange", "")
     _wait_for_room(visit, len(message.body) + len(message.header))
-    name = failure.origin + _RELEASED if failure.holds_key else failure.origin
+    name = released if is_released else failure.origin
     target = vhost.queues.get(name)
     if target is None:
         return f"queue '{name:.255}' does not exist"
