@@ -53,6 +53,23 @@ def _warmed_up(rig, broker, load, tls):
         yield partial(move, lasting(TURN_MILLISECONDS, second.per_second))
 
 
+def through_the_disk(rig):
+    """A consumer that keeps up can spare a broker its writes, so here it comes afterwards."""
+    for work, load in {
+        "real traffic, 900 B persistent": replace(STORED, messages=rig.sized(30_000)),
+        "200 KB persistent": Load(rig.sized(2000), 200_000, 100, persistent=True),
+    }.items():
+        turns = {name: partial(_fill_and_drain, b.port, load) for name, b in rig.brokers.items()}
+        runs = rig.alternate(turns, 3)
+        for step, label in enumerate((f"{work}, with no consumer", "the same, drained afterwards")):
+            rates = {name: [steps[step].per_second for steps in runs[name]] for name in runs}
+            yield Comparison(f"Broker: {label}", rates, "messages/s", None)
+
+
+def _fill_and_drain(port, load):
+    return driver.fill(port, load), driver.drain(port, load)
+
+
 def memory(rig):
     count = rig.sized(5000)
     brokers = {US: served} | rabbitmqs()
@@ -96,7 +113,7 @@ THROUGHPUT = {
     ),
     "real-wide": (
         "real traffic, 200 connections over 1,000 queues, persistent",
-        replace(STORED, window=16, pairs=100, queues=1000),
+        replace(STORED, window=16, pairs=100, queues=1000, lead_in=3000),
         5,
     ),
     "real-tls": ("real traffic over TLS, 137 B transient", REAL, 4),
@@ -118,5 +135,5 @@ def _rows(measure):
     }
 
 
-ROWS = _rows(throughput) | {"broker-memory": memory}
+ROWS = _rows(throughput) | {"broker-disk": through_the_disk, "broker-memory": memory}
 ALONE = _rows(alone)

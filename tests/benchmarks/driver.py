@@ -19,6 +19,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from pika.spec import Queue
+
 from tests.support.peer import Peer
 
 QUEUE = "load"
@@ -43,7 +45,8 @@ class Load:
     persistent: bool = False
     real: bool = False  # keys for a topic exchange, and properties that differ in every message
     pairs: int = 1  # of a publisher's connection and a consumer's; several need `real`
-    queues: int = 1  # at least as many; several need `real`
+    queues: int = 1  # a multiple of that; several need `real`
+    lead_in: int = 0  # untimed messages that go first, on the same connections
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ def open_channel(port, *, confirm=False):
 def pump(port, load, route, *, publish=True, consume=True, tls=False, pid=None):
     """Run pump.c. Given the broker's `pid`, it reads the broker's CPU time too."""
     numbers = [
-        *(port, tls, pid or 0, publish * load.pairs, consume * load.pairs),
+        *(port, tls, pid or 0, publish * load.pairs, consume * load.pairs, load.lead_in),
         *(load.messages, load.size, load.window, load.batch, 1 + load.persistent, load.real),
         *(len(route.queues) if route.fan_out else 1, route.keys),
     ]
@@ -143,8 +146,8 @@ def _route(load, queue):
 
 def _declare_empty(channel, route):
     for queue in route.queues:
-        channel.declare(queue, durable=True)
-        channel.purge(queue)
+        if channel.call(Queue.Declare(queue=queue, durable=True)).message_count:
+            channel.purge(queue)
         if route.exchange:
             channel.bind(queue, route.exchange, f"{queue}.*.#")
 

@@ -29,16 +29,17 @@ struct client {
     } arriving;
 };
 
-/* The job. Publisher p sends the numbers p, p + streams, and so on, to the queues in turn.
- * With `copies` above 1, each message goes to them all. Queue q has the consumer tag q.
+/* The job. Publisher p sends the numbers p, p + streams, and so on, in turn to a `span` of the
+ * queues, or with `copies` above 1 to them all. Queue q has the consumer tag q. The clocks start
+ * once `lead_in` further messages have gone through.
  */
 static count port, tls, broker_pid, publishers, consumers;
-static count messages, size, window, batch, delivery_mode, real, copies, keys;
-static count queues, streams;
+static count lead_in, messages, size, window, batch, delivery_mode, real, copies, keys;
+static count queues, streams, span;
 static char *exchange, *key_format, **queue_names;
 static uint8_t *pattern;
 
-/* How far it has come. `due` has the next number for each stream and queue. */
+/* How far it has come. `due` has the next number for each queue. */
 static struct client *clients; /* the publishers, and then the consumers */
 static count published, confirmed, delivered, *due;
 static int watcher;
@@ -57,9 +58,8 @@ static double seconds_on(clockid_t clock) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-/* Each publisher starts at another queue. */
 static inline count queue_of(count number) {
-    return queues == 1 ? 0 : (number / streams + number % streams * queues / streams) % queues;
+    return queues == 1 ? 0 : number % streams * span + number / streams % span;
 }
 
 /* Publishing */
@@ -141,9 +141,9 @@ static void on_header(struct client *consumer, const uint8_t *payload, size_t le
 }
 
 static void check_place(struct client *consumer, count number) {
-    count *expected = &due[number % streams * queues + consumer->arriving.queue];
+    count *expected = &due[consumer->arriving.queue];
     if (number != *expected) fail("message %llu came where %llu was due", number, *expected);
-    *expected += copies == 1 ? streams * queues : streams;
+    *expected += copies == 1 ? queues : 1;
     consumer->arriving.number = number;
     if (!real) return;
     uint8_t sent[512];
@@ -225,11 +225,8 @@ static void start_consuming(struct link *link, count first) {
 static void prepare(void) {
     pattern = allocate(size, 1);
     for (count i = 0; i < size; i++) pattern[i] = i % 251;
-    due = allocate(streams * queues, sizeof *due);
-    for (count n = 0; n < streams * queues; n++) {
-        if (copies == 1) due[n % streams * queues + queue_of(n)] = n;
-        else due[n] = n / queues;
-    }
+    due = allocate(queues, sizeof *due);
+    for (count n = 0; copies == 1 && n < queues; n++) due[queue_of(n)] = n;
     watcher = epoll_create1(0);
     clients = allocate(publishers + consumers, sizeof *clients);
     for (count i = 0; i < publishers + consumers; i++) {
@@ -244,8 +241,8 @@ static void prepare(void) {
 }
 
 int main(int argc, char **argv) {
-    count *numbers[] = {&port, &tls, &broker_pid, &publishers, &consumers, &messages, &size,
-                        &window, &batch, &delivery_mode, &real, &copies, &keys};
+    count *numbers[] = {&port, &tls, &broker_pid, &publishers, &consumers, &lead_in, &messages,
+                        &size, &window, &batch, &delivery_mode, &real, &copies, &keys};
     int given = sizeof numbers / sizeof *numbers;
     if (argc < given + 4) fail("run this through driver.py");
     for (int i = 0; i < given; i++) *numbers[i] = strtoull(argv[1 + i], NULL, 10);
@@ -254,6 +251,8 @@ int main(int argc, char **argv) {
     queue_names = argv + given + 3;
     queues = argc - given - 3;
     streams = publishers ? publishers : 1;
+    span = queues / streams;
+    if (span * streams != queues) fail("every publisher needs the same number of queues");
     if (size < SERIAL) fail("a body needs %d bytes or more", SERIAL);
     signal(SIGPIPE, SIG_IGN);
 
@@ -261,7 +260,11 @@ int main(int argc, char **argv) {
     if (broker_pid && clock_getcpuclockid(broker_pid, &clocks[2])) fail("no such broker");
     int timed = broker_pid ? 3 : 2;
     double before[3];
+    count total = lead_in + messages;
     prepare();
+    messages = lead_in;
+    run();
+    messages = total;
     for (int i = 0; i < timed; i++) before[i] = seconds_on(clocks[i]);
     run();
     for (int i = 0; i < timed; i++) printf("%f\n", seconds_on(clocks[i]) - before[i]);

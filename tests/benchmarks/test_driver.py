@@ -111,10 +111,10 @@ def test_real_traffic_that_was_changed_fails_the_run(served, suffix, complaint):
 
 
 def test_many_connections_reach_every_queue_over_tls(served):
-    load = replace(REAL, size=200_000, window=4, pairs=3, queues=7)
+    load = replace(REAL, size=200_000, window=4, pairs=3, queues=6, lead_in=12)
     with driver.routed(served.port, load) as route, open_channel(served.port) as channel:
         channel.bind(channel.declare("copies", exclusive=True), "amq.topic", "#")
         driver.move(served.port, load, route, tls_port=served.tls_port)
         keys = [message.method.routing_key for message in channel.drain("copies")]
-    assert len(keys) == load.messages
+    assert len(keys) == load.lead_in + load.messages
     assert {key.split(".")[0] for key in keys} == set(route.queues)
