@@ -9,6 +9,7 @@ import pytest
 from gevent.queue import Queue
 from pika.spec import Basic, Connection, Tx
 
+from amqpg.broker import alarms
 from amqpg.broker.alarms import available_memory
 from tests.support.peer import ConnectionClosed, Peer, texts
 
@@ -134,6 +135,16 @@ def test_the_memory_alarm_rises_with_a_backlog_and_clears_as_it_drains(size):
             assert texts(consumer.take(count)) == ["x" * size] * count
             assert server.stdout.readline() == "alarm.cleared\n"
             writing.get()
+
+
+def test_memory_that_is_free_but_resident_raises_no_alarm(monkeypatch):
+    used = SimpleNamespace(rss=150)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)
+    monkeypatch.setattr(alarms, "_return_freed_memory", lambda: setattr(used, "rss", 90))
+    calls = []
+    resources = alarms.Resources(SimpleNamespace(set=lambda *a: calls.append(a)), 100, None, 0)
+    resources.check()
+    assert ("memory", None) in calls and resources.memory == 90
 
 
 def test_with_one_heap_an_alarm_returns_what_any_thread_has_freed():
