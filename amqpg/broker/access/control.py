@@ -89,7 +89,8 @@ class AccessControl:
             return self._ask(self._authorizer, access)
         user = self.registry.entry("users", access.username)
         if not user:  # the authenticator has vouched for them, or they were deleted
-            return self.has_authenticator
+            is_deleted = self.registry.get("deleted_users", access.username) is not None
+            return self.has_authenticator and not is_deleted
         patterns = self.registry.entry("permissions", access.vhost, access.username)
         if not patterns:
             return bool(user.get("unrestricted"))

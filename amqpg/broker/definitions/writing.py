@@ -50,6 +50,7 @@ def _sections(definitions: Iterable[Definition], pause: Pause) -> dict[str, list
     sections: dict[str, list[dict[str, Any]]] = {name: [] for name in KEY_FIELDS}
     for definition in paced(definitions, pause):
         sections[definition.section].append(deepcopy(dict(definition.entry)))
+    del sections["deleted_users"]
     for vhost in sections["vhosts"]:
         metadata = {key: vhost.pop(key) for key in ("description", "tags", "default_queue_type")}
         if metadata := {k: v for k, v in metadata.items() if v and v != "undefined"}:

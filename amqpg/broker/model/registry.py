@@ -17,6 +17,7 @@ Key = tuple[str, ...]
 #: this order of adding, nobody is let in before the restrictions on them are in place.
 KEY_FIELDS: dict[str, Key] = {
     "vhosts": ("name",),
+    "deleted_users": ("name",),  # whom an authenticator would otherwise let do everything
     "users": ("name",),
     "global_parameters": ("name",),
     "policies": ("vhost", "name"),

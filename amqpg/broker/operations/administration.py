@@ -108,6 +108,8 @@ class Administration:
             _warn_of_owner(definition)
         if definition.section == "permissions":
             self._restrict(definition.entry["user"])
+        if definition.section == "users" and self.access.has_authenticator:
+            self.registry.put(Definition("deleted_users", {"name": definition.entry["name"]}))
         self.remove(definition, pause)
 
     def _restrict(self, name: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from amqpg.broker import User
 from tests.support.management import API, escaped, message
+from tests.support.peer import ConnectionClosed
 
 TAGS = ["management", "policymaker", "monitoring", "administrator"]
 POLICY = {"pattern": "^none$", "definition": {"max-length": 1}}
@@ -174,6 +175,36 @@ def test_the_applications_hooks_decide_here_too(ours):
     assert api.using("bob:token").request("GET", "whoami").json["reason"] == "Not management user"
     assert api.using("ann:token").declare("jobs") == 201
     assert api.using("ann:token").request("PUT", "queues/{v}/secrets").status == 401
+
+
+def test_deleting_a_user_whom_the_authenticator_admits_shuts_them_out(ours, connect, tmp_path):
+    def log_in(user):
+        return connect(broker).open(response=f"\0{user}\0token".encode()).channel()
+
+    broker, api = ours(
+        tmp_path,
+        close_timeout=0.1,
+        users=[User("root", tags=("administrator",))],
+        authenticator=lambda login: login.password == "token",
+    )
+    api = api.using("root:token")
+    api.put("users/ann", {"password_hash": "", "tags": ""})
+    api.put("permissions/{v}/ann", {"configure": "^ann$", "write": "", "read": ""})
+    log_in("ann").declare("ann")
+    assert api.request("DELETE", "users/ann").status == 204
+    exported = api.request("GET", "definitions").json
+    assert [name for name, entries in exported.items() if "'ann'" in str(entries)] == ["queues"]
+    with pytest.raises(ConnectionClosed, match="530"):
+        log_in("ann")
+    log_in("bob").declare("anything")
+
+    broker.restart()
+    with pytest.raises(ConnectionClosed, match="530"):
+        log_in("ann")
+    api = API(broker.management_url).using("root:token")
+    api.put("users/ann", {"password_hash": "", "tags": ""})
+    api.put("permissions/{v}/ann", {"configure": "^ann$", "write": "", "read": ""})
+    log_in("ann").declare("ann")
 
 
 def test_changes_are_logged_with_their_user_and_secrets_never(ours, caplog):
