@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ssl
 
+#: Asked for this much, OpenSSL keeps no part of a record back.
+_LARGEST_RECORD = 16384
+
 
 class Cipher:
     """One end of a TLS session. It touches no socket: `output` is what to send after each call."""
@@ -23,11 +26,19 @@ class Cipher:
         return True
 
     def decrypt(self, received: bytes) -> bytes:
-        self._incoming.write(received)
+        """All that the whole records so far hold, which may be nothing."""
+        if received:
+            self._incoming.write(received)
         parts = []
         try:
-            while part := self._session.read(16384):
-                parts.append(part)
+            # Asking when there is nothing would cost an exception, which is dearer than a record.
+            while self._incoming.pending:
+                if part := self._session.read(_LARGEST_RECORD):
+                    parts.append(part)
+                elif parts:
+                    break
+                else:  # nothing that follows its close_notify would ever be consumed
+                    raise ConnectionResetError("the peer closed the socket")
         except ssl.SSLWantReadError:
             pass
         return b"".join(parts)

@@ -8,16 +8,14 @@ one `send`. Every failure is an `OSError` from `read`.
 from __future__ import annotations
 
 import _socket
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import gevent
-from gevent.hub import Waiter
+from greenlet import getcurrent
 
 from amqpg.codec.frames import HEARTBEAT_FRAME
 from amqpg.net.timer import LoopTimer
@@ -43,8 +41,10 @@ _SILENT_TICKS = 4
 
 class Transport:
     __slots__ = (
+        "_awaits_room",
         "_flushing",
         "_heartbeats",
+        "_hub",
         "_loop",
         "_parts",
         "_readable",
@@ -71,14 +71,16 @@ class Transport:
         self._socket.setblocking(False)
         with suppress(OSError):  # a peer that has gone already shows up in `read`
             self._socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        self._loop: Any = gevent.get_hub().loop
+        self._hub: Any = gevent.get_hub()
+        self._loop = self._hub.loop
         self._readable: Any = self._loop.io(self._socket.fileno(), _READ)
         self._writable = self._loop.io(self._socket.fileno(), _WRITE)
         self._heartbeats: LoopTimer | None = None
+        #: The greenlet that waits for bytes.
         self._reader: Any = None
         self._parts: list[bytes | memoryview] = []
-        self._unsent: deque[bytes | memoryview] = deque()
-        self._flushing = False
+        self._unsent: list[bytes | memoryview] = []
+        self._flushing = self._awaits_room = False
         self._silent_ticks = 0
         self._written_at_tick = 0
         # When the next tick is overdue, and how long an overdue one may be what makes the peer go.
@@ -113,11 +115,10 @@ class Transport:
         while True:
             if self._readable is None:
                 raise self.error or ConnectionAbortedError()
-            reader: Any = Waiter()
-            self._reader = reader
-            self._readable.start(reader.switch, None)
             try:
-                reader.get()
+                self._reader = getcurrent()
+                self._readable.start(self._reader.switch)
+                self._hub.switch()
             finally:
                 self._reader = None
                 if self._readable is not None:
@@ -173,7 +174,7 @@ class Transport:
             while self._unsent or self._take():
                 self._send()
         except BlockingIOError:
-            self._flushing = True
+            self._flushing = self._awaits_room = True
             self._writable.start(self.flush)
             return
         except OSError as error:
@@ -181,7 +182,9 @@ class Transport:
             self._stop_writing(error)
         self.pending = 0  # also if a signal handler raised between a write and its count
         self._flushing = False
-        self._writable.stop()
+        if self._awaits_room:
+            self._awaits_room = False
+            self._writable.stop()
         if self.on_drain is not None:
             self.on_drain()
 
@@ -197,7 +200,7 @@ class Transport:
         elif self.pending < len(parts) * _LARGE_PART or not _CAN_GATHER:
             self._unsent.append(b"".join(parts))
         else:
-            self._unsent.extend(parts)
+            self._unsent += parts
         parts.clear()
         return True
 
@@ -206,10 +209,16 @@ class Transport:
         if len(unsent) == 1:
             sent = self._socket.send(unsent[0])
         else:
-            sent = self._socket.sendmsg(islice(unsent, _MOST_PARTS))
+            sent = self._socket.sendmsg(unsent[:_MOST_PARTS])
         self.pending -= sent
-        while unsent and len(unsent[0]) <= sent:
-            sent -= len(unsent.popleft())
+        whole = 0
+        while whole < len(unsent) and len(unsent[whole]) <= sent:
+            sent -= len(unsent[whole])
+            whole += 1
+        if whole == len(unsent):
+            unsent.clear()
+            return
+        del unsent[:whole]
         if sent:
             unsent[0] = memoryview(unsent[0])[sent:]
             raise BlockingIOError
@@ -293,4 +302,4 @@ class Transport:
 
     def _wake_reader(self) -> None:
         if self._reader is not None:
-            self._reader.switch(None)
+            self._reader.switch()
