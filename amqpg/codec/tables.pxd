@@ -15,7 +15,7 @@ cdef bytes _encode_items(items, int depth)
 cdef bytes _encode_value(value, int depth)
 cdef bytes _encode_integer(value)
 
-@cython.locals(number=cython.ulonglong, octets=cython.p_const_uchar, octet=cython.uchar)
+@cython.locals(number=cython.ulonglong, index=Py_ssize_t)
 cpdef unsigned long long read_long_long(bytes data, Py_ssize_t at) except? 0
 @cython.locals(end=Py_ssize_t)
 cpdef Py_ssize_t short_string_end(bytes data, Py_ssize_t at, Py_ssize_t limit) except -1

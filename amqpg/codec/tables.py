@@ -205,9 +205,9 @@ def read_long_long(data: bytes, at: int) -> int:
     """A delivery tag or a body size."""
     if not 0 <= at <= len(data) - 8:
         raise DecodeError("a number is cut short")
-    number, octets = 0, data
-    for octet in octets[at : at + 8]:
-        number = number << 8 | octet
+    number = 0
+    for index in range(at, at + 8):
+        number = number << 8 | data[index]
     return number
 
 

@@ -94,12 +94,12 @@ class Entry:
         self.subqueue = subqueue
         #: Rises within the subqueue; a requeue goes back to it.
         self.position = position
-        if message is None:
+        if self.message is None:  # compiled, the attribute has a C type and the argument has none
             self.size = self.arrived = self.ttl = 0
         else:
-            self.size = len(message.body)
-            self.arrived = message.arrived
-            self.ttl = message.ttl
+            self.size = len(self.message.body)
+            self.arrived = self.message.arrived
+            self.ttl = self.message.ttl
         self.redelivered = False
         #: How often a consumer gave it back: a quorum queue's `x-delivery-count`.
         self.returns = 0

@@ -6,13 +6,16 @@ be cheap. It visits a branch once at most, and no pattern makes it backtrack.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from amqpg.broker.model.pausing import STEPS_PER_PAUSE, Pause, no_pause
 
 if TYPE_CHECKING:
     from amqpg.broker.model.exchange import Binding
+
+#: Of a pattern. A key in CC or BCC may be longer.
+_LONGEST_WORD = 255
 
 
 class _Branch:
@@ -23,27 +26,32 @@ class _Branch:
     def __init__(self) -> None:
         #: Those that end here.
         self.bindings: dict[Binding, None] = {}
-        self.after_word: dict[str, _Branch] = {}
+        self.after_word: dict[str, _Branch] | None = None
         self.after_star: _Branch | None = None
         self.after_hash: _Branch | None = None
 
     def child(self, word: str) -> _Branch | None:
         if word == "*":
             return self.after_star
-        return self.after_hash if word == "#" else self.after_word.get(word)
+        if word == "#":
+            return self.after_hash
+        return None if self.after_word is None else self.after_word.get(word)
 
     def set_child(self, word: str, child: _Branch | None) -> None:
         if word == "*":
             self.after_star = child
         elif word == "#":
             self.after_hash = child
-        elif child is None:
-            del self.after_word[word]
         else:
-            self.after_word[word] = child
+            children = self.after_word or {}
+            if child is None:
+                del children[word]
+            else:
+                children[word] = child
+            self.after_word = children or None
 
     def is_leaf(self) -> bool:
-        return not self.after_word and self.after_star is None and self.after_hash is None
+        return self.after_word is None and self.after_star is None and self.after_hash is None
 
 
 class Topic:
@@ -84,80 +92,87 @@ class Topic:
         headers: dict[str, Any],
         more_keys: Sequence[str] = (),
         pause: Pause = no_pause,
-    ) -> Iterable[Binding]:
-        found = _Search.run(self, key, pause)
-        if more_keys:
-            distinct = dict.fromkeys(found)
-            for other in more_keys:
-                pause()
-                distinct.update(dict.fromkeys(_Search.run(self, other, pause)))
-            found = list(distinct)
-        bindings: list[Binding] = []
-        for branch in found:
-            if len(found) == 1:
-                return branch.bindings
-            bindings += branch.bindings
-        return bindings
+    ) -> list[Binding]:
+        search = _Search.begin(self, pause, bool(more_keys))
+        search.add_matches(key)
+        for other in more_keys:
+            pause()
+            search.add_matches(other)
+        return search.found
 
 
 class _Search:
-    """For the branches whose patterns match one key. The trie may change while it pauses."""
+    """For the bindings that take one message. The trie may change while it pauses."""
 
-    __slots__ = ("_found", "_pause", "_positions", "_steps", "_vocabulary", "_words")
+    __slots__ = ("_end", "_key", "_pause", "_positions", "_seen", "_steps", "_topic", "found")
 
-    _found: list[_Branch]
+    found: list[Binding]
+    _topic: Topic
     _pause: Pause
     _steps: int
-    _vocabulary: dict[str, int]
-    _words: list[str]
-    #: Where in the key each word stands, as the bits of a number. Few searches need it.
+    #: The branches whose bindings are found, if there are several keys to reach one by.
+    _seen: set[_Branch] | None
+    _key: str
+    #: Where each of its words stands, and where it ends, as bits. Few searches need these.
     _positions: dict[str, int] | None
+    _end: int
 
     @staticmethod
-    def run(topic: Topic, key: str, pause: Pause) -> list[_Branch]:
-        search = _Search.__new__(_Search)
-        search._found, search._pause, search._steps = [], pause, 0
-        search._vocabulary, search._words, search._positions = topic._vocabulary, _words(key), None
-        search._descend(topic._root, 0)
-        return search._found
+    def begin(topic: Topic, pause: Pause, has_more_keys: bool) -> _Search:
+        search = _Search.__new__(_Search)  # compiled, it spares a call with Python's arguments
+        search.found, search._topic, search._pause, search._steps = [], topic, pause, 0
+        search._seen = set() if has_more_keys else None
+        return search
 
-    def _descend(self, branch: _Branch | None, at: int) -> None:
-        """Until a pattern has a `#`, it has taken one word of the key for each of its own."""
-        words = self._words
+    def add_matches(self, key: str) -> None:
+        self._key, self._positions = key, None
+        self._descend(self._topic._root, 0, 0 if key else 1)
+
+    def _descend(self, branch: _Branch | None, taken: int, start: int) -> None:
+        """Until a pattern has a `#`, it has `taken` one word of the key for each of its own.
+
+        The next word begins at `start`. It is cut out only if a pattern has a word in its place.
+        """
+        key = self._key
         while branch is not None:
             self._count_step()
             rest = branch.after_hash
             if rest is not None and rest.is_leaf():
-                self._found.append(rest)
+                self._take(rest)
             elif rest is not None:
-                self._spread(rest, at)
-            if at == len(words):
-                if branch.bindings:
-                    self._found.append(branch)
+                self._spread(rest, taken)
+            if start > len(key):
+                self._take(branch)
                 return
-            child = branch.after_word.get(words[at]) if branch.after_word else None
-            at += 1
+            child, stop = None, key.find(".", start)
+            if stop < 0:
+                stop = len(key)
+            if branch.after_word is not None and stop - start <= _LONGEST_WORD:
+                child = branch.after_word.get(key[start:stop])
+            taken, start = taken + 1, stop + 1
             if child is None:
                 child = branch.after_star
             elif branch.after_star is not None:
-                self._descend(branch.after_star, at)
+                self._descend(branch.after_star, taken, start)
             branch = child
 
     def _spread(self, branch: _Branch, first: int) -> None:
         """After a `#`, carry along all the positions at which a pattern can end, as bits."""
-        positions, length = self._word_positions(), len(self._words)
-        end = 1 << length
+        positions = self._word_positions()
+        end = self._end
         stack = [(branch, 2 * end - (1 << first))]
         while stack:
             self._count_step()
             branch, reached = stack.pop()
-            if branch.bindings and reached & end:
-                self._found.append(branch)
+            if reached & end:
+                self._take(branch)
             if branch.after_hash is not None:  # every position from the first that was reached
                 stack.append((branch.after_hash, 2 * end - (reached & -reached)))
             if branch.after_star is not None and (matched := reached & (end - 1)):
                 stack.append((branch.after_star, matched << 1))
             children = branch.after_word
+            if children is None:
+                continue
             fewer = children if len(children) < len(positions) else positions
             for word in fewer:
                 if word in children and (matched := reached & positions.get(word, 0)):
@@ -166,10 +181,21 @@ class _Search:
     def _word_positions(self) -> dict[str, int]:
         if self._positions is None:
             self._positions = {}
-            for at, word in enumerate(self._words):
-                if word in self._vocabulary:
+            words = _words(self._key)
+            for at, word in enumerate(words):
+                if word in self._topic._vocabulary:
                     self._positions[word] = self._positions.get(word, 0) | 1 << at
+            length = len(words)
+            self._end = 1 << length
         return self._positions
+
+    def _take(self, branch: _Branch) -> None:
+        if self._seen is not None:
+            if branch in self._seen:
+                return
+            self._seen.add(branch)
+        for binding in branch.bindings:  # compiled, `extend` would make an iterator
+            self.found.append(binding)
 
     def _count_step(self) -> None:
         self._steps += 1
