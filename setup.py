@@ -45,7 +45,13 @@ class CompileAllOrNothing(build_ext):
         from Cython.Build import cythonize
 
         # Annotations are for mypy. The C types come from the .pxd files alone.
-        directives = {"language_level": 3, "annotation_typing": False}
+        # Pickling and introspection would add a third to each module, and all of it is resident.
+        directives = {
+            "language_level": 3,
+            "annotation_typing": False,
+            "auto_pickle": False,
+            "binding": False,
+        }
         translated = cythonize(
             self.extensions, build_dir=self.build_temp, compiler_directives=directives
         )

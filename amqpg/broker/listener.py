@@ -24,7 +24,9 @@ _RESERVE = 64
 def listen(host: str, port: int) -> socket.socket:
     try:
         # Resolved directly: gevent's resolver would leave a thread pool behind.
-        found = _socket.getaddrinfo(host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+        # And given as bytes, since text loads the IDNA codec with its tables.
+        name = host.encode("ascii" if host.isascii() else "idna")
+        found = _socket.getaddrinfo(name or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
         # For a name with both kinds of address, IPv4 is the one that every client tries.
         family, _, _, _, address = min(found, key=lambda item: item[0] != socket.AF_INET)
         listener = socket.socket(family)

@@ -1,3 +1,5 @@
+# cython: binding=True
+# Users hold these objects, so their methods keep signatures when compiled.
 """The outcome of one publish, and the failures that nobody has looked at. For any thread."""
 
 from __future__ import annotations
