@@ -160,7 +160,7 @@ class Node(Clients):
         for connection in paced(self.connections.values(), pause):
             if connection.client.opened and connection.client.vhost is vhost:
                 for channel in paced(connection.channels.values(), pause):
-                    channel.deliveries.check_timeouts()
+                    channel.deliveries.timeouts.check()
 
     def stop(self) -> None:
         # Publishers that left during an alarm cannot be told to send their messages again.

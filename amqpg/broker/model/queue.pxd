@@ -1,12 +1,11 @@
 cimport cython
 
+from amqpg.broker.model.burials cimport Burials
 from amqpg.broker.model.consumers cimport Consumer, Consumers
 from amqpg.broker.model.message cimport Entry, Message
 from amqpg.broker.model.services cimport Services
 from amqpg.broker.model.subqueue cimport Subqueue
 from amqpg.broker.model.traffic cimport Traffic
-
-cdef int _DYING_LIMIT
 
 
 @cython.final
@@ -17,11 +16,12 @@ cdef class Queue:
     cdef readonly bint deleted, survives_restart, keeps_transient
     cdef readonly Consumers consumers
     cdef readonly Traffic traffic
-    cdef readonly long long count, size, unacked, dying, buried, published, delivered, acked
+    cdef readonly long long count, size, unacked, published, delivered, acked
     cdef public int getters, paused
-    cdef object _vhost, _backlog, _front_timer, _idle_timer, _tidy_timer, _used_at
+    cdef object _vhost, _backlog, _priorities, _front_timer, _idle_timer, _used_at
     cdef Services _services
-    cdef long long _ttl, _max_length, _max_bytes, _asked_at, _credit
+    cdef Burials _burials
+    cdef long long _ttl, _max_length, _max_bytes, _asked_at
     cdef int _max_priority
     cdef bint _drops_head
     cdef list _subqueues

@@ -13,12 +13,14 @@ from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
 from amqpg.broker.model.arguments import UNLIMITED, QueueOptions
+from amqpg.broker.model.burials import Burials
 from amqpg.broker.model.consumers import Consumer, Consumers
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.policies import NO_POLICY
+from amqpg.broker.model.priorities import Priorities
 from amqpg.broker.model.refusal import Refusal, describe
-from amqpg.broker.model.scheduler import BLOCKED, Task
+from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import QueueSpec
 from amqpg.broker.model.subqueue import Subqueue
@@ -38,9 +40,7 @@ BEHIND = 4
 
 #: How many queues are offered a message in one step.
 OFFERS_AT_ONCE = 128
-#: With more dead letters waiting than this, a queue takes one publish for every two that leave.
-_DYING_LIMIT = 1000
-_TIDY_MILLISECONDS = 100
+_RETRY_MILLISECONDS = 100
 
 
 class QueueHost(Protocol):
@@ -81,21 +81,20 @@ class Queue:
             self._backlog = services.store.open_schedule(spec, services.timers, self.advance)
         else:
             self._backlog = services.store.open_queue(spec, self.advance)
-        self._subqueues: list[Subqueue] = []
-        self._sort_subqueues()
+        self._priorities = Priorities(self._backlog, services.timers)
+        self._subqueues = self._priorities.subqueues
         self.set_options(options)
         #: Ready messages, their body bytes, and delivered messages not yet settled.
         self.count: int = sum([subqueue.count for subqueue in self._subqueues])
         self.size: int = sum([subqueue.size for subqueue in self._subqueues])
         self.unacked = 0
-        #: Discarded messages that are yet to be dead-lettered.
-        self.dying = 0
+        #: None until it first has a message to dead-letter.
+        self._burials: Burials | None = None
         #: Totals since the broker started.
         self.published = 0
         self.delivered = 0
         self.acked = 0
         self.traffic = Traffic()
-        self.buried = 0
 
         #: How many `basic.get` requests are under way.
         self.getters = 0
@@ -103,17 +102,20 @@ class Queue:
         self.paused = 0
         #: When the front's message began to be read for someone who waits for it, or 0.
         self._asked_at = 0
-        self._credit = 0
         self._watchers: dict[Callable[[], object], None] = {}
 
         self._front_timer = Timer(services.timers, self.advance)
         self._idle_timer = Timer(services.timers, self._expire_if_idle)
-        self._tidy_timer = Timer(services.timers, self._remove_empty_subqueues)
         self._used_at = 0
         self.renew()
 
     def __str__(self) -> str:
         return describe("queue", self.spec.name, self.spec.vhost)
+
+    @property
+    def dying(self) -> int:
+        """Discarded messages that are yet to be dead-lettered."""
+        return 0 if self._burials is None else self._burials.waiting
 
     def set_options(self, options: QueueOptions) -> None:
         """New limits hold from the next `advance` on, for the messages that wait too."""
@@ -140,7 +142,7 @@ class Queue:
             self._refuse(message)
         else:
             if self._max_priority or not self._subqueues:
-                subqueue = self._subqueue(min(message.priority, self._max_priority))
+                subqueue = self._priorities.subqueue(min(message.priority, self._max_priority))
             else:
                 subqueue = self._subqueues[0]
             outcome = UNSYNCED if subqueue.append(message) else ACCEPTED
@@ -153,8 +155,8 @@ class Queue:
             if self.count == 1 and not self.paused and self._deliver_from(subqueue):
                 return outcome
             self.advance()
-        if self.dying > _DYING_LIMIT:
-            self._credit = max(self._credit - 2, -_DYING_LIMIT)
+        if self._burials is not None:
+            self._burials.count_publish()
         return outcome | BEHIND if self.is_behind() else outcome
 
     def _refuse(self, message: Message) -> None:
@@ -169,34 +171,12 @@ class Queue:
 
     def is_behind(self) -> bool:
         """Whether it has not kept up with what it must drop or dead-letter."""
-        if self.dying > _DYING_LIMIT and self._credit < 0:
+        if self._burials is not None and self._burials.hold_up_publishers():
             return True
         return self._drops_head and self.would_overflow(0, 0)
 
     def is_far_behind(self) -> bool:
-        return self.dying > _DYING_LIMIT and self.count + self.dying > 10 * _DYING_LIMIT
-
-    def _subqueue(self, priority: int) -> Subqueue:
-        if priority not in self._backlog.subqueues:
-            self._backlog.add_subqueue(priority)
-            self._sort_subqueues()
-        return self._backlog.subqueues[priority]
-
-    def _sort_subqueues(self) -> None:
-        subqueues = self._backlog.subqueues
-        self._subqueues = [subqueues[priority] for priority in sorted(subqueues, reverse=True)]
-
-    def _tidy_later(self, milliseconds: int) -> None:
-        if len(self._subqueues) > 1:
-            self._tidy_timer.set_by(self._services.timers.clock() + milliseconds)
-
-    def _remove_empty_subqueues(self) -> None:
-        for priority, subqueue in list(self._backlog.subqueues.items()):
-            if subqueue.count:
-                continue
-            if subqueue.taken or not self._backlog.remove_subqueue(priority):
-                self._tidy_later(_TIDY_MILLISECONDS * (20 if subqueue.taken else 1))
-        self._sort_subqueues()
+        return self._burials is not None and self._burials.are_far_behind(self.count)
 
     # Messages out
 
@@ -261,7 +241,7 @@ class Queue:
         return self.getters > 0 or self.consumers.any_has_room()
 
     def _may_put_off_expiry(self) -> bool:
-        return self.dying > _DYING_LIMIT and not self._is_wanted()
+        return self._burials is not None and self._burials.are_many() and not self._is_wanted()
 
     def _read_front(self, subqueue: Subqueue, is_known: bool) -> None:
         """Read the front if someone waits for it, or to learn its size and its deadline."""
@@ -277,8 +257,8 @@ class Queue:
         entry = subqueue.take(to_deliver)
         self.count -= 1
         self.size -= entry.size
-        if self._max_priority and not subqueue.count and not self._tidy_timer.deadline:
-            self._tidy_later(_TIDY_MILLISECONDS)
+        if self._max_priority and not subqueue.count:
+            self._priorities.tidy_soon()
         return entry
 
     def _deliver_from(self, subqueue: Subqueue) -> bool:
@@ -366,7 +346,7 @@ class Queue:
         """Make it empty at once. The task does what takes time, and must be run."""
         entries = [subqueue.purge() for subqueue in self._subqueues]
         self.count = self.size = 0
-        self._tidy_later(_TIDY_MILLISECONDS)
+        self._priorities.tidy_soon()
         self.advance()
         return _forget_all(chain(*entries))
 
@@ -410,7 +390,9 @@ class Queue:
         if self.options.dead_letter_exchange is not None or (
             events.active and not events.wanted.isdisjoint(_DISCARD_EVENTS)
         ):
-            self.dying += 1
+            if self._burials is None:
+                self._burials = Burials()
+            self._burials.waiting += 1
             self._vhost.dead_letter(self, entry, reason)
         else:
             subqueue = entry.subqueue
@@ -430,27 +412,16 @@ class Queue:
 
     def on_buried(self) -> None:
         """One of its discarded messages has been dead-lettered."""
-        self.dying -= 1
-        self.buried += 1
-        self._credit = min(self._credit + 1, _DYING_LIMIT)
-        if self.dying == _DYING_LIMIT // 2 and self.count:  # expiry may have been put off
+        assert self._burials is not None
+        if self._burials.count_one() and self.count:  # expiry may have been put off
             self._services.scheduler.defer(self.advance)
         if self._watchers:
             self._tell_watchers()
 
     def await_burials(self, patience: int = UNLIMITED) -> Task:
-        """End once those discarded so far are dead-lettered, or the store has no room for them.
-
-        Give up if none has moved for `patience` milliseconds.
-        """
-        services, total = self._services, self.buried + self.dying
-        seen, deadline = -1, 0
-        while self.buried < total and services.store.refusal is None:
-            if self.buried != seen:
-                seen, deadline = self.buried, services.timers.clock() + patience
-            elif services.timers.clock() > deadline:
-                return
-            yield BLOCKED
+        return (
+            iter(()) if self._burials is None else self._burials.finishing(self._services, patience)
+        )
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)
@@ -493,7 +464,7 @@ class Queue:
         if deadline > now:
             self._idle_timer.set_by(deadline)
         elif self.dying or (self.count and self._is_expiring()):  # dead letters go first
-            self._idle_timer.set_by(now + _TIDY_MILLISECONDS)
+            self._idle_timer.set_by(now + _RETRY_MILLISECONDS)
         else:
             self._vhost.remove_queue(self)
 
@@ -506,10 +477,9 @@ class Queue:
         self.deleted = True
         purging = self.purge()
         self._backlog.delete()
-        self._backlog.subqueues.clear()
-        self._subqueues = []
-        for timer in (self._front_timer, self._idle_timer, self._tidy_timer):
-            timer.cancel()
+        self._priorities.clear()
+        self._front_timer.cancel()
+        self._idle_timer.cancel()
         for consumer in self.consumers.remove_all():
             consumer.on_queue_deleted()
         self._services.scheduler.start(purging)

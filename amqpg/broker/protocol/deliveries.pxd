@@ -33,7 +33,7 @@ cdef class WireConsumer(Consumer):
 @cython.final
 cdef class Deliveries:
     cdef readonly Client client
-    cdef readonly object number
+    cdef readonly object number, timeouts
     cdef readonly dict consumers
     cdef public long long prefetch, shared_prefetch
     cdef readonly bint released
@@ -41,7 +41,7 @@ cdef class Deliveries:
     cdef long long held, _last_tag, _lowest_tag, _timeout
     cdef dict _unsettled
     cdef ChannelTraffic _traffic
-    cdef object over_prefetch, _close, _timer, _retry
+    cdef object over_prefetch, _retry
 
     @cython.locals(transport=Transport)
     cpdef write(self, DeliveryFrames frames, Message message, bytes header, bint redelivered)
@@ -55,3 +55,7 @@ cdef class Deliveries:
     cdef bint may_hold_more(self) except -1
     @cython.locals(consumer=WireConsumer)
     cdef WireConsumer _free(self, Entry entry)
+
+
+@cython.locals(consumer=WireConsumer)
+cpdef long long _timeout_of(Entry entry) except -1

@@ -18,6 +18,7 @@ from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.traffic import ChannelTraffic
 from amqpg.broker.protocol.client import Client
 from amqpg.broker.protocol.delivery_frames import DeliveryFrames
+from amqpg.broker.protocol.timeouts import Timeouts
 from amqpg.codec import methods
 from amqpg.codec.frames import content_parts
 from amqpg.codec.properties import Properties, decode_header, encode_header
@@ -135,9 +136,8 @@ class Deliveries:
         self._unsettled: dict[int, Entry] = {}
         #: No unsettled tag is lower. It keeps a `multiple` ack from searching.
         self._lowest_tag = 1
-        self._close = close
         self._timeout = int((client.context.settings.consumer_timeout or 0) * 1000)
-        self._timer = Timer(client.services.timers, self.check_timeouts)
+        self.timeouts = Timeouts(client.services, number, self._unsettled, _timeout_of, close)
         self._retry = Timer(client.services.timers, self.wake_all)
 
     # Consumers
@@ -172,7 +172,7 @@ class Deliveries:
 
     def release(self) -> None:
         self.released = True
-        self._timer.cancel()
+        self.timeouts.cancel()
         self._retry.cancel()
         if self.direct_reply is not None:
             self.direct_reply.cancel()
@@ -241,33 +241,7 @@ class Deliveries:
         timeout = queue.consumer_timeout or self._timeout
         entry.delivered_at = services.timers.clock() if timeout else 0
         if timeout:
-            self._timer.set_by(entry.delivered_at + timeout)
-
-    def check_timeouts(self) -> None:
-        if self._unsettled:
-            self.client.services.scheduler.start(self._timing_out())
-
-    def _timing_out(self) -> Task:
-        """A delivery that had no time-out when it went out counts from now."""
-        now = self.client.services.timers.clock()
-        for tag in list(self._unsettled):
-            entry = self._unsettled.get(tag)
-            if entry is not None and isinstance(entry.consumer, WireConsumer) and not self.released:
-                timeout = entry.consumer.queue.consumer_timeout or self._timeout
-                entry.delivered_at = (entry.delivered_at or now) if timeout else 0
-                if timeout and entry.delivered_at + timeout <= now:
-                    self._time_out(timeout)
-                elif timeout:
-                    self._timer.set_by(entry.delivered_at + timeout)
-            yield None
-
-    def _time_out(self, timeout: int) -> None:
-        text = (
-            f"delivery acknowledgement on channel {self.number} timed out. "
-            f"Timeout value used: {timeout} ms. This timeout value can be "
-            "configured, see consumers doc guide to learn more"
-        )
-        self._close(Refusal(Reply.PRECONDITION_FAILED, text))
+            self.timeouts.timer.set_by(entry.delivered_at + timeout)
 
     # Settling
 
@@ -415,6 +389,12 @@ class Deliveries:
         spec = consumer.queue.spec
         identity = self.client.id, self.number, spec.vhost, spec.name, consumer.tag
         self.client.services.events.emit(ConsumerEvent, kind, *identity)
+
+
+def _timeout_of(entry: Entry) -> int:
+    consumer = entry.consumer
+    assert isinstance(consumer, WireConsumer)
+    return consumer.queue.consumer_timeout or consumer.deliveries._timeout
 
 
 def _alike(

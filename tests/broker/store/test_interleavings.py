@@ -10,7 +10,7 @@ import pytest
 from pika.spec import Basic, Tx
 
 from amqpg.broker import Broker
-from amqpg.broker.model import queue
+from amqpg.broker.model import priorities
 from tests.broker.store.bursts import TO_DEAD, flush, subscribe
 from tests.broker.store.driver import files, write_files
 from tests.support.peer import ChannelClosed, Peer
@@ -97,7 +97,7 @@ class Clients:
 def test_nothing_confirmed_is_lost_and_nothing_acked_returns(
     path, seed, monkeypatch, caplog, capfd, eventually
 ):
-    monkeypatch.setattr(queue, "_TIDY_MILLISECONDS", 1)
+    monkeypatch.setattr(priorities, "_TIDY_MILLISECONDS", 1)
     clients = Clients(seed)
     with Broker(path, port=0) as broker:
         with Peer(broker.url) as peer:
