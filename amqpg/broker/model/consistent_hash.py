@@ -14,21 +14,33 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from hashlib import blake2b
 from math import log
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from amqpg.broker.model.arguments import Arguments
 from amqpg.broker.model.pausing import Pause
 from amqpg.broker.model.refusal import Refusal
+from amqpg.broker.model.storage import BindingSpec
 from amqpg.codec.properties import Properties
 from amqpg.codec.replies import Reply
-
-if TYPE_CHECKING:
-    from amqpg.broker.model.exchange import Binding
 
 _SLOT_BYTES = 2
 #: With more destinations than this, each slot's winner is remembered.
 _FEW = 16
 _MASK = 2**64 - 1
+
+
+class _Destination(Protocol):
+    deleted: bool
+
+
+class _Binding(Protocol):
+    spec: BindingSpec
+
+    @property
+    def destination(self) -> _Destination: ...
+
+
+B = TypeVar("B", bound=_Binding)
 
 
 class HashSource:
@@ -64,21 +76,21 @@ def _text(value: Any) -> str:
     return str(int(value.timestamp()) if isinstance(value, datetime) else value)
 
 
-class ConsistentHash:
+class ConsistentHash(Generic[B]):
     def __init__(self) -> None:
         #: By the destination's seed. As in RabbitMQ, only the first binding to each counts.
-        self._bindings: dict[int, dict[Binding, int]] = {}
+        self._bindings: dict[int, dict[B, int]] = {}
         #: Seed, weight and binding. It is made anew after a change, as is `_winners`.
-        self._entrants: list[tuple[int, int, Binding]] | None = None
+        self._entrants: list[tuple[int, int, B]] | None = None
         #: For each slot, one more than its winner's index, or 0.
         self._winners = array("I")
 
-    def add(self, binding: Binding) -> None:
+    def add(self, binding: B) -> None:
         weight = _weight(binding.spec.routing_key)
         self._bindings.setdefault(_seed(binding), {})[binding] = weight
         self._entrants = None
 
-    def remove(self, binding: Binding) -> None:
+    def remove(self, binding: B) -> None:
         seed = _seed(binding)
         del self._bindings[seed][binding]
         if not self._bindings[seed]:
@@ -87,7 +99,7 @@ class ConsistentHash:
 
     def match(
         self, key: str, headers: dict[str, Any], more_keys: Sequence[str], pause: Pause
-    ) -> Iterable[Binding]:
+    ) -> Iterable[B]:
         slot = _digest(key, _SLOT_BYTES)
         winner = self._winner(slot)
         if winner is not None and winner.destination.deleted:  # and its binding lingers
@@ -95,7 +107,7 @@ class ConsistentHash:
             winner = self._winner(slot)
         return () if winner is None else (winner,)
 
-    def _winner(self, slot: int) -> Binding | None:
+    def _winner(self, slot: int) -> B | None:
         if self._entrants is None:
             self._enter()
         entrants = self._entrants
@@ -128,7 +140,7 @@ def _weight(key: str) -> int:
     return int(key)
 
 
-def _seed(binding: Binding) -> int:
+def _seed(binding: _Binding) -> int:
     spec = binding.spec
     return _digest(f"{'exchange' if spec.to_exchange else 'queue'} {spec.destination}", 8)
 

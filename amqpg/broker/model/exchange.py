@@ -64,7 +64,7 @@ class Exchange:
         self.deleted = False
         kind = _routing_type(spec)
         self.matcher = _MATCHERS[kind]()
-        hashes = _MATCHERS[kind] is ConsistentHash
+        hashes = kind == "x-consistent-hash"
         self.hash_source = HashSource.of(Arguments(spec.arguments, str(self))) if hashes else None
         self.reads_properties = kind == "headers" or spec.type == DELAYED or bool(self.hash_source)
         #: Whether all messages with one routing key go the same way.
