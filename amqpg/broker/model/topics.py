@@ -7,15 +7,17 @@ be cheap. It visits a branch once at most, and no pattern makes it backtrack.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from amqpg.broker.model.pausing import STEPS_PER_PAUSE, Pause, no_pause
-
-if TYPE_CHECKING:
-    from amqpg.broker.model.exchange import Binding
+from amqpg.broker.model.storage import BindingSpec
 
 #: Of a pattern. A key in CC or BCC may be longer.
 _LONGEST_WORD = 255
+
+
+class Binding(Protocol):
+    spec: BindingSpec
 
 
 class _Branch:
@@ -92,7 +94,8 @@ class Topic:
         headers: dict[str, Any],
         more_keys: Sequence[str] = (),
         pause: Pause = no_pause,
-    ) -> list[Binding]:
+    ) -> list[Any]:
+        """Of the bindings that were added, each one whose pattern matches one of the keys."""
         search = _Search.begin(self, pause, bool(more_keys))
         search.add_matches(key)
         for other in more_keys:
