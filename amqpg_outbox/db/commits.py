@@ -1,4 +1,4 @@
-"""Lets us step in just before one connection's commit, to refuse it or to add to it.
+"""Lets us step in at one connection's commit, to refuse it or to add to it.
 
 Adding and removing a listener for its "commit" event would cost as much as a statement, and slow
 each statement in between. So the dialect's call is wrapped, once.
@@ -9,23 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-#: By `Connection.connection`. A hook runs after the listeners, and an error in it fails the commit.
-hooks: dict[object, Callable[[], None]] = {}
+#: By `Connection.connection`: what to call in place of the driver's commit.
+substitutes: dict[object, Callable[[], None]] = {}
 
 
 def install(dialect: Any) -> None:
-    """Make `hooks` hold for this dialect's engines. A second call changes nothing."""
-    if hasattr(dialect, "runs_commit_hooks"):
+    """Make `substitutes` hold for this dialect's engines. A second call changes nothing."""
+    if hasattr(dialect, "substitutes_commits"):
         return
-    dialect.runs_commit_hooks, commit = True, dialect.do_commit
+    dialect.substitutes_commits, commit = True, dialect.do_commit
 
-    def commit_after_hook(pooled: object) -> None:
-        run_hook(pooled)
-        commit(pooled)
+    def commit_or_substitute(pooled: object) -> None:
+        if substitute := substitutes.get(pooled):
+            substitute()
+        else:
+            commit(pooled)
 
-    dialect.do_commit = commit_after_hook
-
-
-def run_hook(pooled: object) -> None:
-    if hook := hooks.get(pooled):
-        hook()
+    dialect.do_commit = commit_or_substitute

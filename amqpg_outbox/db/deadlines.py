@@ -2,7 +2,7 @@
 
 Drivers have no common time-out, and a server's own does not help when the server is gone. What
 ends a wait in every driver, in a thread or a greenlet, is to shut its socket down. So each round
-trip inside `deadline()` lends its socket to a watchdog, which does that when the time is up.
+trip inside `deadline()` is known to a watchdog, which does that when the time is up.
 
 SQLAlchemy has no event around a pool's ping or a commit, so `install` wraps the dialect's calls.
 Outside `deadline()` they do as before: the application's own statements get no limit from us.
@@ -46,7 +46,7 @@ def deadline(seconds: float | None = None) -> contextlib.AbstractContextManager[
 def cut(connection: sa.Connection) -> None:
     """From any thread: fail the statement in progress, and all later ones. Not for SQLite."""
     if not (connection.closed or connection.invalidated):
-        _shut_down(_borrow_socket(connection.connection.dbapi_connection))
+        _shut_down(connection.connection.dbapi_connection)
 
 
 def is_overdue(error: BaseException) -> bool:
@@ -143,31 +143,28 @@ class _Deadline:
 
 
 class _Watchdog:
-    """It runs only while it has sockets to watch.
+    """It runs only while it has connections to watch.
 
     It counts its own ticks, so time in which the whole process stood still is not held against
-    the database. Whoever pops a socket closes it, so threads and greenlets need no lock for that.
+    the database.
     """
 
     def __init__(self) -> None:
-        self._sockets: dict[_Deadline, int] = {}
+        self._watched: dict[_Deadline, Any] = {}
         self._running = threading.Lock()  # never waited for
         self._pid = os.getpid()
 
     def watch(self, limit: _Deadline, raw: Any) -> None:
         if self._pid != os.getpid():  # what it has watched so far is the parent's
-            self._sockets, self._running, self._pid = {}, threading.Lock(), os.getpid()
-        self.forget(limit)
+            self._watched, self._running, self._pid = {}, threading.Lock(), os.getpid()
         limit.left, limit.has_passed = limit.seconds, False
-        if (descriptor := _borrow_socket(raw)) is not None:
-            self._sockets[limit] = descriptor
-            # When gevent's acquire() fails, it yields to the hub.
-            if not self._running.locked() and self._running.acquire(blocking=False):
-                amqpg.spawn_worker(self._run)
+        self._watched[limit] = raw
+        # When gevent's acquire() fails, it yields to the hub.
+        if not self._running.locked() and self._running.acquire(blocking=False):
+            amqpg.spawn_worker(self._run)
 
     def forget(self, limit: _Deadline) -> None:
-        if (descriptor := self._sockets.pop(limit, None)) is not None:
-            _socket.close(descriptor)
+        self._watched.pop(limit, None)
 
     def _run(self) -> None:
         pid, running = self._pid, self._running
@@ -175,33 +172,25 @@ class _Watchdog:
             time.sleep(_TICK)
             if pid != os.getpid():
                 return
-            for limit in self._sockets.copy():
+            for limit in self._watched.copy():
                 limit.left -= _TICK
                 if limit.left <= -_TICK:  # its first tick may have come at once
                     limit.has_passed = True
-                    _shut_down(self._sockets.pop(limit, None))
-            if not self._sockets:
+                    _shut_down(self._watched.pop(limit, None))
+            if not self._watched:
                 running.release()
-                if not (self._sockets and running.acquire(blocking=False)):
+                if not (self._watched and running.acquire(blocking=False)):
                     return
 
 
 _watchdog = _Watchdog()
 
 
-def _borrow_socket(raw: Any) -> int | None:
-    """A duplicate, since the driver may close its own, and the number be given out again."""
-    holder = getattr(raw, "_sock", None) or getattr(raw, "_usock", raw)  # PyMySQL; pg8000
-    try:
-        return _socket.dup(holder.fileno())
-    except Exception:  # it is closed already, which each driver says in its own way
-        return None
-
-
-def _shut_down(descriptor: int | None) -> None:
-    if descriptor is not None:
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(_socket.socket(fileno=descriptor)) as borrowed,
-        ):
-            borrowed.shutdown(_socket.SHUT_RDWR)
+def _shut_down(raw: Any) -> None:
+    """In another thread, the driver may close its socket, and the number be given out again."""
+    with contextlib.suppress(Exception):  # it is closed, which each driver says in its own way
+        holder = getattr(raw, "_sock", None) or getattr(raw, "_usock", raw)  # PyMySQL; pg8000
+        number = holder.fileno()
+        with contextlib.closing(_socket.socket(fileno=_socket.dup(number))) as duplicate:
+            if holder.fileno() == number:
+                duplicate.shutdown(_socket.SHUT_RDWR)

@@ -174,9 +174,13 @@ def is_from_connecting(error: sa.exc.DBAPIError) -> bool:
     )
 
 
-@contextlib.contextmanager
-def rollbacks_raised(connection: sa.Connection) -> Iterator[None]:
+def rollbacks_raised(connection: sa.Connection) -> AbstractContextManager[None]:
     """If the block swallows an error with which MariaDB rolled back, raise it afterwards."""
+    return _watching(connection) if connection.dialect.name in MYSQL else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _watching(connection: sa.Connection) -> Iterator[None]:
     rollbacks = _watched[connection] = []
     try:
         yield

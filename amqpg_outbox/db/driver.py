@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -22,25 +22,27 @@ class Statement:
         return named if self._order is None else tuple([named[name] for name in self._order])
 
 
-def execute(
-    connection: sa.Connection, purpose: str, text: str, values: Any, cursor: Any = None
-) -> Any:
+def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> Any:
     """Like `exec_driver_sql`, but straight on the driver unless a log or a listener is to see it.
 
-    Then it returns a cursor, which is kept for the next statement with that `purpose`,
-    unless the caller brings its own.
+    Then it returns a cursor, which is kept for the next statement with that `purpose`.
     """
     transaction = connection.get_nested_transaction() or connection.get_transaction()
     if not (transaction or connection.begin()).is_active or is_watched(connection):
         return connection.exec_driver_sql(text, values)
     pooled = connection.connection
     try:
-        if (cursor := cursor or pooled.info.get(purpose)) is None:
+        if (cursor := pooled.info.get(purpose)) is None:
             cursor = pooled.info[purpose] = pooled.cursor()
         connection.dialect.do_execute(cursor, text, values)
     except BaseException as error:
-        connection._handle_dbapi_exception(error, text, values, None, None)
+        fail(connection, error, text, values)
     return cursor
+
+
+def fail(connection: sa.Connection, error: BaseException, text: str, values: Any) -> NoReturn:
+    """Raise the driver's error as SQLAlchemy would, which also drops a broken connection."""
+    connection._handle_dbapi_exception(error, text, values, None, None)
 
 
 def is_watched(connection: sa.Connection) -> bool:

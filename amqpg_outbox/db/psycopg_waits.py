@@ -29,16 +29,12 @@ _BUSY_SECONDS = 0.005
 _native_poll: Callable[[], select.poll] = monkey.get_original("select", "poll")
 
 
-def psycopg_connection(connection: sa.Connection) -> Any:
-    proxy: Any = connection.connection.dbapi_connection
-    return proxy.connection  # itself, unless somebody has wrapped it
-
-
 def quicken(connection: sa.Connection) -> object:
     """Return what to give to `restore`."""
     if connection.dialect.driver != "psycopg" or not monkey.is_module_patched("select"):
         return None
-    raw = psycopg_connection(connection)
+    proxy: Any = connection.connection.dbapi_connection
+    raw = proxy.connection  # itself, unless somebody has wrapped it
     raw.wait = functools.partial(_wait, raw)
     return raw
 
@@ -52,7 +48,7 @@ def _wait(raw: Any, steps: Generator[int, int, Any], *limits: Any, **options: An
     """`steps` yields what it waits for, and is told what is ready."""
     if limits or options:
         return type(raw).wait(raw, steps, *limits, **options)
-    socket, busy_until = raw.pgconn.socket, 0.0
+    busy_until = 0.0
     try:
         wanted = next(steps)
         while True:
@@ -61,7 +57,7 @@ def _wait(raw: Any, steps: Generator[int, int, Any], *limits: Any, **options: An
                 now = time.monotonic()
                 busy_until = busy_until or now + _BUSY_SECONDS
                 if now < busy_until:
-                    ready = _ready_now(socket) & wanted
+                    ready = _ready_now(raw.pgconn.socket) & wanted
             while not ready:
                 ready, busy_until = _await(raw.pgconn.socket, wanted), 0.0  # raises once closed
             wanted = steps.send(ready)

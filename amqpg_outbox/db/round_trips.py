@@ -6,6 +6,8 @@ does. Several statements fit in one message only as plain text, so libpq quotes 
 
 from __future__ import annotations
 
+import enum
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +15,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from amqpg_outbox.db import driver
-from amqpg_outbox.db.psycopg_waits import psycopg_connection
 
 # libpq's numbers for the states of a transaction, and of a result.
 _IDLE, _IN_ERROR, _FATAL_ERROR = 0, 3, 7
@@ -21,56 +22,71 @@ _IDLE, _IN_ERROR, _FATAL_ERROR = 0, 3, 7
 _Values = Mapping[str, str | int | None]
 
 
-def can_share(connection: sa.Connection) -> bool:
-    """A log or a listener is to see each statement as usual."""
-    return connection.dialect.driver == "psycopg" and not driver.is_watched(connection)
+class RoundTrips:
+    """Made by `of`. Texts have psycopg's placeholders."""
 
-
-def begin_with(connection: sa.Connection, purpose: str, text: str, values: Any) -> int:
-    """Like `driver.execute`, for what may be a transaction's first. Return its count of rows."""
-    if can_share(connection):
-        raw = psycopg_connection(connection)
-        is_plain = raw.isolation_level is raw.read_only is raw.deferrable is None
-        if is_plain and raw.pgconn.transaction_status == _IDLE:
-            script = _Script(raw)
-            driver.execute(connection, purpose, f"BEGIN; {text}", values, script)
-            return script.rowcount
-    return driver.execute(connection, purpose, text, values).rowcount  # type: ignore[no-any-return]
-
-
-def commit_with(connection: sa.Connection, text: str, values: _Values) -> None:
-    """For `commits.hooks`, if `can_share`. It commits unless the statement fails."""
-    script: Any = _Script(psycopg_connection(connection))
-    try:
-        connection.dialect.do_execute(script, f"{text}; COMMIT", values)
-    except connection.dialect.loaded_dbapi.Error:
-        # After a failed commit, SQLAlchemy takes the transaction to have ended.
-        if script.connection.pgconn.transaction_status == _IN_ERROR:
-            connection.dialect.do_rollback(connection.connection)
-        raise
-
-
-class _Script:
-    """As much of a cursor as a dialect needs. `rowcount` is that of the last statement."""
-
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, connection: sa.Connection, raw: Any) -> None:
+        #: With `execute`, this makes as much of a cursor as a dialect needs.
         self.connection = raw
-        self.rowcount = 0
+        self._outer = connection
+        self._rowcount = 0
+
+    def begin_with(self, text: str, values: _Values) -> int:
+        """Run what may be the transaction's first statement, and return its count of rows."""
+        raw = self.connection
+        if raw.pgconn.transaction_status == _IDLE:
+            text = f"{_begin(raw.isolation_level, raw.read_only, raw.deferrable)}; {text}"
+        try:
+            self._outer.dialect.do_execute(self, text, values)  # type: ignore[arg-type]
+        except BaseException as error:
+            driver.fail(self._outer, error, text, values)
+        return self._rowcount
+
+    def commit_with(self, text: str, values: _Values) -> None:
+        """For `commits.substitutes`. It commits unless the statement fails."""
+        dialect = self._outer.dialect
+        try:
+            dialect.do_execute(self, f"{text}; COMMIT", values)  # type: ignore[arg-type]
+        except dialect.loaded_dbapi.Error:
+            # After a failed commit, SQLAlchemy takes the transaction to have ended.
+            if self.connection.pgconn.transaction_status == _IN_ERROR:
+                dialect.do_rollback(self._outer.connection)
+            raise
 
     def execute(self, text: str, values: _Values) -> None:
-        raw, psycopg = self.connection, sys.modules["psycopg"]
+        raw, psycopg, link = self.connection, sys.modules["psycopg"], self.connection.pgconn
         encoding = raw.info.encoding.replace("ascii", "utf-8")  # as psycopg takes SQL_ASCII
-        quote = psycopg.pq.Escaping(raw.pgconn).escape_literal
-        literals = {
-            name: quote(value.encode(encoding)).decode(encoding)
-            if isinstance(value, str)
-            else ("NULL" if value is None else f"{value:d}")
-            for name, value in values.items()
-        }
+        quote = psycopg.pq.Escaping(link).escape_literal
+        literals: dict[str, str | int] = {}
+        for name, value in values.items():
+            if isinstance(value, str):
+                literals[name] = quote(value.encode(encoding)).decode(encoding)
+            else:
+                literals[name] = "NULL" if value is None else int(value)
         with raw.lock:
-            raw.pgconn.send_query((text % literals).encode(encoding))
-            results = raw.wait(psycopg.generators.execute(raw.pgconn))
+            link.send_query((text % literals).encode(encoding))
+            results = raw.wait(psycopg.generators.execute(link))
         for result in results:
             if result.status == _FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result, encoding)
-        self.rowcount = results[-1].command_tuples or 0
+        self._rowcount = results[-1].command_tuples or 0
+
+
+def of(connection: sa.Connection) -> RoundTrips | None:
+    """None for other drivers, and where a log, a listener or a subclass is to see each step."""
+    if connection.dialect.driver != "psycopg" or driver.is_watched(connection):
+        return None
+    raw = connection.connection.dbapi_connection
+    return RoundTrips(connection, raw) if type(raw) is sys.modules["psycopg"].Connection else None
+
+
+@functools.cache
+def _begin(level: enum.Enum | None, read_only: bool | None, deferrable: bool | None) -> str:
+    words = ["BEGIN"]
+    if level is not None:
+        words += ["ISOLATION LEVEL", *level.name.split("_")]
+    if read_only is not None:
+        words.append("READ ONLY" if read_only else "READ WRITE")
+    if deferrable is not None:
+        words.append("DEFERRABLE" if deferrable else "NOT DEFERRABLE")
+    return " ".join(words)

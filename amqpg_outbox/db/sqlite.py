@@ -107,7 +107,8 @@ def _execute_many(cursor: sqlite3.Cursor, statement: str, parameters: Any, conte
 
 def _commit(connection: sa.Connection) -> None:
     """Wait for readers here. SQLAlchemy's own commit follows, and has nothing left to do."""
-    commits.run_hook(connection.connection)
+    if connection.connection in commits.substitutes:
+        return
     raw: Any = connection.connection.dbapi_connection
     try:
         patiently(raw, raw.commit)

@@ -126,7 +126,8 @@ class Attempts:
                 "that holds the dedup row"
             )
         Sessions.install()
-        self._rows = DedupRows(inbox.tables, subscriber)
+        self._tables = inbox.tables
+        self._subscriber = subscriber
         self._context = context
         self._session_factory = session_factory
         self._timeout = timeout
@@ -206,13 +207,13 @@ class Attempts:
         ending: Ending | None = None
         self._running.add(run)
         try:
-            with (
-                sessions.watching(),
-                self._context(),
-                sessions.lending(bind, self._session_factory) as session,
-            ):
-                is_ours = self._session_factory is None and isinstance(bind, sa.Engine)
-                ending = self._transact(session, run, is_ours=is_ours)
+            with sessions, self._context():
+                try:
+                    session = sessions.lend(bind, self._session_factory)
+                    is_ours = self._session_factory is None and isinstance(bind, sa.Engine)
+                    ending = self._transact(session, run, is_ours=is_ours)
+                finally:
+                    sessions.take_back()
             if ending is None:  # which must not pass for success
                 raise SetupError("context() swallowed an exception")
             return Outcome(ending)
@@ -232,7 +233,8 @@ class Attempts:
             return refusal
         with deadlines.deadline():
             run.sessions.hold(connection := self._connection(session))
-            if refusal := self._rows.insert(connection, run.events, run.fences):
+            rows = DedupRows(connection, self._tables, run.fences)
+            if refusal := rows.insert(self._subscriber, run.events):
                 return refusal
         run.began = run.began or time.monotonic()
         with (
@@ -247,20 +249,14 @@ class Attempts:
             return Ending.TIMED_OUT
         with deadlines.deadline():
             run.sessions.require_no_lost_writes()
-            return self._rows.commit(session, connection, run.fences, is_ours=is_ours)
+            return rows.commit(session, is_ours=is_ours)
 
     def _call_outside(self, session: Session, run: Run) -> Ending | None:
         """The session takes a connection again only if the handler uses it."""
         with deadlines.deadline():
-            connection = self._connection(session)
-            for fence in run.fences:
-                is_done, follows, is_claimed = self._rows.look(connection, fence)
-                if is_done:
-                    return Ending.DUPLICATE
-                if not is_claimed or not (
-                    follows or any(fence.previous == f.fingerprint for f in run.fences)
-                ):
-                    return Ending.OUT_OF_TURN
+            rows = DedupRows(self._connection(session), self._tables, run.fences)
+            if refusal := rows.look_ahead():
+                return refusal
             session.commit()
         run.began = time.monotonic()
         with _Correlated(run.events):

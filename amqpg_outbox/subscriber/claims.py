@@ -289,7 +289,9 @@ class Claims:
         turns = {k.lane: Turn(k.lane, claim, k.mark, k.crashed_ms, self._id, seconds) for k in keys}
         for chunk in in_chunks(turns):
             connection.execute(self._claiming, {**chunk, "process_id": self._id, "claim": claim})
-            long = set(connection.scalars(self._long_lanes, {**chunk, "events": limit}))
+            long = set(chunk["each"])
+            if len(long) > 1:  # one key's events take one query either way
+                long = set(connection.scalars(self._long_lanes, {**chunk, "events": limit}))
             short = [lane for lane in chunk["each"] if lane not in long]
             rows = list(connection.execute(self._whole_lanes, {"each": short})) if short else []
             for lane in long:

@@ -43,52 +43,62 @@ class Fence(NamedTuple):
 
 
 class DedupRows:
-    def __init__(self, tables: InboxTables, subscriber: str) -> None:
-        self._tables = tables
-        self._subscriber = subscriber
-        self._inserting_many = BulkInsert(tables.processed, _COLUMNS, processed_ms=Now())
+    """Those of one attempt, on its connection."""
 
-    def insert(
-        self, connection: sa.Connection, events: Sequence[Event], fences: Sequence[Fence]
-    ) -> Ending | None:
+    def __init__(
+        self, connection: sa.Connection, tables: InboxTables, fences: Sequence[Fence]
+    ) -> None:
+        self._connection, self._tables, self._fences = connection, tables, fences
+        schema = connection.schema_for_object(tables.processed)
+        self._statements = _compile(tables.processed, tables.keys, connection.dialect, schema)
+        self._round_trips = round_trips.of(connection)
+
+    def insert(self, subscriber: str, events: Sequence[Event]) -> Ending | None:
         """Take the first key's mark as well. Return why the handler may not run, if so.
 
         A plain INSERT, unlike the forms that ignore conflicts, hides no other error.
         """
-        rows: list[dict[str, Any]] = [
+        connection, mark = self._connection, self._fences[0].mark
+        first, *others = [
             {
                 "fingerprint": fence.fingerprint,
-                "subscriber": self._subscriber,
+                "subscriber": subscriber,
                 "tenant": storable_field(connection, event.tenant),
                 "event_id": storable_field(connection, event.id),
             }
-            for event, fence in zip(events, fences, strict=True)
+            for event, fence in zip(events, self._fences, strict=True)
         ]
-        mark, inserting = fences[0].mark, self._statements(connection).inserting
-        values = inserting.values(rows.pop(0) | {"mark": mark})
         if connection.dialect.name in dialects.MYSQL and not marks.take_on_mysql(connection, mark):
             return Ending.BLOCKED
+        inserting = self._statements.inserting
+        text, values = inserting.text, inserting.values({**first, "mark": mark})
         try:
-            if not round_trips.begin_with(connection, "amqpg_outbox.dedup", inserting.text, values):
+            if self._round_trips is None:
+                count = driver.execute(connection, "amqpg_outbox.dedup", text, values).rowcount
+            else:
+                count = self._round_trips.begin_with(text, values)
+            if not count:
                 return Ending.BLOCKED
-            if rows:
-                self._inserting_many.execute(connection, rows)
+            if others:
+                self._statements.inserting_many.execute(connection, others)
         except sa.exc.IntegrityError as error:
             if dialects.is_duplicate(error):
                 return Ending.DUPLICATE
             raise
         return None
 
-    def look(self, connection: sa.Connection, fence: Fence) -> tuple[bool, bool, bool]:
-        """Whether the event has its dedup row, the one before has, and the claim stands."""
-        looking = self._statements(connection).looking
-        values = looking.values(fence._asdict())
-        [found] = driver.execute(connection, "amqpg_outbox.fence", looking.text, values).fetchall()
-        return found  # type: ignore[no-any-return]
+    def look_ahead(self) -> Ending | None:
+        """Why the handler may not run, if so, when the rows are to follow it."""
+        ours = {fence.fingerprint for fence in self._fences}
+        for fence in self._fences:
+            is_done, follows, is_claimed = self._look(fence)
+            if is_done:
+                return Ending.DUPLICATE
+            if not (is_claimed and (follows or fence.previous in ours)):
+                return Ending.OUT_OF_TURN
+        return None
 
-    def commit(
-        self, session: Session, connection: sa.Connection, fences: Sequence[Fence], *, is_ours: bool
-    ) -> Ending:
+    def commit(self, session: Session, *, is_ours: bool) -> Ending:
         """Commit if it is every event's turn. `is_ours`: the session's commit is the connection's.
 
         A database error that the handler swallowed may have ended the transaction. PostgreSQL
@@ -96,9 +106,9 @@ class DedupRows:
         writes. After a deadlock this check would not do, as the row that it finds may be another
         copy's, so `dialects.rollbacks_raised` is needed too.
         """
-        if is_ours and len(fences) == 1 and round_trips.can_share(connection):
-            return self._check_in_commit(session, connection, fences[0])
-        is_held, is_in_turn = self._check(connection, fences)
+        if is_ours and len(self._fences) == 1 and self._round_trips is not None:
+            return self._check_in_commit(session, self._round_trips)
+        is_held, is_in_turn = self._check()
         if not is_held:
             raise TransactionEnded(_ROLLED_BACK)
         if not is_in_turn:
@@ -106,11 +116,10 @@ class DedupRows:
         session.commit()
         return Ending.DONE
 
-    def _check_in_commit(self, session: Session, connection: sa.Connection, fence: Fence) -> Ending:
-        pooled, insisting = connection.connection, self._statements(connection).insisting
-        commits.hooks[pooled] = functools.partial(
-            round_trips.commit_with, connection, insisting.text, fence._asdict()
-        )
+    def _check_in_commit(self, session: Session, trips: round_trips.RoundTrips) -> Ending:
+        pooled, text = self._connection.connection, self._statements.insisting.text
+        values = self._fences[0]._asdict()
+        commits.substitutes[pooled] = functools.partial(trips.commit_with, text, values)
         try:
             session.commit()
         except sa.exc.DataError as error:
@@ -120,15 +129,15 @@ class DedupRows:
                 raise TransactionEnded(_ROLLED_BACK) from None
             raise
         finally:
-            del commits.hooks[pooled]
+            del commits.substitutes[pooled]
         return Ending.DONE
 
-    def _check(self, connection: sa.Connection, fences: Sequence[Fence]) -> tuple[bool, bool]:
+    def _check(self) -> tuple[bool, bool]:
         """Whether the first dedup row is there, and whether it is every event's turn."""
+        fences, processed, keys = self._fences, self._tables.processed, self._tables.keys
         if len(fences) == 1:
-            is_held, follows, is_claimed = self.look(connection, fences[0])
+            is_held, follows, is_claimed = self._look(fences[0])
             return is_held, follows and is_claimed
-        processed, keys = self._tables.processed, self._tables.keys
         # The batch's other rows share the fate of its first.
         before = {f.previous for f in fences} - {f.fingerprint for f in fences}
         lanes, claims = {f.lane for f in fences}, {f.claim for f in fences}
@@ -138,16 +147,18 @@ class DedupRows:
             count.where(processed.c.fingerprint.in_(before)).scalar_subquery(),
             count.where(is_in(keys.c.lane, [*lanes]), keys.c.claim.in_(claims)).scalar_subquery(),
         )
-        is_held, *counts = connection.execute(checking).one()
+        is_held, *counts = self._connection.execute(checking).one()
         return is_held, counts == [len(before), len(lanes)]
 
-    def _statements(self, connection: sa.Connection) -> _Statements:
-        processed = self._tables.processed
-        schema = connection.schema_for_object(processed)
-        return _compile(processed, self._tables.keys, connection.dialect, schema)
+    def _look(self, fence: Fence) -> Any:
+        """Whether the event has its dedup row, the one before has, and the claim stands."""
+        looking = self._statements.looking
+        text, values = looking.text, looking.values(fence._asdict())
+        return driver.execute(self._connection, "amqpg_outbox.fence", text, values).fetchall()[0]
 
 
 class _Statements(NamedTuple):
+    inserting_many: BulkInsert
     inserting: driver.Statement
     looking: driver.Statement
     insisting: driver.Statement
@@ -181,4 +192,7 @@ def _compile(
     )
     looking = sa.select(is_held, follows, is_claimed)
     insisting = sa.select(sa.cast(objection, sa.Integer))
-    return _Statements(*(driver.Statement(s, dialect) for s in (inserting, looking, insisting)))
+    return _Statements(
+        BulkInsert(processed, _COLUMNS, processed_ms=Now()),
+        *(driver.Statement(each, dialect) for each in (inserting, looking, insisting)),
+    )

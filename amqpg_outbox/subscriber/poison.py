@@ -110,18 +110,18 @@ _running: dict[object, float] = {}  # with when each began
 _solos: list[_Solo] = []
 
 
-@contextlib.contextmanager
-def beside_others() -> Iterator[None]:
-    token = object()
-    try:
-        _running[token] = time.monotonic()
-        while _current_solo():
-            del _running[token]
+class beside_others:
+    """Nearly every attempt enters this, and a class costs it less than a generator would."""
+
+    def __enter__(self) -> None:
+        _running[self] = time.monotonic()
+        while _solos and _current_solo():
+            del _running[self]
             time.sleep(_POLL)
-            _running[token] = time.monotonic()
-        yield
-    finally:
-        _running.pop(token, None)
+            _running[self] = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        del _running[self]
 
 
 @contextlib.contextmanager

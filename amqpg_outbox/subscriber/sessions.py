@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -71,22 +71,21 @@ class Sessions:
     def another_has_written(self) -> bool:
         return bool(self._writers or self._joined)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-            if os.getpid() == self._pid:
-                for session, connections in self._others.items():
-                    vars(session).pop("close", None)
-                    if self.connection not in connections:
-                        with contextlib.suppress(sa.exc.SQLAlchemyError), deadline():
-                            session.rollback()  # or it would keep its connection, and its locks
+    def __enter__(self) -> None:
+        """Watch for other sessions."""
+        self._token = _current.set(self)
 
-    @contextlib.contextmanager
-    def lending(self, bind: Bind, factory: SessionFactory | None) -> Iterator[Session]:
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._token)
+        if self._others and os.getpid() == self._pid:
+            for session, connections in self._others.items():
+                vars(session).pop("close", None)
+                if self.connection not in connections:
+                    with contextlib.suppress(sa.exc.SQLAlchemyError), deadline():
+                        session.rollback()  # or it would keep its connection, and its locks
+
+    def lend(self, bind: Bind, factory: SessionFactory | None) -> Session:
+        """Follow this with `take_back`, even if it fails."""
         made = (
             Session(bind, join_transaction_mode="create_savepoint")
             if factory is None
@@ -98,19 +97,21 @@ class Sessions:
         self._lent = session
         self._others.pop(session, None)
         vars(session).pop("close", None)
+        if not session.in_transaction():
+            session.begin()
+        return session
+
+    def take_back(self) -> None:
+        if (session := self._lent) is None:
+            return
         try:
-            if not session.in_transaction():
-                session.begin()
-            yield session
+            if os.getpid() == self._pid:
+                self._close(session)
+            else:
+                inherited.append(session)
         finally:
-            try:
-                if os.getpid() == self._pid:
-                    self._take_back(session)
-                else:
-                    inherited.append(session)
-            finally:
-                del _sessions_in_use[session]
-                psycopg_waits.restore(self._quickened)
+            del _sessions_in_use[session]
+            psycopg_waits.restore(self._quickened)
 
     def hold(self, connection: sa.Connection) -> None:
         """Note the lent session's connection."""
@@ -144,7 +145,7 @@ class Sessions:
         is_postgresql = connection.dialect.name == "postgresql"
         return is_postgresql and connection.exec_driver_sql(asking).scalar() is not None
 
-    def _take_back(self, session: Session) -> None:
+    def _close(self, session: Session) -> None:
         self.is_lost = self.connection is not None and self.connection.invalidated
         if session.in_transaction():
             # After a failed commit, close() alone would pool the connection with its work in it.
@@ -225,10 +226,10 @@ class KeptOpen:
         replaced, refuse = vars(self._session), self._refuse
         for method in _ENDING_METHODS:
             replaced[method] = functools.partial(refuse, method)
-        commits.hooks[self._pooled] = replaced["commit"]
+        commits.substitutes[self._pooled] = replaced["commit"]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        del commits.hooks[self._pooled]
+        del commits.substitutes[self._pooled]
         for method in _ENDING_METHODS:
             delattr(self._session, method)
         if error is not None:
