@@ -41,6 +41,7 @@ class Dispatcher:
         self._finished: deque[Turn] = deque()
         self._workers: set[object] = set()
         self._filings: deque[float] = deque()
+        self._exchanged_at = 0.0
         self._turn_seconds = TURN_SECONDS
         self._event_seconds = TURN_SECONDS / 10
 
@@ -100,9 +101,12 @@ class Dispatcher:
         if self._is_running_low() and not stopping.is_set():
             room = min(self._concurrency, self._prefetch) - (len(self._in_hand) - len(finished))
             keys, spare_keys = max(0, room), max(0, self._lookahead() + min(0, room))
+        elif self._waiting and now < self._exchanged_at + _LOOKAHEAD_SECONDS / 2:
+            return True  # the finished ones can go back with the next claim
         if not (finished or (keys + spare_keys and (was_told or claims.is_any_due()))):
             return False
         turns = claims.exchange(finished, keys, spare_keys, self._event_seconds)
+        self._exchanged_at = time.monotonic()
         for _ in finished:
             self._in_hand.remove(self._finished.popleft())
         self._in_hand.update(turns)
