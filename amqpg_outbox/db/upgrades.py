@@ -7,6 +7,7 @@ one, and the release before goes on working on the new tables while a deploy rol
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,18 +17,24 @@ from amqpg_outbox.errors import SetupError
 
 Part = sa.Table | sa.Column[Any] | sa.Index
 
+#: An execution option, for an engine whose tables are made in another way than this.
+STEP = "amqpg_outbox_upgrade_step"
+_USUAL_STEP = (
+    "run `amqpg-outbox create-tables`, or autogenerate a migration with Alembic and run it"
+)
+
 
 def check(connection: sa.Connection, tables: Iterable[sa.Table]) -> None:
     """Raise `SetupError` if a table or a column is missing, or a table is somebody else's."""
+    if _can_select(connection, tables := list(tables)):
+        return
     missing = [
         f"no {'column' if isinstance(part, sa.Column) else 'table'} {_name(part)}"
         for part in _missing(connection, tables, indexes=False)
     ]
     if missing:
-        raise SetupError(
-            f"the database has {', '.join(missing)}; "
-            "run `amqpg-outbox create-tables`, or autogenerate a migration with Alembic and run it"
-        )
+        step = connection.get_execution_options().get(STEP, _USUAL_STEP)
+        raise SetupError(f"the database has {', '.join(missing)}; {step}")
 
 
 def upgrade(connection: sa.Connection, tables: Iterable[sa.Table]) -> list[str]:
@@ -48,6 +55,26 @@ def quoted_name(connection: sa.Connection, table: sa.Table) -> str:
     preparer, schema = connection.dialect.identifier_preparer, connection.schema_for_object(table)
     name = preparer.quote(table.name)
     return f"{preparer.quote_schema(schema)}.{name}" if schema else name
+
+
+def _can_select(connection: sa.Connection, tables: Iterable[sa.Table]) -> bool:
+    """Many times quicker than asking what there is."""
+    quote = connection.dialect.identifier_preparer.quote
+    selects = [
+        f"SELECT {', '.join(f't.{quote(column.name)}' for column in table.columns)} "
+        f"FROM {quoted_name(connection, table)} AS t WHERE 1 = 0"
+        for table in tables
+    ]
+    errors_abort = connection.dialect.name == "postgresql"
+    try:
+        with connection.begin_nested() if errors_abort else contextlib.nullcontext():
+            for select in selects:
+                connection.exec_driver_sql(select).close()
+    except sa.exc.DBAPIError as error:
+        if error.connection_invalidated:
+            raise
+        return False
+    return True
 
 
 def _missing(

@@ -51,6 +51,7 @@ def borrowing_engine(alias: str) -> sa.Engine:
         # A pool of our own lacks the listeners with which SQLAlchemy configures a connection.
         pool = sa.NullPool(lambda: _borrow(alias), dialect=blank.dialect)
         engine = sa.Engine(pool, blank.dialect, blank.url, hide_parameters=True)
+        engine.update_execution_options(**blank.get_execution_options())
         with engine.connect() as connection:
             engine.dialect.initialize(connection)
         _engines[key] = engine

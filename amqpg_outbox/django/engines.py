@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from django.db import Error, OperationalError, connections
 
-from amqpg_outbox.db import sqlite
+from amqpg_outbox.db import sqlite, upgrades
 from amqpg_outbox.errors import SetupError
 
 #: In the `info` of each connection of such an engine.
@@ -41,6 +41,8 @@ def blank_engine(wrapper: Any, **options: Any) -> sa.Engine:
         )
     if wrapper.vendor == "postgresql":
         options["use_native_hstore"] = False
+    database = "" if wrapper.alias == "default" else f" --database {wrapper.alias}"
+    options["execution_options"] = {upgrades.STEP: f"run `manage.py migrate{database}`"}
     return sa.create_engine(f"{_DIALECTS[wrapper.Database.__name__]}://", **options)
 
 

@@ -66,6 +66,13 @@ def described(engine, names):
     return {name: repr([kind(name) for kind in kinds]) for name in names}
 
 
+@on_sqlite
+def test_missing_tables_name_migrate(manage, engine):
+    engine.connect().close()
+    with pytest.raises(AssertionError, match=r"no table outbox_events.*`manage.py migrate`"):
+        manage("outbox", "status")
+
+
 def test_migrations_make_the_same_tables_and_adopt_existing_ones(manage, engine, dialect):
     metadata = sa.MetaData()
     outbox, _ = Outbox(metadata), Inbox(metadata)
