@@ -16,6 +16,10 @@ class Sleeper:
     def __init__(self) -> None:
         self._signal = amqpg.Signal()
 
+    @property
+    def is_woken(self) -> bool:
+        return self._signal.is_set()
+
     def arm(self) -> None:
         self._signal = amqpg.Signal()
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gevent
@@ -78,6 +79,32 @@ class PrivateConnection:
                     connection.dialect.do_execute_no_params(cursor, "SET wait_timeout = DEFAULT")
             elif name == "sqlite":
                 sqlite.ensure_committed(raw)
+
+    @contextlib.contextmanager
+    def glance(self) -> Iterator[Callable[[str], Any]]:
+        """Yield a function that returns a query's one row, straight from the driver.
+
+        No listener sees it, and no transaction is open between its calls.
+        """
+        with self._connected(None) as connection:
+            dialect = connection.dialect
+            raw: Any = connection.connection.dbapi_connection
+            cursor = raw.cursor()
+
+            def ask(query: str) -> Any:
+                dialect.do_execute_no_params(cursor, query)
+                return cursor.fetchall()[0]
+
+            try:
+                if dialect.name == "sqlite":
+                    yield functools.partial(sqlite.glance, raw)
+                else:
+                    dialect.set_isolation_level(raw, "AUTOCOMMIT")
+                    yield ask
+                    dialect.set_isolation_level(raw, "READ COMMITTED")
+            except dialect.loaded_dbapi.Error as error:
+                connection._handle_dbapi_exception(error, None, None, None, None)
+            cursor.close()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

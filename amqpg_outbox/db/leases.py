@@ -14,7 +14,6 @@ import os
 import socket
 import time
 import uuid
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -35,13 +34,20 @@ class Leases:
         self._greedy = greedy
         self.id = uuid.uuid4().hex
         self._renewed: float | None = None
+        relays = tables.relays
+        self._living = sa.select(relays.c.id).where(relays.c.expires_ms >= Now())
+        self._listing = tables.shards.select()
+        self._expiry = Now() + to_ms(seconds)
+        self._renewal = (
+            relays.update().where(relays.c.id == self.id).values(expires_ms=self._expiry)
+        )
 
     def balance(self) -> list[int]:
         """Renew the lease if that is due, move toward a fair share, and return the shards held."""
         if self._renewed is None or time.monotonic() - self._renewed >= self._seconds / 4:
             self._renew()
         with self._database.read() as connection:
-            living = sorted({self.id, *connection.scalars(self._living())})
+            living = sorted({self.id, *connection.scalars(self._living)})
             owners = self._owners(connection)
         if len(owners) < SHARDS:
             self._add_shards([shard for shard in range(SHARDS) if shard not in owners])
@@ -63,22 +69,17 @@ class Leases:
                 connection.execute(self._relays.delete().where(self._relays.c.id == self.id))
 
     def _renew(self) -> None:
-        relays, now = self._relays, time.monotonic()
-        expiry = Now() + to_ms(self._seconds)
-        renewal = relays.update().where(relays.c.id == self.id).values(expires_ms=expiry)
+        relays, expiry, now = self._relays, self._expiry, time.monotonic()
         with self._database.use() as connection:
-            if not connection.execute(renewal).rowcount:
+            if not connection.execute(self._renewal).rowcount:
                 # In this order, so that two relays that join never wait for each other's row.
                 connection.execute(relays.delete().where(relays.c.expires_ms < Now()))
                 joining = relays.insert().values(id=self.id, name=relay_name(), expires_ms=expiry)
                 connection.execute(joining)
         self._renewed = now
 
-    def _living(self) -> sa.Select[Any]:
-        return sa.select(self._relays.c.id).where(self._relays.c.expires_ms >= Now())
-
     def _owners(self, connection: sa.Connection) -> dict[int, str | None]:
-        return {row.shard: row.relay_id for row in connection.execute(self._shards.select())}
+        return dict(connection.execute(self._listing).all())
 
     def _add_shards(self, numbers: list[int]) -> None:
         # Another relay may be first.
@@ -92,7 +93,7 @@ class Leases:
 
     def _take(self, connection: sa.Connection, numbers: list[int]) -> None:
         shards = self._shards
-        free = shards.c.relay_id.is_(None) | shards.c.relay_id.not_in(self._living())
+        free = shards.c.relay_id.is_(None) | shards.c.relay_id.not_in(self._living)
         taking = shards.update().where(shards.c.shard.in_(numbers), free)
         connection.execute(taking.values(relay_id=self.id))
 

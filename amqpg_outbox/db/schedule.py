@@ -57,6 +57,7 @@ class Schedule:
 
     def __init__(self, tables: OutboxTables) -> None:
         self._tables, self._table = tables, tables.scheduled
+        self._first_due = sa.select(sa.func.min(self._table.c.due_ms), Now())
 
     def add(self, connection: sa.Connection, row: Mapping[str, Any], due: Due) -> None:
         inserting = self._table.insert().values(created_ms=Now(), due_ms=due).inline()
@@ -70,18 +71,16 @@ class Schedule:
         ids = [row.id for row in connection.execute(finding) if row.event_id == event_id]
         return bool(ids and delete_by_key(connection, table, sorted(ids)))
 
-    def seconds_to_next(self, connection: sa.Connection) -> float:
-        ms = connection.scalar(sa.select(sa.func.min(self._table.c.due_ms) - Now()))
-        return math.inf if ms is None else ms / 1000
+    def first_due(self, connection: sa.Connection) -> tuple[float, float]:
+        """When the next event falls due: as a stored time, and in seconds from now."""
+        due, now = connection.execute(self._first_due).one()
+        return (math.inf, math.inf) if due is None else (due, (due - now) / 1000)
 
     def due_before(
         self, connection: sa.Connection, lanes: Sequence[int], ms: int
     ) -> dict[int, int]:
         """When the first event of each of these lanes fell due, if that was before `ms`."""
         table, first = self._table, sa.func.min(self._table.c.due_ms)
-        earliest = connection.scalar(sa.select(first))
-        if earliest is None or earliest >= ms:
-            return {}
         finding = sa.select(table.c.lane, first).where(table.c.due_ms < ms).group_by(table.c.lane)
         return {
             lane: due
@@ -125,11 +124,12 @@ class Schedule:
         ours = connection.scalars(sa.select(shards.c.shard).where(shards.c.relay_id == relay_id))
         shard = table.c.lane.op(">>")(sa.literal_column(f"{LANES_PER_SHARD.bit_length() - 1}"))
         in_order = table.c.due_ms, table.c.id
-        finding = sa.select(*table.c["id", "lane", "size"]).where(is_in(shard, [-1, *ours]), wanted)
+        finding = sa.select(*table.c["id", "lane", "size", "due_ms"])
+        finding = finding.where(is_in(shard, [-1, *ours]), wanted)
         finding = finding.order_by(*in_order).limit(ROWS_PER_STATEMENT)
         for dialect in MYSQL:
             finding = finding.with_hint(table, f"FORCE INDEX (ix_{table.name}_{index})", dialect)
-        rows = connection.execute(finding.with_for_update(skip_locked=True)).all()
+        rows = self._lock_fronts(connection, finding)
         sizes = list(itertools.accumulate(row.size for row in rows))
         rows = rows[: max(1, bisect_right(sizes, _BYTES_AT_ONCE))]
         if ids := [row.id for row in rows]:
@@ -141,6 +141,26 @@ class Schedule:
             connection.execute(events.insert().from_select([*values], copies))
             delete_by_key(connection, table, ids)
         return {row.lane for row in rows}
+
+    def _lock_fronts(
+        self, connection: sa.Connection, finding: sa.Select[Any]
+    ) -> Sequence[sa.Row[Any]]:
+        """An open `cancel` has locked its event, and may roll back. So its lane ends there."""
+        table = self._table
+        while rows := connection.execute(finding.with_for_update(skip_locked=True)).all():
+            last, due = rows[-1], table.c.due_ms
+            passed = sa.select(*table.c["lane", "due_ms", "id"]).where(
+                is_in(table.c.lane, list({row.lane for row in rows})),
+                (due < last.due_ms) | ((due == last.due_ms) & (table.c.id < last.id)),
+                ~has_id_in(table, [row.id for row in rows]),
+            )
+            ends: dict[int, tuple[float, int]] = {}
+            for lane, due_ms, id in sorted(map(tuple, connection.execute(passed)), reverse=True):
+                ends[lane] = due_ms, id
+            if free := [r for r in rows if (r.due_ms, r.id) < ends.get(r.lane, (math.inf, 0))]:
+                return free
+            finding = finding.where(~is_in(table.c.lane, list(ends)))
+        return []
 
     def _last_id(self, connection: sa.Connection) -> int:
         """No released event has a higher id. It follows the clock, to pass no deleted rows."""

@@ -63,6 +63,15 @@ def ensure_committed(raw: sqlite3.Connection) -> None:
         patiently(raw, lambda: raw.execute("COMMIT"))
 
 
+def glance(raw: sqlite3.Connection, query: str) -> Any:
+    """Return the query's one row, and keep no lock."""
+    rows: list[Any] = []
+    patiently(raw, lambda: rows.extend(raw.execute(query)))
+    if raw.in_transaction:  # as always, with `autocommit=False`
+        raw.rollback()
+    return rows[0]
+
+
 def let_waiters_pass() -> None:
     """Call between transactions that follow each other too closely for a sleeper to get in."""
     time.sleep(0)

@@ -14,7 +14,7 @@ import itertools
 import time
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 import sqlalchemy as sa
@@ -62,7 +62,7 @@ class Poller:
     def __init__(self, events: sa.Table, database: PrivateConnection, dialect: str) -> None:
         self._events = events
         self._database = database
-        self._shards: list[int] = []
+        self.shards: list[int] = []
         self._ahead: deque[tuple[int, int]] = deque()  # the first and last lane of each range
         self._rows_that_fit = MIN_PAGE  # in the budget, to judge by the last page
         self._page = pages.select_page(events, dialect)
@@ -73,6 +73,7 @@ class Poller:
         self._tail = Tail(events)
         self._budget = ByteBudget(too_long=4 * MAX_SECONDS)
         self._patience = deadlines.SECONDS
+        self._newest_read: int | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -80,10 +81,15 @@ class Poller:
 
     def cover(self, shards: list[int]) -> None:
         """Poll these shards from now on."""
-        if shards != self._shards:
-            self._shards = shards
+        if shards != self.shards:
+            self.shards = shards
             self._tail.forget()
             self.restart()
+
+    def take_newest_id(self) -> int | None:
+        """About the last id given out, if that is known afresh. After a failover, it may fall."""
+        newest, self._newest_read = self._newest_read, None
+        return self._tail.last_id or newest
 
     def reopen(self, lane: int) -> None:
         self._tail.reopen(lane)
@@ -91,18 +97,22 @@ class Poller:
     def restart(self) -> None:
         self._follows_tail = self._has_tail
         self._ahead.clear()
-        for shard in self._shards:
+        for shard in self.shards:
             first = shard * LANES_PER_SHARD
             if self._ahead and self._ahead[-1][1] == first - 1:
                 first = self._ahead.pop()[0]
             self._ahead.append((first, (shard + 1) * LANES_PER_SHARD - 1))
 
-    def read(self, width: int, depth: int) -> list[Lane]:
-        """The next `width` lanes or so, oldest first, with up to `depth` events in each."""
+    def read(self, width: int, depth: int, then: Callable[[sa.Connection], None]) -> list[Lane]:
+        """The next `width` lanes or so, oldest first, with up to `depth` events in each.
+
+        `then` reads what else it needs in the same transaction.
+        """
         started = time.monotonic()
         try:
             with self._database.read(self._patience) as connection:
                 lanes, size = self._read(connection, width, depth)
+                then(connection)
         except Exception as error:
             self._tail.forget()
             if deadlines.is_overdue(error):  # perhaps it was only slow, so ask less and wait longer
@@ -113,7 +123,10 @@ class Poller:
         elapsed = time.monotonic() - started
         self._budget.note(size, elapsed)
         self._patience = max(deadlines.SECONDS, 2 * elapsed)
-        return sorted(lanes, key=lambda lane: lane[0].id)
+        lanes.sort(key=lambda lane: lane[0].id)
+        if lanes and (row := lanes[-1][-1]).id > 0 and not row.attempts:
+            self._newest_read = max(row.id, self._newest_read or 0)
+        return lanes
 
     def _read(self, connection: sa.Connection, width: int, depth: int) -> tuple[list[Lane], int]:
         pages.keep_to_indexes(connection)
@@ -148,7 +161,7 @@ class Poller:
         """Once it cannot name the lanes, it is not asked again until the next poll."""
         if not self._follows_tail:
             return None
-        shards = set(self._shards)
+        shards = set(self.shards)
         known = self._tail.follow(connection, lambda lane: lane // LANES_PER_SHARD in shards)
         self._follows_tail = known is not None
         return known
@@ -182,6 +195,10 @@ class Poller:
             found = connection.execute(these, {"first": first, "last": last, "limit": limit})
         page = [Row(values) for values in found.all()]
         if len(page) == limit:
+            cut = page[-1].lane
+            if page[0].lane != cut and (limit < depth or page[-depth].lane != cut):
+                # The next page has that lane whole. One that lags would need waves of its own.
+                del page[bisect_left(page, cut, key=attrgetter("lane")) :]
             lanes = lanes[: bisect_right(lanes, page[-1].lane)]
         self._tail.note(lanes, page)
         return self._take(connection, page, last if lanes == ahead else lanes[-1])

@@ -12,8 +12,10 @@ event of its key.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import logging
+import math
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -43,9 +45,11 @@ from amqpg_outbox.outbox import Outbox
 from amqpg_outbox.relay.destination import Destination
 from amqpg_outbox.relay.pages import Row
 from amqpg_outbox.relay.polling import MAX_PAGE, MIN_PAGE, ByteBudget, Lane, Poller
+from amqpg_outbox.relay.probing import Probe
 from amqpg_outbox.relay.releasing import Releaser
 from amqpg_outbox.relay.sinks import AmqpSink, Sink
 from amqpg_outbox.telemetry import Progress, quietly
+from amqpg_outbox.wakeups import Sleeper
 
 log = logging.getLogger("amqpg_outbox.relay")
 
@@ -65,6 +69,10 @@ class Settings:
         """The longest that the leases may be left alone."""
         return min(self.poll_interval, self.lease / 4)
 
+    @property
+    def probe_interval(self) -> float:
+        return max(0.015 * self.poll_interval, 0.005)
+
 
 class Publisher:
     def __init__(
@@ -79,6 +87,10 @@ class Publisher:
         self._leases = Leases(outbox.tables, database, settings.lease, greedy=greedy)
         self._poller = Poller(outbox.tables.events, database, bind.dialect.name)
         self.releaser = Releaser(outbox.schedule, database, self._poller, self._leases.id)
+        self._probe = Probe(
+            outbox.tables.events, database, bind.dialect.name, settings.probe_interval
+        )
+        self._is_notified = outbox.notify and bind.dialect.name == "postgresql"
         self._greedy = greedy
         self._outcomes = Outcomes(outbox.tables, database, settings.retry_delays)
         self._destination = Destination(outbox.tables, database, sink, settings.lease)
@@ -98,14 +110,20 @@ class Publisher:
                 upgrades.check(connection, self._unchecked)
             self._unchecked.clear()
         self._balance()
-        found = self.releaser.release(at_once=self._greedy)
         self._poller.restart()
+        self._outcomes.forget_retries_due()
+        found = False
+        if self._greedy or self._poller.is_finished:  # otherwise, events that wait now come first
+            found = self.releaser.release(at_once=self._greedy)
         while not (self._poller.is_finished or stopping.is_set()):
-            if lanes := self._poller.read(self._settings.batch_size, self._depth):
+            if lanes := self._poller.read(
+                self._settings.batch_size, self._depth, self.releaser.look
+            ):
                 lanes, has_moved = self.releaser.make_way(lanes)
                 found |= has_moved
             if lanes:
                 found = True
+                self._probe.note_activity()
                 try:
                     self._publish_round(lanes, stopping)
                 except Exception:
@@ -116,6 +134,13 @@ class Publisher:
             self._balance()
             found |= self.releaser.release()
         return found
+
+    def rest(self, sleeper: Sleeper) -> None:
+        """Return when there may be work for a poll."""
+        if (newest := self._poller.take_newest_id()) is not None:
+            self._probe.note_newest(newest)
+        until = min(self._balance_due, self.releaser.next_due, self._outcomes.next_retry)
+        self._probe.rest(sleeper, until, self._poller.shards, notified=self._is_notified)
 
     def close(self) -> None:
         try:
@@ -148,7 +173,7 @@ class Publisher:
                 self._sink_works = False  # so it gives up its shards
                 raise
             self._poller.cover(self._leases.balance())
-            self._balance_due = now + self._settings.tick / 2
+            self._balance_due = now + self._settings.tick
 
     def _leave(self) -> None:
         self._balance_due = 0.0
@@ -242,6 +267,16 @@ class Outcomes:
         self._finished: list[Identity] = []
         self._dead: defaultdict[str, list[Identity]] = defaultdict(list)
         self._refused: defaultdict[tuple[int, str], list[Identity]] = defaultdict(list)
+        self._retries: list[float] = []  # a heap
+
+    @property
+    def next_retry(self) -> float:
+        """When, by the monotonic clock, an event that was refused here is due again."""
+        return self._retries[0] if self._retries else math.inf
+
+    def forget_retries_due(self) -> None:
+        while self.next_retry <= time.monotonic():
+            heapq.heappop(self._retries)
 
     def finish(self, row: Row) -> None:
         self._finished.append(row.identity())
@@ -273,6 +308,7 @@ class Outcomes:
             log.warning("moved %d event(s) to the dead table: %r", len(dead), error)
         for (attempts, error), refused in self._refused.items():
             delay = self._delay_after(attempts)
+            heapq.heappush(self._retries, time.monotonic() + delay)
             log.warning("%d event(s) will be tried again in %g s: %r", len(refused), delay, error)
         self._finished.clear()
         self._dead.clear()

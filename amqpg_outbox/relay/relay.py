@@ -26,7 +26,6 @@ from amqpg_outbox.telemetry import Progress, quietly
 
 log = logging.getLogger("amqpg_outbox.relay")
 
-_SHORTEST_POLL = 0.004
 _LISTEN_SLICE = 0.25  # how long a stop may go unnoticed
 _LISTEN_RETRY = 1.0
 _LISTEN_CHECK = 5.0
@@ -140,27 +139,23 @@ class Relay(Background):
             raise ending
 
     def _deliver_until(self, stopping: amqpg.Signal, publisher: Publisher) -> None:
-        rest, outage = _SHORTEST_POLL, OUTAGE.pauses()
+        outage = OUTAGE.pauses()
         while True:
             self._sleeper.arm()
             if stopping.is_set():
                 return
             try:
                 found = publisher.poll(stopping)
+                if self.last_error is not None:
+                    self.last_error, outage = None, OUTAGE.pauses()
+                    log.info("the relay works again")
+                if not (found or stopping.is_set()):
+                    publisher.rest(self._sleeper)
             except BaseException as error:  # a sink or a listener may raise anything, or exit
                 if isinstance(error, ConnectionEnded) or is_interrupt(error):
                     raise
                 self._note_pause(error)
                 stopping.wait(next(outage))
-                continue
-            if self.last_error is not None:
-                self.last_error, outage = None, OUTAGE.pauses()
-                log.info("the relay works again")
-            to_next_due = max(0.0, publisher.releaser.next_due - time.monotonic())
-            if found or self._sleeper.sleep(min(rest, to_next_due)):
-                rest = _SHORTEST_POLL
-            else:
-                rest = min(2 * rest, self._settings.tick)
 
     def _note_pause(self, error: BaseException) -> None:
         """A wrong set-up is said once, since it lasts until somebody mends it."""

@@ -97,6 +97,8 @@ class Tail:
         lanes = sa.select(found.c.lane, sa.func.min(found.c.id), sa.func.max(found.c.id))
         lanes = lanes.add_columns(sa.func.count()).group_by(found.c.lane)
         self._lanes = lanes.limit(sa.bindparam("lanes"))
+        #: The last id given out, where PostgreSQL's sequence tells that.
+        self.last_id: int | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -167,6 +169,7 @@ class Tail:
         """Settle what ids it can, and say whether this sequence lets any be."""
         table = {"table": quoted_name(connection, self._events)}
         last_id, *history = connection.execute(_SEQUENCE, table).first() or (None,)
+        self.last_id = last_id
         is_due = self._restart_due is not None and time.monotonic() >= self._restart_due
         has_fallen = self._settled and (last_id is None or last_id + 1 < self._settled or is_due)
         if has_fallen or history != self._history:

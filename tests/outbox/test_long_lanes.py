@@ -60,6 +60,14 @@ def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
     assert 0 < sum("payload" in statement for statement in statements) < 20
 
 
+@on_postgresql
+def test_the_end_of_a_page_leaves_no_lane_behind(shop, sink, monkeypatch):
+    monkeypatch.setattr(polling, "MAX_SECONDS", 1000)
+    fill(shop, dict.fromkeys(range(200), 30))
+    shop.relay(sink, lease=4000).run_once()
+    assert {len(wave) for wave in sink.waves} == {200}
+
+
 @pytest.mark.parametrize("length", [1, 32])
 def test_large_events_behind_small_ones_are_read_a_few_at_a_time(shop, sink, length, monkeypatch):
     monkeypatch.setattr(polling, "MAX_BYTES", 2**20)

@@ -6,11 +6,9 @@ import gevent
 import pytest
 import sqlalchemy as sa
 from gevent.event import Event
-from sqlalchemy.orm import Session
 
 from amqpg_outbox import DeadTable, Refused, Relay, Undeliverable
 from amqpg_outbox.db.tables import lane_of
-from amqpg_outbox.wakeups import Sleeper
 from tests.outbox.conftest import on_mariadb, on_postgresql, on_servers, on_sqlite
 from tests.outbox.shop import ListSink, Shop, first_arrivals
 from tests.support.proxy import Proxy
@@ -60,7 +58,8 @@ def open_transactions(engine):
             return 0
         query = {
             "postgresql": "SELECT count(*) FROM pg_stat_activity WHERE xact_start IS NOT NULL "
-            "AND datname = current_database() AND pid <> pg_backend_pid() AND usename IS NOT NULL",
+            "AND datname = current_database() AND pid <> pg_backend_pid() AND usename IS NOT NULL "
+            "AND wait_event IS DISTINCT FROM 'PgSleep'",  # as a resting relay does
             "mysql": "SELECT count(*) FROM information_schema.innodb_trx "
             "JOIN information_schema.processlist ON id = trx_mysql_thread_id WHERE db = database()",
         }[engine.name]
@@ -257,59 +256,6 @@ def test_skipping_a_stuck_event_frees_its_key(shop, sink):
     assert relay.run_once() == 1
     [dead] = DeadTable(shop.outbox, shop.engine).peek(10)
     assert (dead.id, dead.error) == (stuck, "skipped after Refused: too large")
-
-
-@pytest.fixture
-def rests(monkeypatch):
-    """The rests that the relay asks for. Once idle, it does not poll until it is woken."""
-    rests, sleep = [], Sleeper.sleep
-
-    def sleep_long(self, seconds):
-        rests.append(seconds)
-        return sleep(self, seconds if seconds < 0.1 else 1000)
-
-    monkeypatch.setattr(Sleeper, "sleep", sleep_long)
-    return rests
-
-
-@pytest.mark.parametrize("writer", [Session, sa.Engine.connect])
-def test_a_commit_wakes_the_relay_in_its_process(shop, sink, writer, rests, eventually):
-    with shop.relay(sink, **NEVER_POLLS), writer(shop.engine) as session:
-        for count in (1, 2):
-            eventually(lambda: rests and rests[-1] >= 0.1)
-            shop.outbox.add(session, "a", count)
-            rests.clear()
-            session.commit()
-            eventually(lambda count=count: len(sink.confirmed) == count)
-
-
-@on_sqlite
-def test_polling_slows_down_when_idle_and_finds_what_others_commit(shop, sink, rests, eventually):
-    with shop.relay(sink, poll_interval=0.05):
-        eventually(lambda: len(rests) >= 6)
-        assert rests[:6] == [0.004, 0.008, 0.016, 0.032, 0.05, 0.05]
-        rests.clear()
-        Shop(shop.engine).add(1)
-        eventually(lambda: sink.confirmed and 0.004 in rests)
-
-
-@on_postgresql
-def test_notify_wakes_a_relay_elsewhere_also_after_a_lost_connection(shop, sink, rests, eventually):
-    here, elsewhere = Shop(shop.engine, notify=True), Shop(shop.engine, notify=True)
-    listeners = "FROM pg_stat_activity WHERE query ^@ 'LISTEN' AND datname = current_database()"
-
-    def ask(what):
-        with shop.engine.connect() as connection:
-            return connection.exec_driver_sql(f"SELECT {what} {listeners}").scalar()
-
-    with here.relay(sink, **NEVER_POLLS):
-        pid = None
-        for count in (1, 2):
-            eventually(lambda old=pid: ask("pid") not in (None, old))
-            eventually(lambda: rests and rests[-1] >= 0.1)
-            elsewhere.add(count)
-            eventually(lambda count=count: len(sink.confirmed) == count)
-            pid = ask("pid, pg_terminate_backend(pid)")
 
 
 @on_sqlite

@@ -124,6 +124,23 @@ def test_an_open_cancel_holds_up_neither_the_relay_nor_other_transactions(shop, 
     assert sink.confirmed == ["due"]
 
 
+@on_servers
+@pytest.mark.parametrize("rolls_back", [True, False])
+def test_an_open_cancel_keeps_its_events_place(shop, sink, monkeypatch, rolls_back):
+    monkeypatch.setattr("amqpg_outbox.db.schedule.ROWS_PER_STATEMENT", 3)
+    ids = shop.add(*range(9), key="k", delay=10)
+    shop.add("another key", delay=20)
+    let_pass(shop, 100)
+    shop.add(9, key="k")
+    with shop.engine.connect() as connection:
+        assert shop.outbox.cancel(connection, ids[1])
+        shop.relay(sink).run_once()
+        assert sorted(sink.confirmed, key=str) == [0, "another key"]
+        connection.rollback() if rolls_back else connection.commit()
+    shop.relay(sink).run_once()
+    assert sink.confirmed[2:] == list(range(1 if rolls_back else 2, 10))
+
+
 @on_sqlite
 def test_polls_and_cancels_do_no_more_work_beside_many_scheduled_events(shop, sink):
     steps = []

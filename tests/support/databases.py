@@ -82,7 +82,7 @@ class PostgreSQL:
 
 
 @contextlib.contextmanager
-def pgbouncer(database_url):
+def pgbouncer(database_url, pool_size=20):
     """Yield that database's URL through PgBouncer in transaction mode."""
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if not program:
@@ -95,6 +95,7 @@ def pgbouncer(database_url):
             f"[databases]\n* = host=127.0.0.1 port={url.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {place.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+            f"default_pool_size = {pool_size}\n"
             "server_round_robin = 1\n"  # so that a client seldom gets the same server twice
         )
         pooled = url.set(port=place.port).render_as_string()
