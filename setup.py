@@ -97,6 +97,7 @@ setup(
         "tomli>=2.0.1; python_version < '3.11'",
         "tqdm>=4.66",
         "Werkzeug>=3.1.3",
+        "zlib-ng>=1.0.0",
     ],
     extras_require={
         "outbox": OUTBOX,

@@ -11,7 +11,8 @@ from amqpg.broker.store import framing
 from amqpg.broker.store.messages import encode_message
 from amqpg.broker.store.steps import Steps
 
-_LARGE_BODY = 64 << 10
+#: From here on, a copy costs more than a piece of its own, above all for the new pages.
+_LARGE_BODY = 16 << 10
 _MESSAGES_AT_ONCE = 4096
 
 

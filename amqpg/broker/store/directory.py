@@ -67,14 +67,15 @@ class File:
         return data
 
     def write(self, offset: int, *parts: bytes | bytearray) -> None:
-        written = os.pwritev(self.descriptor, parts[:_MOST_PARTS], offset)
-        for part in parts:  # a write stops short when the disk fills, and at 2 GiB
-            while written < len(part):
-                written += os.pwritev(
-                    self.descriptor, [memoryview(part)[written:]], offset + written
-                )
-            written -= len(part)
-            offset += len(part)
+        for low in range(0, len(parts), _MOST_PARTS):
+            some = parts[low : low + _MOST_PARTS]
+            written = os.pwritev(self.descriptor, some, offset)
+            for part in some:  # a write stops short when the disk fills, and at 2 GiB
+                while written < len(part):
+                    rest = memoryview(part)[written:]
+                    written += os.pwritev(self.descriptor, [rest], offset + written)
+                written -= len(part)
+                offset += len(part)
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)

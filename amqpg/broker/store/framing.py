@@ -11,7 +11,8 @@ import secrets
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 VERSION = 2
 

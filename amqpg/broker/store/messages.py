@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from amqpg.broker.model.message import Message
 from amqpg.broker.store.framing import CHECKSUM, Content

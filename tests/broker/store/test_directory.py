@@ -80,6 +80,14 @@ def test_short_writes_are_completed(disk, path, monkeypatch):
         assert driver.bodies() == [b"a body of some length"]
 
 
+def test_a_commit_of_more_pieces_than_one_call_takes(disk, path):
+    bodies = [b"%4d" % number * 4096 for number in range(600)]
+    with Driver(path) as driver:
+        assert driver.publish(*bodies)
+    with Driver(path) as driver:
+        assert driver.bodies() == bodies
+
+
 FORK = """
 from gevent import monkey; monkey.patch_all()
 import os, sys
