@@ -24,6 +24,7 @@ from amqpg.broker.model.fifo import Fifo
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.storage import Backlog
 from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.store.copies import OnCopies, copies_now, read_copies
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import LogState
@@ -40,7 +41,6 @@ _MOST_ENTRIES = 256
 #: More requeued entries than this would take too long to free in one step.
 _MOST_REWOUND = 20_000
 _RECALL_BYTES = 1 << 20
-_COPY_BYTES = 256 << 10
 _ANY_SIZE = 1 << 62
 
 
@@ -212,15 +212,11 @@ class PagedSubqueue(Subqueue):
         index, entries = self.log_state.index, Subqueue.browse(self)
         for at, entry in enumerate(entries):
             if entry.message is None:
-                slots = index.look_up([entry.position], 0)
-                entries[at] = Entry(self.cache.read_now(slots)[0], self, entry.position)
+                [(position, message)] = copies_now(self.cache, index, entry.position, 1)
+                entries[at] = Entry(message, self, position)
                 entries[at].redelivered = entry.redelivered
-        position, end = self.load_from, len(entries) + self.paged
-        while len(entries) < end:
-            slots = index.starting_at(position, end - len(entries), SUBQUEUE_MEMORY)
-            for position, message in zip(slots.positions, self.cache.read_now(slots), strict=True):
-                entries.append(self._stored_entry(message, position))
-            position += 1
+        for position, message in copies_now(self.cache, index, self.load_from, self.paged):
+            entries.append(self._stored_entry(message, position))
         return entries + self.tail.listed()
 
     def upcoming(self, position: int, count: int) -> list[Entry]:
@@ -233,19 +229,8 @@ class PagedSubqueue(Subqueue):
             found = [self._stored_entry(None, each) for each in positions if each < stop]
         return found or self.tail.starting_at(position, count)
 
-    def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
-        def read() -> None:
-            index = self.log_state.index
-            alive = [each for each in positions if self.count and index.holds(each)]
-            if alive:
-                self.cache.read(index.look_up(alive, _COPY_BYTES), partial(on_read, alive))
-            else:
-                done({})
-
-        def on_read(alive: list[int], messages: list[Message]) -> None:
-            done(dict(zip(alive, messages, strict=False)))
-
-        self.cache.when_steady(read)
+    def read_copies(self, positions: list[int], done: OnCopies) -> None:
+        read_copies(self.cache, self.log_state.index, self, positions, done)
 
     def on_disk_only(self) -> int:
         return self.paged + self.evicted

@@ -10,6 +10,7 @@ from amqpg.broker.model.budget import ENTRY_COST
 from amqpg.broker.model.delays import Schedule
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.timers import Timers
+from amqpg.broker.store.copies import OnCopies, copies_now, read_copies
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import LogState
@@ -65,25 +66,14 @@ class PagedSchedule(Schedule):
         if position in self.in_memory:
             return self.in_memory[position]
         self.recorder.journal.sequencer.finish()  # a compaction may be changing addresses
-        slots = self.log_state.index.look_up([position], _ANY_SIZE)
-        return Entry(self._cache.read_now(slots)[0], self, position)
+        [(_, message)] = copies_now(self._cache, self.log_state.index, position, 1)
+        return Entry(message, self, position)
 
     def browse(self) -> list[Entry]:
         return [*map(self.look_at, self._reading or ()), *super().browse()]
 
-    def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:
-        def read() -> None:
-            index = self.log_state.index
-            alive = [each for each in positions if self.count and index.holds(each)]
-            if alive:
-                self._cache.read(index.look_up(alive, _READ_BYTES), partial(on_read, alive))
-            else:
-                done({})
-
-        def on_read(alive: list[int], messages: list[Message]) -> None:
-            done(dict(zip(alive, messages, strict=False)))
-
-        self._cache.when_steady(read)
+    def read_copies(self, positions: list[int], done: OnCopies) -> None:
+        read_copies(self._cache, self.log_state.index, self, positions, done)
 
     def entry_for(self, position: int, message: Message) -> Entry:
         entry = Entry(message, self, position)
