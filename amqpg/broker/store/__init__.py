@@ -2,7 +2,8 @@
 
 - disk, schedule, paging: what the model calls: the store, and subqueues that page
 - cache, outline: reading back within the budget, and dropping without reading
-- journal, recording, changes, commit: group commit on the hub
+- copies: reading for those who only look
+- journal, recording, commit: group commit on the hub
 - unsynced: when a confirm may go out
 - steps: how the hub does all that in slices
 - reclaimer, compaction, space: reclaiming room, and keeping some in reserve

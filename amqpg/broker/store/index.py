@@ -9,9 +9,7 @@ from itertools import accumulate
 
 #: Small enough that removing one message from the middle of a block is cheap.
 BLOCK_SIZE = 1024
-
-#: Addresses and lengths.
-Columns = tuple[Sequence[int], Sequence[int]]
+_NO_POSITIONS = range(0)
 
 
 class Slots:
@@ -25,7 +23,7 @@ class Slots:
 
     def __init__(self) -> None:
         #: A range as long as there is no gap, which saves 8 bytes a message.
-        self.positions: range | array[int] = range(0)
+        self.positions: range | array[int] = _NO_POSITIONS
         self.addresses = array("Q")
         self.lengths = array("I")
 
@@ -45,9 +43,10 @@ class Slots:
     def copy_from(self, other: Slots, low: int, high: int) -> None:
         self.extend(other.positions[low:high], other.addresses[low:high], other.lengths[low:high])
 
-    def take(self, bounds: list[int]) -> Columns:
-        """Remove what lies within these rising starts and stops."""
-        addresses, lengths = array("Q"), array("I")
+    def take(self, bounds: list[int]) -> Slots:
+        """Remove what lies within these rising starts and stops. The result lacks positions."""
+        taken = Slots()
+        addresses, lengths = taken.addresses, taken.lengths
         low = 0
         for at in range(0, len(bounds), 2):
             start, stop = bounds[at], bounds[at + 1]
@@ -63,7 +62,7 @@ class Slots:
                 addresses += self.addresses[low:high]
                 lengths += self.lengths[low:high]
                 self._delete(low, high)
-        return addresses, lengths
+        return taken
 
     def _delete(self, low: int, high: int) -> None:
         if low == 0 and isinstance(self.positions, range):
@@ -102,23 +101,33 @@ class Index:
             if not blocks or len(blocks[-1].lengths) == BLOCK_SIZE:
                 blocks.append(Slots())
             high = low + BLOCK_SIZE - len(blocks[-1].lengths)
-            blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
+            if low or high < len(positions):
+                blocks[-1].extend(positions[low:high], addresses[low:high], lengths[low:high])
+            else:
+                blocks[-1].extend(positions, addresses, lengths)
             low = high
 
-    def remove(self, bounds: list[int]) -> Iterator[Columns]:
-        """Take out whatever lies within these rising starts and stops, a block at a time."""
-        blocks, low = self.blocks, 0
-        while low < len(bounds):
-            at = bisect_left(blocks, bounds[low], key=_last_position)
-            if at == len(blocks):
-                break
-            block = blocks[at]
-            high = bisect_right(bounds, block.positions[-1], low)
-            removed = block.take(bounds[low : high + (high & 1)])
-            low = high - (high & 1)  # a range that is still open may reach into the next block
-            if not block.lengths:
-                del blocks[at]
-            yield removed
+    def remove(self, bounds: list[int]) -> Slots | None:
+        """Take out what one block has within these rising starts and stops.
+
+        The ranges that this finishes leave `bounds`, so call it until none is left.
+        """
+        blocks, at = self.blocks, 0
+        if blocks and _last_position(blocks[0]) < bounds[0]:
+            at = bisect_left(blocks, bounds[0], key=_last_position)
+        if at == len(blocks):
+            bounds.clear()
+            return None
+        removed = block = blocks[at]
+        high = bisect_right(bounds, block.positions[-1])
+        if high != 1 or bounds[0] > block.positions[0]:  # or the first range covers it all
+            removed = block.take(bounds[: high + (high & 1)])
+        if removed is block or not block.lengths:
+            del blocks[at]
+        del bounds[: high - (high & 1)]  # a range that is still open may reach into the next block
+        if not blocks:
+            bounds.clear()
+        return removed
 
     def reaches(self, position: int) -> bool:
         """Whether it holds this position or a later one."""

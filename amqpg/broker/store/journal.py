@@ -5,7 +5,7 @@
 - One commit is written at a time, and the next is sealed only once it is synced. So only the last
   commit of the log can be torn, and whatever arrives meanwhile shares one sync.
 - A message that is acked before its seal is never written. While consumers are faster than the
-  disk, a seal gives them about as long as a commit takes.
+  disk, a seal gives them a little time.
 - All state lives on the hub. The threads are handed jobs whose inputs no longer change.
 """
 
@@ -42,6 +42,9 @@ log = logging.getLogger("amqpg.broker.store")
 
 #: Acks wait this long for a publish to share a sync with. Alone, they would delay its confirm.
 _LINGER_SECONDS = 0.05
+#: A seal waits for quick acks as long as this many commits take. If half of a commit's messages
+#: were acked before its end, the rest need about as long again.
+_GRACE_COMMITS = 3
 #: After this many bytes of transient messages, their subqueues must decide whether to page.
 _PAGING_BYTES = 1 << 20
 _PLACEMENT_BYTES = 24
@@ -293,10 +296,8 @@ class Journal:
 
     def _gather(self, commit: Commit) -> Steps:
         self.check_clock()
-        touched, definitions = self._touched, self._definitions
-        commit.waiters = self._waiters
-        for recorder in touched:
-            recorder.cut()
+        touched = [recorder for recorder in self._touched if recorder.cut()]
+        definitions, commit.waiters = self._definitions, self._waiters
         self._touched, self._definitions, self._waiters = [], [], []
         size, cost = self._appended, self._entries * ENTRY_COST
         self._appended = self._entries = 0
@@ -325,8 +326,8 @@ class Journal:
             yield None
         self.segments.retain(commit.messages_size, commit.references, commit.shares)
         for recorder in touched:
-            if (settling := recorder.settling(commit)) is not None:
-                yield from settling
+            while recorder.apply_progress(commit):
+                yield None
             recorder.end_seal()
             yield None
 
@@ -342,8 +343,8 @@ class Journal:
         self._stall = None
         self.commits += 1
         self._confirm()
-        if commit.messages and not self._unsynced.sealed.count:  # the acks came first
-            self._grace = time.monotonic() - self._sealed_at
+        if self._unsynced.acks_lead():
+            self._grace = _GRACE_COMMITS * (time.monotonic() - self._sealed_at)
         self._unsynced.drop_sealed()
         if commit.placed:
             self.sequencer.add(commit.let_go())

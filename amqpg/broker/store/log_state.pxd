@@ -21,3 +21,4 @@ cdef class LogState:
     @cython.locals(entry=Entry, message=Message, offset="long long", length=Py_ssize_t)
     cpdef place(self, list entries, Commit commit, long long start)
     cpdef settle(self, list bounds)
+    cpdef bytes progress(self, list bounds, dict returns)

@@ -15,6 +15,8 @@ _MOST_UNMERGED = 2048
 
 def merged(bounds: Sequence[int]) -> list[int]:
     """From ranges in any order, strictly rising bounds that cover the same positions."""
+    if len(bounds) == 2 and bounds[0] < bounds[1]:
+        return list(bounds)
     result: list[int] = []
     # What is covered does not depend on which stop belongs to which start.
     for start, stop in zip(sorted(bounds[::2]), sorted(bounds[1::2]), strict=True):
@@ -37,6 +39,9 @@ class Ranges:
         self._added: list[int] = []
 
     def add(self, bounds: Sequence[int]) -> None:
+        if len(bounds) == 2 and self._bounds and self._bounds[-1] == bounds[0]:  # acks in order
+            self._bounds[-1] = bounds[1]
+            return
         self._added += bounds
         if len(self._added) > min(len(self._bounds), _MOST_UNMERGED):
             self.bounds()

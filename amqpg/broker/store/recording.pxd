@@ -1,10 +1,19 @@
 cimport cython
 
 from amqpg.broker.model.message cimport Entry, Message
-from amqpg.broker.store.changes cimport Changes
 from amqpg.broker.store.commit cimport Commit
+from amqpg.broker.store.index cimport Slots
 from amqpg.broker.store.journal cimport Journal
 from amqpg.broker.store.log_state cimport LogState
+from amqpg.broker.store.ranges cimport merged
+
+
+@cython.final
+cdef class Changes:
+    cdef Py_ssize_t appended
+    cdef bint recorded, progressed, needs_seal
+    cdef list settled
+    cdef dict returns
 
 
 @cython.final
@@ -13,7 +22,7 @@ cdef class Recorder:
     cdef public object on_emptied, on_idle
     cdef LogState log_state
     cdef object pager
-    cdef list unplaced
+    cdef list unplaced, removing
     cdef Changes changes, sealing
     cdef long long settled_from, settled_to, sealed_below, unlisted
 
@@ -29,8 +38,12 @@ cdef class Recorder:
     cdef _close_range(self)
     @cython.locals(changes=Changes)
     cdef Changes _progress(self)
-    cpdef Changes touch(self)
     @cython.locals(changes=Changes)
-    cpdef cut(self)
+    cpdef Changes touch(self)
+    cdef Changes _changes(self)
+    @cython.locals(changes=Changes)
+    cpdef bint cut(self) except -1
     @cython.locals(changes=Changes, some=list, entries=list, entry=Entry)
     cpdef bint place(self, Commit commit) except -1
+    @cython.locals(changes=Changes, log_state=LogState, removed=Slots, returns=dict)
+    cpdef bint apply_progress(self, Commit commit) except -1

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from amqpg.broker.model.message import Entry, Message
-from amqpg.broker.store.changes import STEP, Changes
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.log_state import LogState
-from amqpg.broker.store.steps import Steps
+from amqpg.broker.store.ranges import merged
 
 if TYPE_CHECKING:
     from amqpg.broker.store.journal import Journal
+
+#: How many entries, ranges or counts one step of a seal deals with.
+STEP = 1024
 
 
 class Pager(Protocol):
@@ -25,6 +27,26 @@ class Pager(Protocol):
     def on_written(self, entries: list[Entry]) -> None: ...
 
 
+class Changes:
+    """What has happened to the subqueue's positions since its last commit."""
+
+    __slots__ = ("appended", "needs_seal", "progressed", "recorded", "returns", "settled")
+
+    def __init__(self) -> None:
+        #: How many of the subqueue's unplaced entries belong to this commit.
+        self.appended = 0
+        #: One of those must come back after a restart.
+        self.recorded = False
+        #: Starts and stops of the positions that are gone.
+        self.settled: list[int] = []
+        #: How often the messages at these positions have been given back.
+        self.returns: dict[int, int] = {}
+        #: Some of that concerns a message that would come back after a restart.
+        self.progressed = False
+        #: There is work for a seal, even if all the new entries are acked before it.
+        self.needs_seal = False
+
+
 class Recorder:
     __slots__ = (
         "changes",
@@ -33,6 +55,7 @@ class Recorder:
         "on_emptied",
         "on_idle",
         "pager",
+        "removing",
         "sealed_below",
         "sealing",
         "settled_from",
@@ -54,6 +77,8 @@ class Recorder:
         #: What the next seal will take, and what the one under way has taken.
         self.changes: Changes | None = None
         self.sealing: Changes | None = None
+        #: The bounds that it has recorded as gone, and has yet to take out of the index.
+        self.removing: list[int] = []
         #: The latest range of settled positions is kept apart, since most acks only extend it.
         self.settled_from = 0
         self.settled_to = 0
@@ -67,7 +92,7 @@ class Recorder:
     def add(self, entry: Entry, message: Message) -> None:
         entry.listed = True
         self.unplaced.append(entry)
-        changes = self.touch()
+        changes = self._changes()
         if entry.recorded:
             changes.recorded = True
         self.journal.count(entry, message)
@@ -140,6 +165,11 @@ class Recorder:
         return changes
 
     def touch(self) -> Changes:
+        changes = self._changes()
+        changes.needs_seal = True
+        return changes
+
+    def _changes(self) -> Changes:
         if self.changes is None:
             self.changes = Changes()
             self.journal.touch(self)
@@ -150,13 +180,18 @@ class Recorder:
 
     # Sealing. The model runs between these steps, and what it changes belongs to the next commit.
 
-    def cut(self) -> None:
+    def cut(self) -> bool:
+        """Return whether the seal has anything more to do here."""
+        changes = self._changes()
+        if not (self.unplaced or changes.needs_seal or self.on_idle is not None):
+            self.changes = None
+            return False
         self._close_range()
-        changes = self.touch()
         changes.appended, self.unlisted = len(self.unplaced), 0
         if self.unplaced:
             self.sealed_below = self.unplaced[-1].position + 1
         self.sealing, self.changes = changes, None
+        return True
 
     def place(self, commit: Commit) -> bool:
         """Put some of the new entries into the commit. Return whether more are left."""
@@ -166,7 +201,10 @@ class Recorder:
             return False
         pager.keep_tail()
         some = self.unplaced[: min(changes.appended, STEP)]
-        entries = [entry for entry in some if entry.recorded or pager.needs_writing(entry)]
+        entries = []
+        for entry in some:
+            if entry.recorded or (entry.listed and pager.needs_writing(entry)):
+                entries.append(entry)
         # On a disk that is nearly full, they go out only to make way for a persistent entry.
         if entries and self.journal.space.is_low and not changes.recorded:
             del self.unplaced[: some.index(entries[0])]
@@ -178,11 +216,28 @@ class Recorder:
             commit.placed.append((pager.on_written, entries))
         return changes.appended > 0
 
-    def settling(self, commit: Commit) -> Steps | None:
-        changes = self.sealing
-        if changes is None or not (changes.settled or changes.progressed):
-            return None
-        return changes.apply(self.log_state, commit, self.journal.segments)
+    def apply_progress(self, commit: Commit) -> bool:
+        """Apply some of what is gone or was given back. Return whether more is left.
+
+        Call it once the commit has all its messages, since they may be among the settled.
+        """
+        changes, log_state = self.sealing, self.log_state
+        assert changes is not None
+        if not self.removing:
+            returns = {}
+            if changes.settled:
+                self.removing = merged(changes.settled[: 2 * STEP])
+                del changes.settled[: 2 * STEP]
+                log_state.settle(self.removing)
+            else:
+                for _ in range(min(len(changes.returns), STEP)):
+                    position, count = changes.returns.popitem()
+                    returns[position] = count
+            if changes.progressed:
+                commit.records.append(log_state.progress(self.removing, returns))
+        if self.removing and (removed := log_state.index.remove(self.removing)) is not None:
+            self.journal.segments.release(removed.addresses, removed.lengths)
+        return bool(self.removing or changes.settled or changes.returns)
 
     def end_seal(self) -> None:
         self.sealing = None
@@ -196,5 +251,5 @@ class Recorder:
 
     def drop_changes(self) -> None:
         """The store has failed, and will write none of them."""
-        self.unplaced, self.on_idle = [], None
+        self.unplaced, self.removing, self.on_idle = [], [], None
         self.end_seal()

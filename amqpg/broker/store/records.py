@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import struct
-import sys
-from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from amqpg.broker.model.registry import Definition
@@ -35,6 +34,11 @@ _PLACEMENT = struct.Struct("<QBI")  # queue, priority, messages
 _PROGRESS = struct.Struct("<QBQII")  # queue, priority, delivered_below, bounds, returns
 
 
+@lru_cache(64)
+def _with_columns(fields: struct.Struct, longs: int, ints: int) -> struct.Struct:
+    return struct.Struct(f"{fields.format}{longs}Q{ints}I")
+
+
 class Placement(NamedTuple):
     """Columns, by rising position. The offsets are in the file that holds this record."""
 
@@ -55,8 +59,9 @@ def encode_placement(
     body_sizes: Sequence[int],
 ) -> bytes:
     count = len(positions)
-    columns = struct.pack(f"<{2 * count}Q{2 * count}I", *positions, *offsets, *lengths, *body_sizes)
-    return record(PLACEMENT, _PLACEMENT.pack(queue, priority, count) + columns)
+    pack = _with_columns(_PLACEMENT, 2 * count, 2 * count).pack
+    body = pack(queue, priority, count, *positions, *offsets, *lengths, *body_sizes)
+    return record(PLACEMENT, body)
 
 
 def decode_placement(body: bytes) -> Placement:
@@ -80,12 +85,11 @@ class Progress(NamedTuple):
 def encode_progress(
     queue: int, priority: int, delivered_below: int, bounds: Sequence[int], returns: dict[int, int]
 ) -> bytes:
-    fields = _PROGRESS.pack(queue, priority, delivered_below, len(bounds), len(returns))
-    cells = array("Q", bounds)
-    cells.extend([*returns, *returns.values()])
-    if sys.byteorder == "big":
-        cells.byteswap()
-    return record(PROGRESS, fields + cells.tobytes())
+    pack = _with_columns(_PROGRESS, len(bounds) + 2 * len(returns), 0).pack
+    cells = (*bounds, *returns, *returns.values()) if returns else bounds
+    return record(
+        PROGRESS, pack(queue, priority, delivered_below, len(bounds), len(returns), *cells)
+    )
 
 
 def decode_progress(body: bytes) -> Progress:

@@ -94,6 +94,9 @@ class Segments:
         self.live += self.head.retain(size, references, shares)
 
     def release(self, addresses: Sequence[int], lengths: Sequence[int]) -> None:
+        if addresses and addresses[0] >= self.head.start:
+            self.live -= self.head.release(addresses, lengths)
+            return
         for segment, low, high in self.split(addresses):
             self.live -= segment.release(addresses[low:high], lengths[low:high])
             if not segment.live and segment is not self.head and not segment.pinned:

@@ -8,6 +8,7 @@ from amqpg.broker.model.message cimport Entry
 cdef class Unsynced:
     cdef readonly Fifo sealed, unsealed
     cdef readonly long long added
+    cdef Py_ssize_t _cut
     cdef object _waiters
 
     cpdef add(self, Entry entry)

@@ -14,7 +14,7 @@ from amqpg.broker.model.message import Entry
 
 
 class Unsynced:
-    __slots__ = ("_waiters", "added", "sealed", "unsealed")
+    __slots__ = ("_cut", "_waiters", "added", "sealed", "unsealed")
 
     def __init__(self) -> None:
         #: Those of the commit under way, and the later ones.
@@ -22,6 +22,8 @@ class Unsynced:
         self.unsealed = Fifo()
         #: How many there have ever been.
         self.added = 0
+        #: How many the commit under way began with.
+        self._cut = 0
         #: Each with how many entries must be safe for it.
         self._waiters: deque[tuple[int, Callable[[bool], None]]] = deque()
 
@@ -38,6 +40,11 @@ class Unsynced:
 
     def cut(self) -> None:
         self.sealed, self.unsealed = self.unsealed, Fifo()
+        self._cut = self.sealed.count
+
+    def acks_lead(self) -> bool:
+        """Whether acks have made over half of the commit under way needless."""
+        return 2 * self.sealed.count < self._cut
 
     def drop_sealed(self) -> None:
         self.sealed = Fifo()
