@@ -106,8 +106,6 @@ class Recorder:
         if entry.position < self.sealed_below:
             return
         entry.recorded = entry.listed = False
-        if entry.returns:  # the log gets that count, and must not give it to a later message
-            self._progress()
         self.unlisted += 1
         if 2 * self.unlisted > len(self.unplaced) and self.sealing is None:
             self._drop_unlisted()

@@ -70,6 +70,8 @@ def test_the_index_gives_up_exactly_what_is_removed(positions, batches):
         gone = [at for at in alive if any(0 <= at - start < length for start, length in batch)]
         alive = [at for at in alive if at not in gone]
         ranges = merged([bound for start, length in batch for bound in (start, start + length)])
-        removed = [pair for columns in slots.remove(ranges) for pair in zip(*columns, strict=True)]
+        removed, left = [], list(ranges)
+        while left and (some := slots.remove(left)) is not None:
+            removed += zip(some.addresses, some.lengths, strict=True)
         assert removed == [(100 + at, 200 + at) for at in gone]
         assert [at for block in slots.blocks for at in block.positions] == alive
