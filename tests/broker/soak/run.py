@@ -52,6 +52,7 @@ class Outcome:
             ("A bystander's longest wait, ms of CPU", f"{max(self.waits) * 1e3:.1f}"),
             ("The longest that a client with work got nowhere, s", f"{self.longest_idle}"),
             ("The slowest start, s", f"{max(self.starts):.1f}"),
+            ("All starts, s", f"{sum(self.starts):.0f}"),
             ("Consuming what was left, s", f"{self.drain:.0f}"),
         ]
 
