@@ -12,7 +12,7 @@ from typing import Any
 import gevent
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects, psycopg_waits, sqlite
+from amqpg_outbox.db import dialects, psycopg_waits, round_trips, sqlite
 from amqpg_outbox.db.clock import to_ms
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import MYSQL
@@ -24,7 +24,7 @@ _LOCK_SECONDS = 5
 _MAX_AGE = 30.0
 
 # A scan that cannot be avoided then looks so costly that PostgreSQL would compile it.
-_BY_INDEX = ", set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+_BY_INDEX = {"enable_seqscan": "off", "jit": "off"}
 
 
 class PrivateConnection:
@@ -47,7 +47,7 @@ class PrivateConnection:
         self._application = engine
         self._engine = engine if self._shared else _beside(engine)
         self._max_freeze = max(1.0, max_freeze)
-        self._by_index = by_index
+        self._settings = {"lock_timeout": f"{_LOCK_SECONDS}s", **(_BY_INDEX if by_index else {})}
         self._connection: sa.Connection | None = None
         self._connected_at = 0.0
         self._pool_then = engine.pool
@@ -57,17 +57,22 @@ class PrivateConnection:
         """For a block that locks no row."""
         with self._connected(seconds) as connection, connection.begin():
             if connection.dialect.name == "postgresql":
-                _set_locally(connection, 0, self._by_index)
+                _set_locally(connection, 0, self._settings)
             yield connection
 
     @contextlib.contextmanager
-    def use(self, seconds: float | None = None) -> Iterator[sa.Connection]:
-        """For a block that writes."""
+    def use(self, seconds: float | None = None, *, durable: bool = True) -> Iterator[sa.Connection]:
+        """For a block that writes.
+
+        Unless it is `durable`, PostgreSQL's commit waits for no disk and no standby. A crash may
+        then undo it, until any later transaction has committed durably.
+        """
         with self._connected(seconds) as connection:
             name = connection.dialect.name
             with connection.begin():
                 if name == "postgresql":
-                    _set_locally(connection, self._max_freeze, self._by_index)
+                    haste = {} if durable else {"synchronous_commit": "off"}
+                    _set_locally(connection, self._max_freeze, self._settings | haste)
                 elif name in MYSQL:
                     connection.exec_driver_sql(f"SET wait_timeout = {math.ceil(self._max_freeze)}")
                 elif not self._shared:
@@ -167,7 +172,7 @@ class BorrowedConnection(PrivateConnection):
             savepoint.rollback()  # which undoes the block's settings
 
     @contextlib.contextmanager
-    def use(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+    def use(self, seconds: float | None = None, *, durable: bool = True) -> Iterator[sa.Connection]:
         with self._borrowed.begin_nested():
             yield self._borrowed
 
@@ -183,13 +188,15 @@ def connection_for(
     return PrivateConnection(bind, max_freeze=max_freeze, by_index=by_index)
 
 
-def _set_locally(connection: sa.Connection, max_freeze: float, by_index: bool) -> None:
+def _set_locally(connection: sa.Connection, max_freeze: float, settings: dict[str, str]) -> None:
     """Behind a pooler, a setting that outlasted the transaction would reach other clients."""
-    connection.exec_driver_sql(
-        f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true), "
-        f"set_config('idle_in_transaction_session_timeout', '{to_ms(max_freeze)}', true)"
-        + (_BY_INDEX if by_index else "")
-    )
+    settings = settings | {"idle_in_transaction_session_timeout": str(to_ms(max_freeze))}
+    calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
+    statement = f"SELECT {', '.join(calls)}"
+    if trips := round_trips.of(connection):
+        trips.begin_with(statement, {})
+    else:
+        connection.exec_driver_sql(statement)
 
 
 def _beside(engine: sa.Engine) -> sa.Engine:

@@ -5,7 +5,8 @@ turn. Its claims last as long as its lease. A claim only spares others the same 
 a process that has lost one from committing is the check at the end of each attempt.
 
 Nothing here trusts that the database remembers what it was told. An event leaves its lane only
-if its dedup row is there, so a failover that loses an effect brings the event back as well.
+if its dedup row is there, so a failover that loses an effect brings the event back as well. So
+claiming and giving back need not wait for the disk.
 """
 
 from __future__ import annotations
@@ -193,7 +194,7 @@ class Claims:
 
             return self._batches.gather(self._claim(connection, rows, seconds, events), claim_more)
 
-        return self._store.write(exchange)
+        return self._store.write(exchange, durable=False)
 
     def is_claimed(self, connection: sa.Connection, turn: Turn) -> bool:
         """Lock the turn's key, and say whether its claim still stands."""

@@ -99,16 +99,25 @@ class Filing:
         self._adding_keys = BulkInsert(
             store.tables.keys, ["lane", "position", "mark"], scope=store.scope, due_ms=Now()
         )
+        self._is_on_disk = True
         self._position = store.write(self._begin)
 
-    def file(self, deliveries: Sequence[amqpg.Delivery]) -> None:
+    def file(self, deliveries: Sequence[amqpg.Delivery], *, durable: bool = True) -> None:
+        """Unless it is `durable`, they may be acked only after `confirm`."""
         arrivals = [self._arrival(delivery) for delivery in deliveries]
-        duplicates = self._store.write(lambda connection: self._file(connection, arrivals))
+        duplicates = self._store.write(
+            lambda connection: self._file(connection, arrivals), durable=durable
+        )
         self._position += len(arrivals)
+        self._is_on_disk = durable
         telemetry.record_duplicates(self._store.name, duplicates)
 
     def confirm(self) -> Replication | None:
-        """Raise `Superseded` unless the database still has all that was filed."""
+        """Raise `Superseded` unless the database still has all that was filed, on its disk."""
+        if not self._is_on_disk:  # a durable commit takes all earlier ones along, if it has written
+            same = {"last": self._position, "position": self._position}
+            self._require(self._store.write(lambda c: c.execute(self._advancing, same).rowcount))
+            self._is_on_disk = True
 
         def look(connection: sa.Connection) -> Replication | None:
             finding = sa.select(sa.func.count()).where(self._is_current)

@@ -6,7 +6,8 @@ it dies or freezes, the broker first puts its deliveries back in their places, a
 the next reader begin. Any trouble ends a term in the same way.
 
 The broker is also the backup for a failover that loses the latest transactions. Deliveries are
-acked some time after they were filed, and only if the database still has them then.
+acked some time after they were filed, and only if the database still has them then. So it is the
+ack that waits for PostgreSQL's disk, and not the handler.
 """
 
 from __future__ import annotations
@@ -226,7 +227,7 @@ class Term:
             self.is_idle = not deliveries
         if not deliveries:
             return False
-        self._filing.file(deliveries)
+        self._filing.file(deliveries, durable=self._store.engine.name != "postgresql")
         size = sum(len(delivery.body) for delivery in deliveries)
         self._unacked.append(_Filed(source, len(deliveries), size, time.monotonic()))
         self.filed += len(deliveries)

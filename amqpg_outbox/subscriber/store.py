@@ -73,20 +73,20 @@ class Store:
         with self.lock, self.database.read() as connection:
             return work(connection)
 
-    def write(self, work: Callable[[sa.Connection], T]) -> T:
+    def write(self, work: Callable[[sa.Connection], T], *, durable: bool = True) -> T:
         """Run `work` as one transaction, and again if it loses a deadlock or a wait for a lock."""
         for _ in range(_TRIES - 1):
             try:
-                return self._write(work)
+                return self._write(work, durable)
             except sa.exc.DBAPIError as error:
                 if not dialects.is_conflict(error):
                     raise
-        return self._write(work)
+        return self._write(work, durable)
 
     def close(self) -> None:
         with self.lock:
             self.database.close()
 
-    def _write(self, work: Callable[[sa.Connection], T]) -> T:
-        with self.lock, self.database.use() as connection:
+    def _write(self, work: Callable[[sa.Connection], T], durable: bool) -> T:
+        with self.lock, self.database.use(durable=durable) as connection:
             return work(connection)

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox import Router
 from amqpg_outbox.db import psycopg_waits
+from amqpg_outbox.subscriber.reader import Term
 from tests.outbox.conftest import on_our_broker, on_postgresql
 from tests.outbox.shop import Shop
 from tests.support.databases import pgbouncer
@@ -111,7 +112,7 @@ def test_a_handler_has_its_engines_settings_and_none_of_ours(shop, bus, make_eng
     seen = []
 
     def handler(session, event):
-        names = ("transaction_isolation", "enable_seqscan")
+        names = ("transaction_isolation", "enable_seqscan", "synchronous_commit")
         seen.append([session.scalar(sa.func.current_setting(name)) for name in names])
 
     engine = make_engine(isolation_level=level)
@@ -119,9 +120,62 @@ def test_a_handler_has_its_engines_settings_and_none_of_ours(shop, bus, make_eng
     subscriber.declare()
     bus.send_keyed("a0", "a1")
     subscriber.drain()
-    assert seen == [[(level or "read committed").lower(), "on"]] * 2
+    assert seen == [[(level or "read committed").lower(), "on", "on"]] * 2
     with engine.connect() as connection:
         assert connection.connection.driver_connection.wait.__func__ is psycopg.Connection.wait
+
+
+@on_our_broker
+def test_an_ack_waits_for_the_disk_though_the_handler_does_not(shop, bus, monkeypatch, eventually):
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql(
+            """CREATE TABLE commits (id serial, position bigint, waits text);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO commits (position, waits)
+                VALUES (NEW.position, current_setting('synchronous_commit'));
+                RETURN NULL;
+            END $$;
+            CREATE TRIGGER note AFTER UPDATE OF position ON inbox_subscribers
+            FOR EACH ROW EXECUTE FUNCTION note()"""
+        )
+    when_acked, real_ack = [], Term.ack
+
+    def commits():
+        with shop.engine.connect() as connection:
+            return connection.execute(
+                sa.text("SELECT position, waits FROM commits ORDER BY id")
+            ).all()
+
+    def ack(term, **options):
+        result = real_ack(term, **options)
+        if term.settled:
+            when_acked.append(commits())
+        return result
+
+    monkeypatch.setattr(Term, "ack", ack)
+    with shop.subscriber(bus):
+        bus.send("a")
+        eventually(shop.effects)
+    assert when_acked[0] == [(1, "off"), (1, "on")]
+
+
+@on_our_broker
+def test_plans_made_for_an_empty_inbox_do_not_read_all_of_a_full_one(shop, bus, eventually):
+    scans = []
+
+    @sa.event.listens_for(shop.engine, "commit")
+    def count(connection):
+        asking = "SELECT pg_stat_get_xact_numscans('inbox_waiting_events'::regclass)"
+        scans.append(connection.connection.driver_connection.execute(asking).fetchone()[0])
+
+    with shop.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE")
+    shop.engine.dispose()  # its connection has counted the scans that made the indexes
+    with shop.subscriber(bus):
+        for number in range(12):
+            bus.send(number)
+            eventually(lambda count=number + 1: len(shop.effects()) == count)
+    assert set(scans) == {0}
 
 
 def test_a_quickened_connection_lets_others_run_and_notices_being_closed(engine, monkeypatch):
