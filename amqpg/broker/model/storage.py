@@ -109,7 +109,7 @@ class Store:
         self.refusal: str | None = None
         #: Why nothing can be made durable any more; None while the store works.
         self.failure: str | None = None
-        #: The disk is behind. A publisher then waits for one `when_synced` before it is read again.
+        #: The disk is behind. A publisher then waits for `when_relieved` before it is read again.
         self.congested = False
         #: Milliseconds by which the clock of the stored messages is ahead of the time of day.
         self.clock_lead = 0
@@ -173,6 +173,10 @@ class Store:
 
         These run in order too, and before any `when_synced` that was given later.
         """
+        self.when_synced(callback)
+
+    def when_relieved(self, callback: Callable[[bool], None]) -> None:
+        """The same for congestion: all that waits to be written now has been, or need not be."""
         self.when_synced(callback)
 
     def stats(self) -> dict[str, int]:

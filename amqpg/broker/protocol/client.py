@@ -229,6 +229,16 @@ class Client:
 
     def wait_for_store(self, wait: Callable[[Callable[[], object]], None]) -> bool:
         """Wait, in the given way, for the store's next sync. Return whether it worked."""
+        return self._await_store(self.services.store.when_synced, wait)
+
+    def wait_out_congestion(self) -> None:
+        self._await_store(self.services.store.when_relieved, self.wait_while_open)
+
+    def _await_store(
+        self,
+        when: Callable[[Callable[[bool], None]], None],
+        wait: Callable[[Callable[[], object]], None],
+    ) -> bool:
         if not self.services.store.has_unsynced():
             return True
         outcome: list[bool] = []
@@ -238,7 +248,7 @@ class Client:
             self.wake()
 
         self.end_batch()  # so that earlier confirms go out before the answer that waits here
-        self.services.store.when_synced(on_synced)
+        when(on_synced)
         wait(lambda: outcome)
         return outcome[0]
 

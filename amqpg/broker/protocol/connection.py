@@ -130,7 +130,7 @@ class Connection:
                 raise Interrupted
             client.end_batch()
             if client.has_published and client.services.store.congested:
-                client.wait_for_store(client.wait_while_open)
+                client.wait_out_congestion()
             client.has_published = False
             if client.slow_callers:
                 client.wait_for_callers()

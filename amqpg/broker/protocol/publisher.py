@@ -154,7 +154,7 @@ class Publisher:
             self.wait_for(queues)
         # One read can hold a thousand messages, which is too many to multiply unchecked.
         if len(queues) > 1 and self._client.services.store.congested:
-            self._client.wait_for_store(self._client.wait_while_open)
+            self._client.wait_out_congestion()
 
     def _fan_out(self, message: Message, queues: list[Queue]) -> int:
         """In slices, but in one commit, so that the message is written once."""

@@ -210,6 +210,9 @@ class DiskStore(Store):
     def when_safe(self, callback: Callable[[bool], None]) -> None:
         self._journal.when_safe(callback)
 
+    def when_relieved(self, callback: Callable[[bool], None]) -> None:
+        self._journal.when_relieved(callback)
+
     def stats(self) -> dict[str, int]:
         journal = self._journal
         return {

@@ -162,11 +162,10 @@ class Journal:
         else:
             self._has_transient = True
         if self._appended + self._entries * ENTRY_COST > _PAGING_BYTES:
+            if self._has_transient:
+                self._soon()
             if self._is_behind():
                 self._update_congestion()
-                self._soon()
-            elif self._has_transient:
-                self._soon()
 
     def _discount(self, entry: Entry) -> None:
         """It was acked before its seal, and so were all before it."""
@@ -229,6 +228,12 @@ class Journal:
             self._unsynced.wait(callback)
             self.review_soon()
 
+    def when_relieved(self, callback: Callable[[bool], None]) -> None:
+        if self._grace and not self._has_transient:  # acks free the memory as a commit would
+            self.when_safe(callback)
+        else:
+            self.when_synced(callback)
+
     # Choosing the moment
 
     def review_soon(self) -> None:
@@ -255,6 +260,8 @@ class Journal:
     def _confirm(self) -> None:
         while (entry := self._unsynced.pop_acked()) is not None:
             self._discount(entry)
+        if self._store.congested:
+            self._update_congestion()
         self._unsynced.confirm()
 
     def _end_grace(self) -> None:

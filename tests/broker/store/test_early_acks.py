@@ -152,9 +152,22 @@ def test_it_does_not_keep_a_reply_waiting(patient):
     assert patient.sync()
 
 
-def test_it_does_not_wait_past_the_budget(patient):
-    deliver(patient, bytes(patient.budget.unwritten_limit))
-    assert confirm(patient).wait(PATIENCE)
+@pytest.mark.parametrize("with_transient", [False, True])
+def test_past_the_budget_publishers_wait_for_acks_or_else_a_commit(patient, with_transient):
+    patient.budget.unwritten_limit = 1 << 20
+    entry = deliver(patient, bytes(2 << 20))
+    assert patient.store.congested
+    relieved = Signal()
+    if with_transient:  # no ack will free it
+        patient.subqueue("idle", durable=False).append(message(bytes(5 << 20)))
+    patient.store.when_relieved(lambda _: relieved.set())
+    if not with_transient:
+        gevent.sleep(0.0001)
+        assert not relieved.is_set()
+    patient.subqueue().ack(entry)
+    assert relieved.wait(PATIENCE)
+    assert not patient.store.congested
+    assert bool(patient.flushes) == with_transient
 
 
 def test_it_gives_up_on_a_consumer_that_has_slowed_down(driver, disk, path):
