@@ -23,7 +23,7 @@ from amqpg_outbox.db import deadlines
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.statements import ROWS_PER_STATEMENT, chunks, is_in
-from amqpg_outbox.db.tables import LANES_PER_SHARD
+from amqpg_outbox.db.tables import LANES_PER_SHARD, SHARDS
 from amqpg_outbox.relay import pages
 from amqpg_outbox.relay.pages import Row
 from amqpg_outbox.relay.tail import Tail
@@ -74,6 +74,7 @@ class Poller:
         self._budget = ByteBudget(too_long=4 * MAX_SECONDS)
         self._patience = deadlines.SECONDS
         self._newest_read: int | None = None
+        self._refused = 0  # lanes, in this poll
 
     @property
     def is_finished(self) -> bool:
@@ -95,6 +96,9 @@ class Poller:
         self._tail.reopen(lane)
 
     def restart(self) -> None:
+        # The tail passes the other relays' lanes too.
+        self._tail.make_room(self._refused * SHARDS // max(1, len(self.shards)))
+        self._refused = 0
         self._follows_tail = self._has_tail
         self._ahead.clear()
         for shard in self.shards:
@@ -150,6 +154,7 @@ class Poller:
                 lanes.append(lane)
                 rows += len(lane)
             size += sum([row.size for row in page])
+            self._refused += len([row for row in page if row.attempts])
             # Many lanes are read to a page, unless that would read a long one too deep.
             limit = depth if are_long and not self._can_jump else min(2 * limit, MAX_PAGE)
             if time.monotonic() >= deadline:

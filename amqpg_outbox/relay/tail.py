@@ -25,7 +25,10 @@ from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.db.upgrades import quoted_name
 from amqpg_outbox.relay.pages import Row
 
-MAX_LANES = 5000  # with more, a poll has so much to do that it walks all lanes
+MAX_LANES = (
+    5000  # with more that flow, a poll delivers so much that it can afford to walk all lanes
+)
+MAX_REFUSED_LANES = 200_000  # beside those; each takes about 100 bytes
 MAX_ROWS = 50_000
 
 _LOWEST = 1 - 2**63  # a scheduled event that has been released has a negative id
@@ -99,6 +102,7 @@ class Tail:
         self._lanes = lanes.limit(sa.bindparam("lanes"))
         #: The last id given out, where PostgreSQL's sequence tells that.
         self.last_id: int | None = None
+        self._capacity = MAX_LANES
         self.forget()
 
     def forget(self) -> None:
@@ -113,6 +117,11 @@ class Tail:
         self._named: set[int] = set()  # lanes that looks have found, until they are seen empty
         self._look_due = 0.0
 
+    def make_room(self, refused: int) -> None:
+        """So many lanes begin with an event that was refused, and will be there poll after poll."""
+        wanted = MAX_LANES + min(refused, MAX_REFUSED_LANES)
+        self._capacity = max(wanted, min(self._capacity, MAX_LANES + len(self._below)))
+
     def follow(self, connection: sa.Connection, is_ours: Callable[[int], bool]) -> list[int] | None:
         """Our lanes that may have events, in order. None means that all must be read."""
         has_floor = connection.dialect.name == "postgresql" and self._settle(connection)
@@ -122,7 +131,7 @@ class Tail:
                 return None
             self._look_due = started + _LOOK_INTERVAL
 
-        start, room = max(self._floor, guess.floor()), MAX_LANES - len(self._below)
+        start, room = max(self._floor, guess.floor()), self._capacity - len(self._below)
         bounds = {"floor": start, "rows": MAX_ROWS, "lanes": room + 1}
         found: Sequence[Any] = connection.execute(self._lanes, bounds).all()
         seconds = time.monotonic() - started
@@ -153,7 +162,7 @@ class Tail:
 
     def reopen(self, lane: int) -> None:
         """Events are about to be put in front of the lane."""
-        if len(self._below) >= MAX_LANES:
+        if len(self._below) >= self._capacity:
             self.forget()
         self._below[lane] = _LOWEST
 

@@ -64,6 +64,23 @@ def test_a_poll_does_not_read_what_was_deleted_since_the_snapshot(
 
 
 @on_postgresql
+def test_nor_does_it_beside_more_refused_keys_than_would_flow(
+    shop, sink, reads, monkeypatch, eventually
+):
+    monkeypatch.setattr(tail, "MAX_LANES", 20)
+    sink.judge = lambda payload: Refused() if payload[0] > 0 else None
+    fill(shop, dict.fromkeys(range(1, 71), 1))
+    with shop.engine.connect() as backup, shop.relay(sink, retry_delays=[1000]):
+        backup.execution_options(isolation_level="REPEATABLE READ").execute(sa.select(1))
+        fill(shop, {0: 3000})
+        eventually(lambda: shop.status().pending == 70, interval=0.1)
+        poll_a_few_times(reads, eventually)
+        reads.clear()
+        poll_a_few_times(reads, eventually)
+    assert 0 < max(reads) < 500
+
+
+@on_postgresql
 def test_the_floor_waits_for_a_transaction_that_has_a_low_id(shop, sink, reads, eventually):
     with shop.relay(sink), shop.engine.connect() as slow:
         shop.outbox.add(slow, "a", "slow")
