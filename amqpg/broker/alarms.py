@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -67,7 +66,7 @@ class Resources:
                 _return_freed_memory()
                 self.memory = self._process.memory_info().rss
             if self._directory is not None:
-                self.disk_free = shutil.disk_usage(self._directory).free
+                self.disk_free = psutil.disk_usage(str(self._directory)).free
         except OSError as error:  # out of descriptors, say; the last figures stand
             log.debug("cannot measure memory and disk: %s", error)
         high = self.memory - excused > self.memory_limit

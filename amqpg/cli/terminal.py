@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 import click
 
-from amqpg.client.url import parse_urls
 from amqpg.errors import ConnectError, ConnectionLost, Error, URLError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,6 +31,8 @@ class _URL(click.types.StringParamType):
 
 def _join(_: click.Context, __: click.Parameter, urls: tuple[str, ...]) -> str | None:
     if len(urls) > 1:
+        from amqpg.client.url import parse_urls  # here, since `serve` needs none of the client
+
         for url in urls:  # Once joined, a piece of a URL could pass for the end of the one before.
             parse_urls(url)
     return ";".join(urls) if urls else None

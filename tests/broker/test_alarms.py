@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -169,11 +168,11 @@ def test_with_one_heap_an_alarm_returns_what_any_thread_has_freed():
 def test_the_disk_alarm_follows_the_free_space(start, connect, tmp_path, monkeypatch):
     broker = start(tmp_path / "data")
     assert broker.stats()["alarms"] == {}
-    usage = shutil.disk_usage(tmp_path)
+    usage = psutil.disk_usage(str(tmp_path))
     raised = Queue()
     broker.subscribe(raised.put, "alarm.raised")
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=100_000_000))
+        patch.setattr(psutil, "disk_usage", lambda path: usage._replace(free=100_000_000))
         assert raised.get(timeout=30).alarm == "disk"
         channel = connect(broker).open().channel(confirm=True)
         channel.peer.write(channel.encode("", "nowhere"))
