@@ -4,7 +4,7 @@
 - cache, outline: reading back within the budget, and dropping without reading
 - copies: reading for those who only look
 - journal, recording, commit: group commit on the hub
-- unsynced: when a confirm may go out
+- unsynced, grace: when a confirm may go out, and how long a commit waits for acks
 - steps: how the hub does all that in slices
 - reclaimer, compaction, space: reclaiming room, and keeping some in reserve
 - catalog, log_state: what the log says: definitions, and each subqueue's live messages

@@ -17,9 +17,8 @@ cdef class Journal:
     cdef readonly long long commits
     cdef public bint changed, closing, held
     cdef object _store, _io, _loop, _path, _catalog, _on_flush, _stall, _logged, _writer
-    cdef object _linger, _recheck, _grace_timer
+    cdef object _linger, _recheck, _grace
     cdef Unsynced _unsynced
-    cdef double _grace, _sealed_at
     cdef long long _awaited
     cdef list _touched, _definitions, _waiters
     cdef Message _last_message, _last_acked

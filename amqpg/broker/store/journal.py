@@ -25,6 +25,7 @@ from amqpg.broker.store.cache import Cache
 from amqpg.broker.store.commit import Commit
 from amqpg.broker.store.directory import Directory
 from amqpg.broker.store.errors import StoreError
+from amqpg.broker.store.grace import Grace
 from amqpg.broker.store.messages import stored_length
 from amqpg.broker.store.reader import Reader
 from amqpg.broker.store.reclaimer import Reclaimer
@@ -42,9 +43,6 @@ log = logging.getLogger("amqpg.broker.store")
 
 #: Acks wait this long for a publish to share a sync with. Alone, they would delay its confirm.
 _LINGER_SECONDS = 0.05
-#: A seal waits for quick acks as long as this many commits take. If half of a commit's messages
-#: were acked before its end, the rest need about as long again.
-_GRACE_COMMITS = 3
 #: After this many bytes of transient messages, their subqueues must decide whether to page.
 _PAGING_BYTES = 1 << 20
 _PLACEMENT_BYTES = 24
@@ -97,11 +95,9 @@ class Journal:
 
         self._unsynced = Unsynced()
         self._review_due = False
-        #: The seconds that a seal waits for acks, and how many entries must be safe by then.
-        self._grace = 0.0
+        self._grace = Grace(self._end_grace)
+        #: How many entries must be safe by its end.
         self._awaited = 0
-        self._grace_timer = LoopTimer(self._end_grace)
-        self._sealed_at = 0.0
 
         #: The commit that is being sealed or written, its bytes, and the memory that it pins.
         self._writing: Commit | None = None
@@ -229,7 +225,9 @@ class Journal:
             self.review_soon()
 
     def when_relieved(self, callback: Callable[[bool], None]) -> None:
-        if self._grace and not self._has_transient:  # acks free the memory as a commit would
+        if (
+            self._grace.granted and not self._has_transient
+        ):  # acks free the memory as a commit would
             self.when_safe(callback)
         else:
             self.when_synced(callback)
@@ -250,12 +248,11 @@ class Journal:
         unsealed = self._unsynced.unsealed
         if not unsealed.count or self._due or self._writing is not None:
             return
-        if not self._grace or not unsealed.first().taken:
+        if not self._grace.granted or not unsealed.first().taken:
             self._due = True
             self._begin_seal()
-        elif not self._grace_timer.is_pending:
+        elif self._grace.begin():
             self._awaited = self._unsynced.added
-            self._grace_timer.start(self._grace)
 
     def _confirm(self) -> None:
         while (entry := self._unsynced.pop_acked()) is not None:
@@ -267,7 +264,7 @@ class Journal:
     def _end_grace(self) -> None:
         self._confirm()
         if not self._unsynced.are_safe(self._awaited):
-            self._grace = 0.0
+            self._grace.extend(self._appended)
         self.review_soon()
 
     # Committing
@@ -312,8 +309,7 @@ class Journal:
         self._last_message = self._last_acked = None
         self._has_transient = False
         self._unsynced.cut()
-        self._grace, self._sealed_at = 0.0, time.monotonic()
-        self._grace_timer.cancel()
+        self._grace.note_seal()
         if self._store.failure:
             for recorder in touched:
                 recorder.drop_changes()
@@ -350,8 +346,7 @@ class Journal:
         self._stall = None
         self.commits += 1
         self._confirm()
-        if self._unsynced.acks_lead():
-            self._grace = _GRACE_COMMITS * (time.monotonic() - self._sealed_at)
+        self._grace.note_commit(size, self._unsynced.acks_lead())
         self._unsynced.drop_sealed()
         if commit.placed:
             self.sequencer.add(commit.let_go())
@@ -477,7 +472,7 @@ class Journal:
     def abandon(self) -> None:
         self.closing = True
         self._linger.cancel()
-        self._grace_timer.cancel()
+        self._grace.withdraw()
         self._recheck.cancel()
         self.sequencer.abandon()
 

@@ -4,13 +4,12 @@ import itertools
 import random
 import time
 import weakref
-from types import SimpleNamespace
 
 import gevent
 import pytest
 from pika.spec import Basic, Tx
 
-from amqpg.broker.store import journal
+from amqpg.broker.store import grace, journal
 from amqpg.net.hub import Signal
 from tests.broker.store.bursts import TO_DEAD
 from tests.broker.store.driver import PATIENCE, Driver, files, message, write_files
@@ -80,10 +79,14 @@ def deliver(driver, body):
     return driver.take(driver.subqueue())
 
 
-def outrun_the_disk(driver, disk, meanwhile=lambda: None):
+def set_clock_ahead(monkeypatch, seconds):
+    monkeypatch.setattr(grace, "monotonic", lambda: time.monotonic() + seconds)
+
+
+def outrun_the_disk(driver, disk, meanwhile=lambda: None, size=10):
     """Have an ack come before the end of its message's commit."""
     with HeldSync(disk) as held:
-        entry = deliver(driver, b"raced")
+        entry = deliver(driver, bytes(size))
         assert held.reached.wait(PATIENCE)
         driver.subqueue().ack(entry)
         assert confirm(driver).wait(PATIENCE)
@@ -106,10 +109,7 @@ def driver(disk, path, monkeypatch):
 @pytest.fixture
 def patient(driver, disk, monkeypatch):
     """Its last commit took an hour, and lost to an ack."""
-    later = SimpleNamespace(
-        monotonic=lambda: time.monotonic() + 3600, time=lambda: time.time() + 3600
-    )
-    outrun_the_disk(driver, disk, lambda: monkeypatch.setattr(journal, "time", later))
+    outrun_the_disk(driver, disk, lambda: set_clock_ahead(monkeypatch, 3600))
     driver.flushes.clear()
     return driver
 
@@ -175,6 +175,18 @@ def test_it_gives_up_on_a_consumer_that_has_slowed_down(driver, disk, path):
     deliver(driver, b"<unacked>")
     assert confirm(driver).wait(PATIENCE)
     assert b"<unacked>" in b"".join(files(path).values())
+
+
+def test_it_waits_longer_for_what_would_take_longer_to_write(driver, disk, monkeypatch):
+    outrun_the_disk(driver, disk, lambda: set_clock_ahead(monkeypatch, 3600), size=1 << 20)
+    assert driver.sync()
+    outrun_the_disk(driver, disk)  # a quick commit, after which a small message would hardly wait
+    driver.flushes.clear()
+    entry = deliver(driver, bytes(1 << 20))
+    gevent.sleep(0.05)
+    driver.subqueue().ack(entry)
+    assert confirm(driver).wait(PATIENCE) and driver.sync()
+    assert sum(driver.flushes) < 1 << 20
 
 
 def test_the_count_of_an_unwritten_message_does_not_pass_to_another(driver, path, tmp_path):
