@@ -87,7 +87,7 @@ setup(
     include_package_data=True,
     install_requires=[
         "click>=8.4.0",
-        "gevent>=24.10.1",
+        "gevent>=24.10.3",  # before, its own fork hook yields
         "opentelemetry-api>=1.43.0",  # the SDK pins its own version
         "opentelemetry-sdk>=1.43.0",  # for add_metric_reader
         "prometheus_client>=0.20",
