@@ -40,6 +40,9 @@ from amqpg.net.timer import LoopTimer
 if TYPE_CHECKING:
     from ssl import SSLContext
 
+#: Acks that have not ended a memory alarm by then may be behind a publish on which it blocks.
+_LOOKS_AWAITING_ACKS = 5
+
 
 class Node(Clients):
     def __init__(
@@ -64,6 +67,7 @@ class Node(Clients):
         self._model_timer = LoopTimer(timers.run_due)
         self._resource_timer = LoopTimer(self._look_around)
         self._memory_limit = settings.memory_limit or default_memory_limit()
+        self._looks_over_limit = 0
         budget = Budget(self._memory_limit)
         self.services = Services(Store(), timers, events, settings.max_queue_length, budget)
         self.alarms = Alarms(events, self._on_alarm)
@@ -202,7 +206,12 @@ class Node(Clients):
     def _look_around(self) -> None:
         budget = self.services.budget
         budget.share_among(self.context.opened)
-        self.resources.check(budget.held_by_transactions())
+        excused = budget.held_by_transactions()
+        is_over = self.resources.memory - excused > self._memory_limit
+        self._looks_over_limit = self._looks_over_limit + 1 if is_over else 0
+        if self._looks_over_limit > _LOOKS_AWAITING_ACKS:
+            excused = budget.held_by_clients()
+        self.resources.check(excused)
         self.services.store.look_around("memory" in self.alarms.raised)
 
     def _on_alarm(self) -> None:

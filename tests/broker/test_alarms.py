@@ -97,6 +97,28 @@ def test_an_open_transaction_does_not_hold_up_the_alarm_that_blocks_its_commit(
     eventually(lambda: broker.stats()["alarms"])  # committed, the message counts
 
 
+@pytest.mark.parametrize("mode", [1, 2], ids=["transient", "persistent"])
+def test_unacked_messages_do_not_hold_up_the_alarm_that_blocks_their_acks(
+    start, connect, tmp_path, monkeypatch, eventually, mode
+):
+    limit, used = 2**40, SimpleNamespace(rss=0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)
+    monkeypatch.setattr("amqpg.broker.node.CHECK_INTERVAL", 0.01)
+    broker = start(tmp_path / "data", memory_limit=limit)
+    worker = connect(broker).open().channel()
+    worker.consume(worker.declare("jobs", durable=True))
+    worker.publish("", "jobs", bytes(100_000), delivery_mode=mode)
+    job = worker.receive()
+    used.rss = limit + 200_000
+    eventually(lambda: broker.stats()["alarms"])
+    worker.publish("", "nowhere")
+    worker.ack(job.tag)
+    assert isinstance(worker.peer.read_method(), Connection.Blocked)
+    used.rss = limit + 50_000
+    assert isinstance(worker.peer.read_method(), Connection.Unblocked)
+    eventually(lambda: broker.stats()["alarms"])  # acked, it excuses nothing
+
+
 def test_a_broker_stops_during_an_alarm(start, connect):
     broker = start(close_timeout=0.1)
     channel = connect(broker).open().channel()

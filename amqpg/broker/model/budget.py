@@ -68,3 +68,7 @@ class Budget:
     def held_by_transactions(self) -> int:
         """Only a commit frees this, and that may be behind a publish on which an alarm blocks."""
         return min(self.uncommitted_bytes, self.uncommitted_limit)
+
+    def held_by_clients(self) -> int:
+        """With what only an ack frees, of which the same is true."""
+        return min(self.uncommitted_bytes + self.taken, self.uncommitted_limit)
