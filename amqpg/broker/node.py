@@ -179,10 +179,10 @@ class Node(Clients):
         self.services.close()
 
     def _finish_dead_letters(self) -> None:
-        """Most can wait for the next start, but not those of a deleted or transient queue."""
-        waiting = [vhost.dead_letters for vhost in self.context.vhosts.values()]
+        """Most can wait for the next start, but not those of a queue that will be gone."""
+        vhosts = list(self.context.vhosts.values())
         deadline = time.monotonic() + self.context.settings.close_timeout
-        while self._has_directory and any(each.would_lose_some() for each in waiting):
+        while self._has_directory and any(vhost.delays_stop() for vhost in vhosts):
             if time.monotonic() > deadline:
                 self.context.log.warning("dropping dead letters whose queues are gone or transient")
                 return

@@ -53,6 +53,8 @@ class QueueHost(Protocol):
 
     def remove_queue(self, queue: Queue) -> None: ...
 
+    def auto_delete(self, queue: Queue) -> None: ...
+
 
 class Queue:
     def __init__(
@@ -441,7 +443,7 @@ class Queue:
         """Call `advance` afterwards: a single active consumer may have a successor."""
         self.consumers.remove(consumer)
         if self.spec.auto_delete and not self.consumers.all:
-            self._vhost.remove_queue(self)
+            self._vhost.auto_delete(self)
         else:
             self.renew()
 

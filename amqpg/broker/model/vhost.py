@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from amqpg.broker.model.arguments import (
@@ -57,6 +58,8 @@ class VirtualHost:
         self.dead_letters = DeadLetters(self.router, services)
         self.dead_letter = self.dead_letters.post
         self._exclusive: dict[object, set[Queue]] = {}
+        #: Auto-delete queues that have lost their last consumer, and wait for their dead letters.
+        self._abandoned: set[Queue] = set()
         #: Deleted queues and exchanges that may still have bindings.
         self._deleted: list[Exchange | Queue] = []
         self._unbinding = Timer(services.timers, self.unbind_deleted)
@@ -202,6 +205,8 @@ class VirtualHost:
         return queue
 
     def declare_queue(self, spec: QueueSpec, client: object) -> Queue:
+        if spec.name in self.queues:  # whoever declares it again must get a new one
+            self._remove_if_abandoned(self.queues[spec.name])
         existing = self.queues.get(spec.name)
         spec = with_default_type(spec, self.default_queue_type, existing.spec if existing else None)
         if existing is None:
@@ -228,6 +233,25 @@ class VirtualHost:
         self._deleted.append(queue)
         self._after_removal()
         queue.destroy()
+
+    def auto_delete(self, queue: Queue) -> None:
+        """The log holds a queue's waiting dead letters only as long as it holds the queue."""
+        if queue.survives_restart and queue.dying:
+            self._abandoned.add(queue)
+            remove = partial(self._remove_if_abandoned, queue)
+            self.services.scheduler.start(queue.await_burials(), remove)
+        else:
+            self.remove_queue(queue)
+
+    def _remove_if_abandoned(self, queue: Queue) -> None:
+        if queue in self._abandoned:
+            self._abandoned.remove(queue)
+            if not queue.deleted and not queue.consumers.all:
+                self.remove_queue(queue)
+
+    def delays_stop(self) -> bool:
+        """Whether dead letters wait whose queue is not meant to be there after a restart."""
+        return bool(self._abandoned) or self.dead_letters.would_lose_some()
 
     def remove_exclusive_queues(self, client: object, pause: Pause) -> None:
         while owned := self._exclusive.get(client):

@@ -171,6 +171,46 @@ def test_a_stop_finishes_the_dead_letters_of_a_queue_that_is_gone(
     assert [found.body.decode() for found in broker.peek("dead")] == numbered(50)
 
 
+def abandon_with_dead_letters(channel):
+    channel.declare("dead", durable=True)
+    channel.declare("q", TO_DEAD, durable=True, auto_delete=True)
+    burst(channel, "q", numbered(20), delivery_mode=2)
+    flush(channel)
+    tag = channel.consume("q")
+    channel.take(20)
+    channel.nack(0, requeue=False, multiple=True)
+    channel.cancel(tag)
+
+
+@pytest.fixture
+def room(monkeypatch):
+    """No dead letter moves until something is put into this list."""
+    room = []
+    monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: bool(room))
+    return room
+
+
+def test_a_crash_loses_no_dead_letter_of_an_auto_delete_queue(
+    broker, channel, room, path, tmp_path, eventually
+):
+    abandon_with_dead_letters(channel)
+    flush(channel)
+    with Broker(write_files(tmp_path / "after", files(path)), port=0) as after:
+        assert [found.body.decode() for found in after.peek("q")] == numbered(20)
+    room.append(True)
+    eventually(lambda: [each["name"] for each in broker.stats()["queues"]] == ["dead"])
+    assert channel.depth("dead") == 20
+
+
+def test_an_auto_delete_queue_that_waits_for_dead_letters_can_be_declared_anew(channel, room):
+    abandon_with_dead_letters(channel)
+    channel.declare("q", auto_delete=True)
+    burst(channel, "q", "a")
+    room.append(True)
+    assert take_all(channel, "dead", 20) == numbered(20)
+    assert channel.depth("q") == 1
+
+
 def test_a_deletion_waits_for_as_long_as_dead_letters_move(channel, monkeypatch, slow_moves):
     monkeypatch.setattr("amqpg.broker.operations.topology._BURIAL_MILLISECONDS", 400)
     channel.declare("dead", durable=True)
