@@ -49,7 +49,10 @@ def number_of(message):
 
 
 class Ledger:
-    """Queue `work` is consumed, and partly rejected into `dead`. `idle` and `pairs` only fill."""
+    """Queue `work` is consumed, and partly rejected into `dead`. `idle` and `pairs` only fill.
+
+    `brisk` has a consumer that needs no acks, so its messages are confirmed without a write.
+    """
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -63,10 +66,13 @@ class Ledger:
         sent = [None]  # by tag
         while True:
             answered = len(sent) - 1
+            brisk_share = self.random.choice([0, 0, 0.5, 1])
             for _ in range(self.random.randint(1, 40)):
                 queue, number = "work", next(self.numbers)
                 if number % 13 == 0 and self.random.random() < 0.1:  # these have short bodies
                     queue = "idle"
+                elif self.random.random() < brisk_share:
+                    queue = "brisk"
                 sent.append((queue, number))
                 peer.write(channel.encode("", queue, body_of(number)))
             while answered < len(sent) - 1:
@@ -97,6 +103,12 @@ class Ledger:
                 self.acked.add(number)
                 channel.ack(message.tag)
 
+    def consume_briskly(self, peer):
+        channel = peer.channel()
+        channel.consume("brisk", no_ack=True)
+        while True:
+            number_of(channel.receive())
+
     def transact(self, peer):
         channel = peer.channel()
         channel.call(Tx.Select())
@@ -124,7 +136,7 @@ class Ledger:
         assert set(pairs.values()) <= {2}, "half of a transaction"
         assert {name for name, done in self.transactions.items() if done} <= pairs.keys()
         return {
-            "confirmed": sum(map(len, self.confirmed.values())),
+            "confirmed": len(self.confirmed["work"]) + len(self.confirmed["idle"]),
             "dead_lettered": len(found["dead"]),
             "transactions": sum(self.transactions.values()),
         }
@@ -143,10 +155,10 @@ def kill_repeatedly(path, rounds, seed):
         with serving(path) as url:
             with Peer(url) as peer:
                 channel = peer.open().channel()
-                for queue in ("work", "dead", "idle", "pairs"):
+                for queue in ("work", "dead", "idle", "pairs", "brisk"):
                     channel.declare(queue, TO_DEAD if queue == "work" else None, durable=True)
             goal = len(ledger.confirmed["work"]) + count
-            roles = (ledger.publish, ledger.consume, ledger.transact)
+            roles = (ledger.publish, ledger.consume, ledger.consume_briskly, ledger.transact)
             clients = [gevent.spawn(until_killed, url, role) for role in roles]
             eventually(
                 lambda goal=goal, clients=clients: (
