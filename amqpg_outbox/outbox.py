@@ -16,9 +16,9 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from sqlalchemy.orm import Session, scoped_session
 
 from amqpg_outbox import message, payloads, telemetry
-from amqpg_outbox.db import dialects, savepoints, sqlite
+from amqpg_outbox.db import commits, dialects, savepoints, sqlite
 from amqpg_outbox.db.clock import Now, to_datetime
-from amqpg_outbox.db.commit_order import Inserter
+from amqpg_outbox.db.commit_order import Inserter, before_commit
 from amqpg_outbox.db.schedule import Due, Schedule, due_of
 from amqpg_outbox.db.statements import Identity, bury, has_event_id_in
 from amqpg_outbox.db.tables import define_outbox, lane_of
@@ -243,6 +243,7 @@ class Outbox:
             table, write = self.tables.scheduled, partial(self.schedule.add, row=row, due=due)
         if followed := savepoints.of(connection):
             followed.add(connection, table.name, write)
+            commits.before_next(connection, before_commit)
         else:
             write(connection)
         if self.notify and connection.dialect.name == "postgresql":

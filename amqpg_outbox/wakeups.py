@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 import amqpg
+from amqpg_outbox.db import commits
 
 
 class Sleeper:
@@ -36,14 +37,15 @@ class Doorbell:
 
     def __init__(self) -> None:
         self.sleepers: set[Sleeper] = set()
-        for kind, event in ((Session, "after_commit"), (sa.Engine, "commit")):
-            if not sa.event.contains(kind, event, _ring):
-                sa.event.listen(kind, event, _ring)
+        if not sa.event.contains(Session, "after_commit", _ring):
+            sa.event.listen(Session, "after_commit", _ring)
 
     def ring_on_commit(self, writer: Session | sa.Connection) -> None:
         """A Connection tells only that it is about to commit. The relay's probes cover that."""
         if self.sleepers:
             _to_ring.setdefault(writer, set()).add(self)
+            if isinstance(writer, sa.Connection):
+                commits.before_next(writer, _ring)
 
 
 _to_ring: weakref.WeakKeyDictionary[object, set[Doorbell]] = weakref.WeakKeyDictionary()

@@ -43,7 +43,7 @@ _SECONDS = click.FloatRange(0.01, 86400)
     default=1.0,
     show_envvar=True,
     metavar="SECONDS",
-    help="The longest rest between two polls. Probes come every 1.5% of it.",
+    help="The longest rest between two polls. Probes come every 1.2% of it.",
 )
 @click.option(
     "--listen",

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects, driver, savepoints
+from amqpg_outbox.db import commits, dialects, driver, savepoints
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.statements import is_in
 from amqpg_outbox.db.upgrades import quoted_name
@@ -60,9 +60,6 @@ class Inserter:
         finding = events.select().where(events.c.id.in_(sa.bindparam("ids", expanding=True)))
         self._find = finding.with_hint(events, "FORCE INDEX (PRIMARY)")
         self._delete = events.delete().where(events.c.id == sa.bindparam("id"))
-        for event in ("commit", "prepare_twophase", "commit_twophase"):
-            if not sa.event.contains(sa.Engine, event, _before_commit):
-                sa.event.listen(sa.Engine, event, _before_commit)
 
     def insert(self, connection: sa.Connection, row: Mapping[str, Any]) -> None:
         """The row leaves out what is NULL."""
@@ -77,6 +74,7 @@ class Inserter:
             id, ctid = result.lastrowid, None
         inserters = _added.setdefault(connection.get_transaction(), {})
         inserters.setdefault(self, []).append(_Added(int(id), row["lane"], ctid))
+        commits.before_next(connection, before_commit)
 
     def put_in_order(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
         """MariaDB's default level cannot see whether they were overtaken, so it is not asked."""
@@ -156,7 +154,7 @@ def _ask_for_one(table: str, paramstyle: str, least_id: int) -> str:
     return _OVERTAKEN.format(table=table, later=later)
 
 
-def _before_commit(connection: sa.Connection, *details: object) -> None:
+def before_commit(connection: sa.Connection) -> None:
     if (transaction := connection.get_transaction()) is None:
         return
     try:
@@ -167,7 +165,7 @@ def _before_commit(connection: sa.Connection, *details: object) -> None:
     except BaseException as error:
         if dialects.is_aborted(error):  # so the commit will roll back, as it would without us
             return
-        # An error from this hook bypasses SQLAlchemy's own rollback.
+        # After a failed commit, SQLAlchemy sends no rollback.
         with contextlib.suppress(Exception):
             connection.invalidate()
         raise

@@ -1,28 +1,70 @@
-"""Lets us step in at one connection's commit, to refuse it or to add to it.
+"""Lets us step in at one connection's commit, to prepare it, refuse it or add to it.
 
-Adding and removing a listener for its "commit" event would cost as much as a statement, and slow
-each statement in between. So the dialect's call is wrapped, once.
+Adding and removing a listener for its "commit" event would cost as much as a statement, and a
+listener for all engines would slow each transaction of the application. So the dialect's calls
+are wrapped, once.
 """
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import sqlalchemy as sa
+
+Step = Callable[[sa.Connection], object]
+
 #: By `Connection.connection`: what to call in place of the driver's commit.
 substitutes: dict[object, Callable[[], None]] = {}
+
+_steps: weakref.WeakKeyDictionary[object, dict[Step, weakref.ref[sa.Connection]]]
+_steps = weakref.WeakKeyDictionary()
 
 
 def install(dialect: Any) -> None:
     """Make `substitutes` hold for this dialect's engines. A second call changes nothing."""
     if hasattr(dialect, "substitutes_commits"):
         return
-    dialect.substitutes_commits, commit = True, dialect.do_commit
+    commit = dialect.do_commit
 
     def commit_or_substitute(pooled: object) -> None:
+        _take_steps(pooled)
         if substitute := substitutes.get(pooled):
             substitute()
         else:
             commit(pooled)
 
-    dialect.do_commit = commit_or_substitute
+    def after_steps(call: Any, connection: sa.Connection, *arguments: Any, **options: Any) -> None:
+        _take_steps(connection.connection)
+        call(connection, *arguments, **options)
+
+    for name in ("do_prepare_twophase", "do_commit_twophase"):
+        setattr(dialect, name, functools.partial(after_steps, getattr(dialect, name)))
+    dialect.do_commit, dialect.substitutes_commits = commit_or_substitute, True
+
+
+def before_next(connection: sa.Connection, step: Step) -> None:
+    """Call `step` once, before the connection next commits or prepares to."""
+    install(connection.dialect)
+    _steps.setdefault(connection.connection, {})[step] = weakref.ref(connection)
+
+
+@functools.cache
+def before_savepoints(dialect_class: Any, step: Step) -> None:
+    """Call `step` before each savepoint on any engine of that kind, from now on."""
+    begin = dialect_class.do_savepoint
+
+    def do_savepoint(dialect: sa.Dialect, connection: sa.Connection, name: str) -> None:
+        step(connection)
+        begin(dialect, connection, name)
+
+    dialect_class.do_savepoint = do_savepoint
+
+
+def _take_steps(pooled: object) -> None:
+    if pooled in _steps:
+        for step, reference in _steps.pop(pooled).items():
+            if (connection := reference()) is not None:
+                step(connection)

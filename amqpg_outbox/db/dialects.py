@@ -102,6 +102,7 @@ def require_transaction(connection: sa.Connection) -> None:
             connection.begin()  # the application may send its own BEGIN from that event
         autocommits = sqlite.autocommits(raw)
     else:
+        deadlines.install(connection.dialect, is_unavailable)  # beneath db/commits.py's wrapper
         autocommits = connection.dialect.detect_autocommit_setting(raw)
     if autocommits:
         raise SetupError(

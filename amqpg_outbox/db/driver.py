@@ -46,10 +46,8 @@ def fail(connection: sa.Connection, error: BaseException, text: str, values: Any
 
 
 def is_watched(connection: sa.Connection) -> bool:
+    if connection._echo or connection.dialect._has_events:
+        return True
     events = connection.dispatch
-    return bool(
-        connection._echo
-        or events.before_cursor_execute
-        or events.after_cursor_execute
-        or connection.dialect._has_events
-    )
+    has_events = connection._has_events or connection.engine._has_events
+    return bool(has_events and (events.before_cursor_execute or events.after_cursor_execute))

@@ -17,7 +17,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.mysql.base import MySQLDialect
 
+from amqpg_outbox.db import commits
 from amqpg_outbox.db.dialects import MYSQL
 
 Write = Callable[[sa.Connection], None]
@@ -126,15 +128,14 @@ _followed: weakref.WeakKeyDictionary[Any, Savepoints] = weakref.WeakKeyDictionar
 
 def install() -> None:
     """For every engine: by the time `add` meets one, its savepoint is open."""
-    if not sa.event.contains(sa.Engine, "savepoint", follow):
-        sa.event.listen(sa.Engine, "savepoint", follow)
+    commits.before_savepoints(MySQLDialect, follow)
 
 
 def leaves_locks(dialect: Any) -> bool:
     return dialect.name in MYSQL and not dialect.is_mariadb
 
 
-def follow(connection: sa.Connection, *details: object) -> Savepoints | None:
+def follow(connection: sa.Connection) -> Savepoints | None:
     """Follow the rest of this transaction, where that is needed."""
     if not leaves_locks(connection.dialect):
         return None

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
 from amqpg_outbox.db import commits
 
@@ -45,8 +46,7 @@ def begin_before_savepoints() -> None:
 
     This holds for every SQLite engine: by the time `add` meets one, its savepoint is open.
     """
-    if not sa.event.contains(sa.Engine, "savepoint", _begin):
-        sa.event.listen(sa.Engine, "savepoint", _begin)
+    commits.before_savepoints(SQLiteDialect, _begin)
 
 
 def take_write_lock(connection: sa.Connection) -> None:
@@ -95,11 +95,10 @@ def shares_one_connection(engine: sa.Engine) -> bool:
     return isinstance(engine.pool, sa.StaticPool | sa.SingletonThreadPool)
 
 
-def _begin(connection: sa.Connection, savepoint: str | None) -> None:
-    if connection.dialect.name == "sqlite":
-        raw: Any = connection.connection.driver_connection
-        if not (raw.in_transaction or autocommits(raw)):
-            connection.exec_driver_sql("BEGIN")
+def _begin(connection: sa.Connection) -> None:
+    raw: Any = connection.connection.driver_connection
+    if not (raw.in_transaction or autocommits(raw)):
+        connection.exec_driver_sql("BEGIN")
 
 
 def _execute(cursor: sqlite3.Cursor, statement: str, parameters: Any, context: Any) -> bool:

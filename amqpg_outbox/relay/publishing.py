@@ -71,7 +71,7 @@ class Settings:
 
     @property
     def probe_interval(self) -> float:
-        return max(0.015 * self.poll_interval, 0.005)
+        return max(0.012 * self.poll_interval, 0.005)
 
 
 class Publisher:

@@ -153,6 +153,17 @@ def test_a_commit_that_goes_past_sqlalchemy_keeps_its_events(shop):
     assert [event.payload for event in shop.pending()] == [1, 2]
 
 
+@on_servers
+def test_an_event_that_a_commit_listener_adds_keeps_its_place(shop, sink):
+    def add(connection):
+        shop.outbox.add(connection, "a", 1, key="k")
+        shop.add(0, key="k")
+
+    with shop.engine.begin() as connection:
+        sa.event.listen(connection, "commit", add)
+    assert relayed(shop, sink) == [0, 1]
+
+
 @on_postgresql
 def test_a_commit_does_not_read_a_backlog_that_came_after_its_plan(shop):
     reading = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'outbox_events'"
