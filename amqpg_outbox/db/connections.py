@@ -12,7 +12,7 @@ from typing import Any
 import gevent
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects, psycopg_waits, round_trips, sqlite
+from amqpg_outbox.db import dialects, psycopg_waits, round_trips, savepoints, sqlite
 from amqpg_outbox.db.clock import to_ms
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import MYSQL
@@ -167,6 +167,8 @@ class BorrowedConnection(PrivateConnection):
 
     @contextlib.contextmanager
     def read(self, seconds: float | None = None) -> Iterator[sa.Connection]:
+        if followed := savepoints.of(self._borrowed):
+            followed.write(self._borrowed)  # or the rollback would take back the ids that were read
         with self._borrowed.begin_nested() as savepoint:
             yield self._borrowed
             savepoint.rollback()  # which undoes the block's settings

@@ -73,10 +73,10 @@ class Savepoints:
             else:
                 self._end(name, is_rollback=verb == "ROLLBACK")
         elif self._open and not _COMMITS_NOTHING.match(statement):
-            self._write(connection)
+            self.write(connection)
             self._may_hold = False  # the savepoints may be gone
         elif self._written < len(self._writes) and any(t in statement for t in self._tables):
-            self._write(connection)
+            self.write(connection)
 
     def after(self, connection: sa.Connection) -> None:
         """The statement has succeeded."""
@@ -106,13 +106,13 @@ class Savepoints:
                 if savepoints:  # it can be rolled back to again
                     savepoints[name] = progress
             if not (savepoints and self._may_hold):
-                self._write(connection)
+                self.write(connection)
             if not savepoints:
                 self._writes, self._written, self._may_hold = [], 0, True
 
         self._on_success = on_success
 
-    def _write(self, connection: sa.Connection) -> None:
+    def write(self, connection: sa.Connection) -> None:
         writes, self._written = self._writes[self._written :], len(self._writes)
         self._is_writing = True
         try:

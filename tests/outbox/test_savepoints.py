@@ -106,6 +106,13 @@ def test_an_event_can_be_cancelled_in_its_savepoint(shop):
     assert shop.status().scheduled == 0
 
 
+def test_a_relay_in_a_tests_savepoint_delivers_each_event_once(shop, sink):
+    with shop.engine.connect() as connection, connection.begin_nested():
+        shop.outbox.add(connection, "a", 1, key="k")
+        shop.relay(sink).run_once(connection=connection)
+    assert sink.confirmed == [1]
+
+
 def test_events_do_not_outlive_a_transaction_that_the_server_has_rolled_back(shop):
     with shop.engine.connect() as connection:
         connection.begin_nested()
