@@ -2,18 +2,22 @@
 
 A full collection visits every object, and stops all threads meanwhile. So once one has taken long,
 its survivors are frozen, and later ones pass them over. Reference counting still frees a frozen
-object. Only if it dies in a cycle does it wait for a thaw, which visits everything again.
+object. Only if it dies in a cycle does it wait for a thaw, which visits everything again. So
+there is a thaw only when the heap has grown, or memory is short.
 """
 
 from __future__ import annotations
 
 import gc
+import sys
 import time
 
 from amqpg.broker import AlarmEvent, Broker, Event, Kind
 
-_LONG_COLLECTION = 0.01
+#: The next one takes this long, and as long again for the objects that are new.
+_LONG_COLLECTION = 0.003
 _SECONDS_BETWEEN_THAWS = 600
+_GROWTH_BETWEEN_THAWS = 1.5
 #: Most memory alarms clear sooner than this. A longer one may be waiting for frozen garbage.
 _LONG_ALARM = 5
 
@@ -26,18 +30,23 @@ class Collector:
         self._began = 0.0
         #: When objects were first frozen since the last thaw.
         self._grown_at: float | None = None
+        #: The size of the heap after the last thaw, or at the start.
+        self._blocks = sys.getallocatedblocks()
         #: When the memory alarm was raised, if it is on.
         self._alarm_at: float | None = None
         broker.subscribe(self._on_alarm, [Kind.ALARM_RAISED, Kind.ALARM_CLEARED])
         gc.freeze()  # the modules alone make a collection long
-        gc.set_threshold(*gc.get_threshold()[:2], 4)  # so that fewer gather between two full ones
+        gc.set_threshold(*gc.get_threshold()[:2], 1)  # so that fewer gather between two full ones
         gc.callbacks.append(self._on_collection)
 
     def tick(self) -> None:
-        if _age(self._grown_at) > _SECONDS_BETWEEN_THAWS or _age(self._alarm_at) > _LONG_ALARM:
+        if _age(self._alarm_at) > _LONG_ALARM or (
+            _age(self._grown_at) > _SECONDS_BETWEEN_THAWS
+            and sys.getallocatedblocks() > _GROWTH_BETWEEN_THAWS * self._blocks
+        ):
             gc.unfreeze()
             gc.collect()
-            self._grown_at = None
+            self._grown_at, self._blocks = None, sys.getallocatedblocks()
 
     def _on_alarm(self, event: Event) -> None:
         if isinstance(event, AlarmEvent) and event.alarm == "memory":

@@ -147,6 +147,7 @@ class DiskStore(Store):
         self._catalog.set_floor(log_state.queue, log_state.priority, subqueue.next_position)
         self._subqueues.remove(subqueue)
         self._journal.cache.remove(subqueue)
+        subqueue.recorder.close()
 
     def delete_queue(self, identity: int, subqueues: list[_Paged]) -> None:
         for subqueue in subqueues:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.store.commit import Commit
@@ -175,6 +175,10 @@ class Recorder:
 
     def is_idle(self) -> bool:
         return self.changes is None and self.sealing is None
+
+    def close(self) -> None:
+        """The pager is gone for good. Without a cycle, both are freed at once, even if frozen."""
+        self.pager = cast("Pager", None)
 
     # Sealing. The model runs between these steps, and what it changes belongs to the next commit.
 

@@ -228,14 +228,16 @@ def test_a_transaction_is_weighed_by_the_queues_that_it_reaches(channel, bound):
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_emptied_priorities_are_forgotten_but_not_their_acks(path, eventually, in_memory):
+def test_emptied_priorities_are_forgotten_but_not_their_acks(path, eventually, request, in_memory):
     def subqueues():
         return sum(isinstance(found, Subqueue) for found in gc.get_objects())
 
-    gc.collect()
-    before = subqueues()
+    gc.disable()  # `amqpg serve` may have frozen them, so they must not need the collector
+    request.addfinalizer(gc.enable)
     with Broker(None if in_memory else path, port=0) as broker:
         for life in range(2):
+            gc.collect()
+            before = subqueues()
             with Peer(broker.url) as peer:
                 channel = peer.open().channel()
                 channel.declare("q", {"x-max-priority": 99}, durable=True)
@@ -244,7 +246,7 @@ def test_emptied_priorities_are_forgotten_but_not_their_acks(path, eventually, i
                     channel.publish("", "q", f"{life}.{priority}", priority=priority)
                 for priority in range(99, 0, -1):
                     assert channel.get("q", no_ack=True).text == f"{life}.{priority}"
-                eventually(lambda: not gc.collect() and subqueues() <= before + 1, interval=0.1)
+                eventually(lambda: subqueues() <= before + 1, interval=0.1)
                 burst(channel, "q", ["again"], priority=50)
             if not in_memory:
                 broker.restart()
