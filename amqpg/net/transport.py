@@ -111,6 +111,11 @@ class Transport:
             data = self.cipher.decrypt(self._receive(size))
         return data
 
+    def read_first(self, first: bool) -> None:
+        """Whether `read` wakes ahead of all else that is ready. Only the reader may call it."""
+        if self._readable is not None:
+            self._readable.priority = int(first)
+
     def _receive(self, size: int) -> bytes:
         while True:
             if self._readable is None:

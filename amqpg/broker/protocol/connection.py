@@ -110,6 +110,7 @@ class Connection:
         """Handle every frame of a read, then answer them together. It ends by raising."""
         client, parser, scheduler = self.client, self._parser, self.client.services.scheduler
         client.begin_slice()
+        was_asking = False
         while True:
             channel, number = None, 0
             while not client.closing and parser.advance():
@@ -129,6 +130,14 @@ class Connection:
             if client.closing:
                 raise Interrupted
             client.end_batch()
+            # A client that asks waits for each answer. Served first and answered at once, it waits
+            # for the rest of one turn of the hub, and not for the whole of the next as well.
+            is_asking = client.replies > 0 and not client.has_published
+            if is_asking:
+                client.transport.flush()
+            if is_asking != was_asking:
+                client.transport.read_first(is_asking)
+                was_asking = is_asking
             if client.has_published and client.services.store.congested:
                 client.wait_out_congestion()
             client.has_published = False
