@@ -56,10 +56,12 @@ class CompileAllOrNothing(build_ext):
             self.extensions, build_dir=self.build_temp, compiler_directives=directives
         )
         sources = {extension.name: extension.sources for extension in translated}
+        # GCC 14 refuses mismatched pointers anyway. So an older one must not let them pass.
+        flags = ["-O2", "-g0", "-Werror=incompatible-pointer-types"]
         for extension in self.extensions:
             extension.sources = sources[extension.name]
             if os.name == "posix":
-                extension.extra_compile_args = ["-O2", "-g0"]
+                extension.extra_compile_args = flags
 
 
 OUTBOX = ["SQLAlchemy>=2.0.43", "msgspec>=0.19.0", "typing_extensions>=4.15.0"]

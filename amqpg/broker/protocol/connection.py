@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from greenlet import getcurrent
 
@@ -260,7 +260,8 @@ class Connection:
                 channel.release()
                 client.give_way()
         if client.opened and not self._context.stopping:
-            client.vhost.remove_exclusive_queues(client, client.give_way)
+            actor = cast(Any, client)  # compiled, a typed object's method cannot be passed on
+            client.vhost.remove_exclusive_queues(client, actor.give_way)
 
 
 class _ClosedByClient(Exception):
