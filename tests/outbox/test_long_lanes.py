@@ -57,7 +57,7 @@ def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
     statements = []
     before_sql(lambda connection, cursor, statement, *_: statements.append(statement))
     assert shop.relay(sink).run_once() == 200 * 32
-    assert 0 < sum("payload" in statement for statement in statements) < 20
+    assert 0 < sum("octet_length" in statement for statement in statements) < 20
 
 
 @on_postgresql
