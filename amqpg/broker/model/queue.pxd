@@ -46,7 +46,7 @@ cdef class Queue:
     cdef bint _deliver_from(self, Subqueue subqueue) except -1
     cdef Entry _hand_out(self, Subqueue subqueue)
     @cython.locals(subqueue=Subqueue)
-    cpdef ack(self, Entry entry)
+    cpdef ack(self, Entry entry, bint is_final)
     @cython.locals(subqueue=Subqueue)
     cpdef requeue(self, Entry entry)
     @cython.locals(subqueue=Subqueue)

@@ -354,11 +354,15 @@ class Queue:
 
     # Settling
 
-    def ack(self, entry: Entry) -> None:
+    def ack(self, entry: Entry, is_final: bool) -> None:
+        """An ack is final unless it may stand for new messages that a crash could still lose."""
         self.unacked -= 1
         self.acked += 1
         subqueue = entry.subqueue
-        subqueue.ack(entry)
+        if is_final:
+            subqueue.ack(entry)
+        else:
+            subqueue.forget(entry)
 
     def reject(self, entry: Entry) -> None:
         self.unacked -= 1

@@ -12,14 +12,16 @@ cdef class Client:
     cdef public object local_address
     cdef public object user, name, product, mechanism, properties, capabilities, vhost, permits
     cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
-    cdef public bint opened, closing, alarmed, blocked, has_published, holds_something
+    cdef public bint opened, closing, alarmed, blocked, has_published, has_recorded
+    cdef public bint holds_something
     cdef readonly set slow_callers, _await_drain
-    cdef bint _gone
+    cdef bint _gone, _awaits_safety
     cdef long long _tasks
     cdef readonly list owed_confirms
     cdef readonly object stalled
     cdef object _changed, _deadline
 
+    cpdef bint has_unsafe_publishes(self) except -1
     cpdef reply(self, bytes frames)
     cpdef end_batch(self)
     cpdef begin_slice(self)

@@ -84,6 +84,8 @@ class Client:
         self.now = 0
         #: Whether those frames have held a publish.
         self.has_published = False
+        #: Whether the store has recorded a publish of its own since it was last asked about them.
+        self.has_recorded = False
         #: The `Confirms` of the channels that have published since the last `end_batch`.
         self.owed_confirms: list[OwesConfirms] = []
         #: Consumers that found the write buffer full, longest waiting first.
@@ -99,6 +101,7 @@ class Client:
 
         #: Clients that wait for this one's write buffer to drain.
         self._await_drain: set[Client] = set()
+        self._awaits_safety = False
         self._gone = False
         self._tasks = 0
         self._changed: Event | None = None
@@ -108,6 +111,19 @@ class Client:
         """The client's verified certificate, if it showed one."""
         cipher = self.transport.cipher
         return cipher.peer_certificate() if cipher else None
+
+    def has_unsafe_publishes(self) -> bool:
+        """Whether a crash might still lose one. An ack may then stand for that message."""
+        if self.has_recorded and not self._awaits_safety:
+            self.has_recorded = False
+            if self.services.store.has_unsynced():
+                self._awaits_safety = True
+                self.services.store.when_safe(self._on_safe)
+        return self._awaits_safety
+
+    def _on_safe(self, safe: bool) -> None:
+        self._awaits_safety = False
+        self.has_recorded |= not safe
 
     # Writing
 

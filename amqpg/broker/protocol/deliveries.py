@@ -232,7 +232,7 @@ class Deliveries:
             entry.heading = entry.message.without_body()
             self._report(Kind.MESSAGE_DELIVERED, queue, entry, False)
         if consumer.no_ack:
-            queue.ack(entry)
+            queue.ack(entry, True)
             return
         entry.consumer = consumer
         self._unsettled[self._last_tag] = entry
@@ -268,7 +268,7 @@ class Deliveries:
             raise _unknown(tag)
         consumer = self._free(entry)
         queue = consumer.queue
-        queue.ack(entry)
+        queue.ack(entry, not self.client.has_unsafe_publishes())
         self.client.services.acked += 1
         self._traffic.count_ack(queue.traffic)
         if not consumer.in_line:
@@ -355,7 +355,7 @@ class Deliveries:
             elif kind is Kind.MESSAGE_ACKED:
                 services.acked += 1
                 self._traffic.count_ack(queue.traffic)
-                queue.ack(entry)
+                queue.ack(entry, not self.client.has_unsafe_publishes())
             else:
                 queue.reject(entry)
 

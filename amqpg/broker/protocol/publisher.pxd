@@ -12,7 +12,7 @@ from amqpg.codec.assembly cimport Assembly
 from amqpg.codec.frames cimport FrameParser
 from amqpg.codec.tables cimport short_string_end
 
-cdef int METHOD, HEADER, BODY, ACCEPTED, REFUSED, BEHIND, OFFERS_AT_ONCE
+cdef int METHOD, HEADER, BODY, ACCEPTED, UNSYNCED, REFUSED, BEHIND, OFFERS_AT_ONCE
 cdef list _NO_KEYS
 cdef bytes _REPLY_PREFIX
 

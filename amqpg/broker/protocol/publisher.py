@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Message
-from amqpg.broker.model.queue import ACCEPTED, BEHIND, OFFERS_AT_ONCE, REFUSED, Queue
+from amqpg.broker.model.queue import ACCEPTED, BEHIND, OFFERS_AT_ONCE, REFUSED, UNSYNCED, Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.router import Route, routing_keys
 from amqpg.broker.model.scheduler import Task
@@ -148,6 +148,8 @@ class Publisher:
             outcome = self.enqueue(message, queues, self._mandatory)
         else:
             outcome = self._fan_out(message, queues)
+        if outcome & UNSYNCED:
+            self._client.has_recorded = True
         if self.confirms is not None:
             self.confirms.add(outcome)
         if outcome & BEHIND:

@@ -9,9 +9,9 @@ import gevent
 import pytest
 from pika.spec import Basic, Tx
 
-from amqpg.broker.store import grace, journal
+from amqpg.broker.store import check, grace, journal
 from amqpg.net.hub import Signal
-from tests.broker.store.bursts import TO_DEAD
+from tests.broker.store.bursts import TO_DEAD, flush
 from tests.broker.store.driver import PATIENCE, Driver, files, message, write_files
 from tests.broker.store.holding import HeldSync, is_silent
 from tests.broker.store.test_power_cuts import assert_recovers
@@ -62,6 +62,35 @@ def test_nothing_less_than_an_ack_of_all_confirms(disk, broker, channel, strange
             worker.sync()
         assert is_silent(channel, onlooker)
     assert channel.receive(Basic.Ack)
+
+
+@pytest.mark.parametrize("multiple", [False, True])
+def test_a_crash_leaves_a_confirmed_job_or_its_result(
+    disk, broker, channel, stranger, tmp_path, multiple
+):
+    channel.declare("results", durable=True)
+    worker, publishing = stranger.peer.channel(), stranger.peer.channel()
+    worker.consume("q")
+    with Peer(broker.url) as third, HeldSync(disk):
+        onlooker = third.open().channel()
+        channel.peer.write(channel.encode("", "q", "job"))
+        job = worker.receive()
+        publishing.publish("", "results", "result")
+        worker.ack(job.tag, multiple=multiple)
+        worker.sync()
+        assert is_silent(channel, onlooker)
+    assert channel.receive(Basic.Ack)
+    disk.mark("confirm")
+    flush(stranger)
+    moments = list(itertools.dropwhile(lambda each: each.call != "confirm", disk.moments))
+    for moment in moments:
+        image = moment.image(lambda: False, lambda: False)
+        queues = check(write_files(tmp_path / "after", image)).queues
+        assert any(queue.messages for queue in queues), moment.call
+    with HeldSync(disk):  # the result is safe by now, so the worker's ack is enough again
+        channel.peer.write(channel.encode("", "q", "job"))
+        worker.ack(worker.receive().tag, multiple=multiple)
+        assert channel.receive(Basic.Ack)
 
 
 # As the model sees it
