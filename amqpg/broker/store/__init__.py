@@ -4,6 +4,7 @@
 - cache, outline: reading back within the budget, and dropping without reading
 - copies: reading for those who only look
 - journal, recording, commit: group commit on the hub
+- admission: when publishers are paused or refused
 - unsynced, grace: when a confirm may go out, and how long a commit waits for acks
 - steps: how the hub does all that in slices
 - reclaimer, compaction, space: reclaiming room, and keeping some in reserve

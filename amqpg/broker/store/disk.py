@@ -195,7 +195,7 @@ class DiskStore(Store):
         self._journal.release()
 
     def has_room_for(self, size: int) -> bool:
-        return self._journal.has_room_for(size)
+        return self._journal.admission.has_room_for(size)
 
     def look_around(self, low_on_memory: bool) -> None:
         self._journal.check_clock()

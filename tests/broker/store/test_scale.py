@@ -9,7 +9,7 @@ import pytest
 
 from amqpg.broker.model import budget
 from amqpg.broker.model.message import Entry
-from amqpg.broker.store import directory, journal, paging, space
+from amqpg.broker.store import admission, directory, paging, space
 from amqpg.net.hub import Signal
 from tests.broker.store.driver import Driver, disk_use, logs, message, peek, purge
 
@@ -196,7 +196,7 @@ def test_acks_wait_for_company_and_are_then_written_unasked(path, eventually):
 
 
 def test_a_full_store_looks_at_the_disk_only_now_and_then(disk, path, monkeypatch, eventually):
-    monkeypatch.setattr(journal, "MEASURE_SECONDS", 0.05)
+    monkeypatch.setattr(admission, "MEASURE_SECONDS", 0.05)
     looks, look = [], disk.fstatvfs
     monkeypatch.setattr(disk, "fstatvfs", lambda fd: looks.append(time.monotonic()) or look(fd))
     disk.free = 0
