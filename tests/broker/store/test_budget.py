@@ -246,7 +246,7 @@ def test_emptied_priorities_are_forgotten_but_not_their_acks(path, eventually, r
                     channel.publish("", "q", f"{life}.{priority}", priority=priority)
                 for priority in range(99, 0, -1):
                     assert channel.get("q", no_ack=True).text == f"{life}.{priority}"
-                eventually(lambda: subqueues() <= before + 1, interval=0.1)
+                eventually(lambda most=before + 1: subqueues() <= most, interval=0.1)
                 burst(channel, "q", ["again"], priority=50)
             if not in_memory:
                 broker.restart()
