@@ -162,6 +162,7 @@ class Admission:
         self._store.failure = f"the store has failed: {error if known else repr(error)}"
         report = partial(log.error, exc_info=None if known else error)
         self._io.spawn(report, "%s: %s; restart the broker", self._path, self._store.failure)
+        self._refuse(self._store.failure)
         self.assess()
 
     def keep_reserve(self) -> None:

@@ -164,6 +164,17 @@ def test_a_publisher_without_confirms_is_told_of_a_refusal(disk, channel):
     assert channel.bodies("q") == ["job", "in doubt"]
 
 
+def test_a_publisher_without_confirms_is_told_that_the_store_has_failed(disk, channel):
+    disk.fail("sync", "log", errno.EIO)
+    assert not channel.publish("", "q", "in doubt")
+    unconfirmed = channel.peer.channel()
+    unconfirmed.publish("", "q", "would be lost")
+    with pytest.raises(ChannelClosed, match="not stored: the store has failed"):
+        unconfirmed.sync()
+    assert not channel.publish("", "q", "nacked")
+    assert channel.bodies("q") == ["in doubt"]
+
+
 def test_a_checkpoint_waits_for_a_free_descriptor(small, disk, path, eventually):
     disk.watch(path)
     with Driver(path) as driver:
