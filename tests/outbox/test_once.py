@@ -108,6 +108,11 @@ def leave_with_block(session):
         pass
 
 
+def commit_and_close_connection(session):
+    with session.connection() as connection:
+        connection.commit()
+
+
 ENDINGS = {
     "commit": lambda session: session.commit(),
     "rollback": lambda session: session.rollback(),
@@ -116,6 +121,7 @@ ENDINGS = {
     "transaction.commit": lambda session: session.get_transaction().commit(),
     "transaction.rollback": lambda session: session.get_transaction().rollback(),
     "connection.commit": lambda session: session.connection().commit(),
+    "with connection": commit_and_close_connection,
     "connection.rollback": lambda session: session.connection().rollback(),
 }
 

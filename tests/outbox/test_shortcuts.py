@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox import Router
 from amqpg_outbox.db import psycopg_waits
+from amqpg_outbox.db.round_trips import RoundTrips
 from amqpg_outbox.subscriber.reader import Term
 from tests.outbox.conftest import on_our_broker, on_postgresql
 from tests.outbox.shop import Shop
@@ -30,14 +31,18 @@ def routed(shop, batch, then=lambda session: None):
 
 
 @pytest.mark.parametrize("batch", [None, 10])
-@pytest.mark.parametrize("way", ["psycopg", "pooler", "schema", "listener"])
+@pytest.mark.parametrize("way", ["psycopg", "pooler", "schema", "listener", "old strings", "format"])
 @on_our_broker
 def test_odd_text_is_stored_as_it_is(bus, make_engine, database_url, way, batch):
     ids = ["'); COMMIT; --", "\\", "\\'", "%s %(mark)s", '"é😀"', "a,b", "NULL", "\x01\n"]
     with (
         pgbouncer(database_url) if way == "pooler" else contextlib.nullcontext(database_url) as url
     ):
-        engine = make_engine(url)
+        options = {
+            "old strings": {"connect_args": {"options": "-c standard_conforming_strings=off"}},
+            "format": {"paramstyle": "format"},
+        }
+        engine = make_engine(url, **options.get(way, {}))
         if way == "schema":
             with engine.begin() as connection:
                 connection.execute(sa.schema.CreateSchema("100% Acme"))
@@ -77,6 +82,47 @@ def test_nothing_commits_once_the_claim_has_gone(shop, bus, make_engine, batch, 
     assert bus.depth(bus.dead) == 0
     with engine.connect() as connection:
         assert connection.scalar(sa.select(1)) == 1
+
+
+@on_our_broker
+def test_a_second_connection_of_the_session_waits_for_the_check(shop, bus, eventually):
+    """A session commits its connections in no fixed order, so this takes several tries."""
+    beside, runs = shop.engine.execution_options(logging_token="beside"), []
+
+    def handler(session, event):
+        session.execute(shop.effects_table.insert(), bind_arguments={"bind": beside})
+        with shop.engine.begin() as connection:
+            connection.execute(shop.inbox.tables.keys.update().values(claim="another's"))
+        runs.append(event)
+
+    with shop.subscriber(bus, handler):
+        for number in range(20):
+            bus.send(number)
+        eventually(lambda: len(runs) >= 20)
+    assert shop.effects() == []
+
+
+@on_our_broker
+def test_a_pool_that_commits_on_return_is_sent_the_check_once(shop, bus, make_engine, monkeypatch):
+    checks, commit_with = [], RoundTrips.commit_with
+    monkeypatch.setattr(RoundTrips, "commit_with", lambda *a: checks.append(commit_with(*a)))
+    subscriber = shop.subscriber(bus, engine=make_engine(pool_reset_on_return="commit"))
+    subscriber.declare()
+    bus.send("a")
+    subscriber.drain()
+    assert (shop.effects(), len(checks)) == (["a"], 1)
+
+
+@on_our_broker
+def test_a_psycopg_whose_insides_we_do_not_know_is_used_plainly(shop, bus, monkeypatch):
+    monkeypatch.setattr(psycopg, "__version__", "3.40.0")
+    monkeypatch.delattr(RoundTrips, "execute")
+    monkeypatch.delattr(psycopg_waits, "_wait")
+    subscriber = shop.subscriber(bus)
+    subscriber.declare()
+    bus.send_keyed("a0", "a1", "a0")
+    subscriber.drain(raise_errors=True)
+    assert shop.effects() == ["a0", "a1"]
 
 
 @pytest.mark.parametrize("ending", ["ROLLBACK", "ROLLBACK AND CHAIN"])
@@ -157,6 +203,27 @@ def test_an_ack_waits_for_the_disk_though_the_handler_does_not(shop, bus, monkey
         bus.send("a")
         eventually(shop.effects)
     assert when_acked[0] == [(1, "off"), (1, "on")]
+
+
+@pytest.mark.parametrize(("transaction", "waits"), [(True, "off"), (False, "on")])
+@on_our_broker
+def test_a_claim_waits_for_the_disk_if_no_commit_can_fence_it(shop, bus, transaction, waits):
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql(
+            """CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO effects (value) VALUES (current_setting('synchronous_commit'));
+                RETURN NULL;
+            END $$;
+            CREATE TRIGGER note AFTER UPDATE ON inbox_waiting_keys
+            FOR EACH ROW WHEN (NEW.claim IS NOT NULL) EXECUTE FUNCTION note()"""
+        )
+    router = Router()
+    router.add(["#"], lambda session, event: None, transaction=transaction)
+    subscriber = shop.subscriber(bus, router)
+    subscriber.declare()
+    bus.send("a")
+    subscriber.drain()
+    assert shop.effects() == [waits]
 
 
 @on_our_broker
