@@ -53,6 +53,10 @@ class Router:
     def largest_batch(self) -> int:
         return max((route.batch or 1 for route in self._routes.values()), default=1)
 
+    @property
+    def is_transactional(self) -> bool:
+        return all(route.transaction for route in self._routes.values())
+
     def on(
         self, *patterns: str, batch: int | None = None, transaction: bool = True
     ) -> Callable[[H], H]:

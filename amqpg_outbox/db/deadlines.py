@@ -189,7 +189,7 @@ _watchdog = _Watchdog()
 def _shut_down(raw: Any) -> None:
     """In another thread, the driver may close its socket, and the number be given out again."""
     with contextlib.suppress(Exception):  # it is closed, which each driver says in its own way
-        holder = getattr(raw, "_sock", None) or getattr(raw, "_usock", raw)  # PyMySQL; pg8000
+        holder = getattr(raw, "_usock", None) or getattr(raw, "_sock", raw)  # pg8000; PyMySQL
         number = holder.fileno()
         with contextlib.closing(_socket.socket(fileno=_socket.dup(number))) as duplicate:
             if holder.fileno() == number:

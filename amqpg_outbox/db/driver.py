@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.sql.compiler import SQLCompiler
+
+# Add a series once tests/outbox/test_shortcuts.py passes on it.
+_KNOWN_PSYCOPG = ("3.2.", "3.3.")
 
 
 class Statement:
@@ -43,6 +47,12 @@ def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> 
 def fail(connection: sa.Connection, error: BaseException, text: str, values: Any) -> NoReturn:
     """Raise the driver's error as SQLAlchemy would, which also drops a broken connection."""
     connection._handle_dbapi_exception(error, text, values, None, None)
+
+
+def is_known_psycopg(dialect: sa.Dialect) -> bool:
+    """Whether we may use psycopg's undocumented names, which any new series is free to change."""
+    is_psycopg = dialect.driver == "psycopg"
+    return is_psycopg and sys.modules["psycopg"].__version__.startswith(_KNOWN_PSYCOPG)
 
 
 def is_watched(connection: sa.Connection) -> bool:

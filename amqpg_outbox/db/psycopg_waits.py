@@ -19,6 +19,8 @@ import sqlalchemy as sa
 from gevent import monkey
 from gevent.hub import Waiter
 
+from amqpg_outbox.db import driver
+
 _READ, _WRITE = 1, 2  # to psycopg and to gevent alike
 
 # The hub says nothing of a socket that another greenlet has closed, so look this often.
@@ -31,7 +33,7 @@ _native_poll: Callable[[], select.poll] = monkey.get_original("select", "poll")
 
 def quicken(connection: sa.Connection) -> object:
     """Return what to give to `restore`."""
-    if connection.dialect.driver != "psycopg" or not monkey.is_module_patched("select"):
+    if not (driver.is_known_psycopg(connection.dialect) and monkey.is_module_patched("select")):
         return None
     proxy: Any = connection.connection.dbapi_connection
     raw = proxy.connection  # itself, unless somebody has wrapped it

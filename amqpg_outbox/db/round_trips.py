@@ -74,7 +74,8 @@ class RoundTrips:
 
 def of(connection: sa.Connection) -> RoundTrips | None:
     """None for other drivers, and where a log, a listener or a subclass is to see each step."""
-    if connection.dialect.driver != "psycopg" or driver.is_watched(connection):
+    dialect = connection.dialect
+    if not driver.is_known_psycopg(dialect) or dialect.positional or driver.is_watched(connection):
         return None
     raw = connection.connection.dbapi_connection
     return RoundTrips(connection, raw) if type(raw) is sys.modules["psycopg"].Connection else None

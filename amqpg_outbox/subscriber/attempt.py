@@ -249,7 +249,7 @@ class Attempts:
             return Ending.TIMED_OUT
         with deadlines.deadline():
             run.sessions.require_no_lost_writes()
-            return rows.commit(session, is_ours=is_ours)
+            return rows.commit(session, is_ours=is_ours and run.sessions.has_one_connection)
 
     def _call_outside(self, session: Session, run: Run) -> Ending | None:
         """The session takes a connection again only if the handler uses it."""

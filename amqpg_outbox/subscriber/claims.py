@@ -6,7 +6,8 @@ a process that has lost one from committing is the check at the end of each atte
 
 Nothing here trusts that the database remembers what it was told. An event leaves its lane only
 if its dedup row is there, so a failover that loses an effect brings the event back as well. So
-claiming and giving back need not wait for the disk.
+claiming and giving back need not wait for the disk, unless a handler has `transaction=False`. Then
+only the claim keeps others from overtaking its call, so that must outlast a crash of the server.
 """
 
 from __future__ import annotations
@@ -194,7 +195,8 @@ class Claims:
 
             return self._batches.gather(self._claim(connection, rows, seconds, events), claim_more)
 
-        return self._store.write(exchange, durable=False)
+        is_fenced = self._store.decoding.router.is_transactional
+        return self._store.write(exchange, durable=not is_fenced)
 
     def is_claimed(self, connection: sa.Connection, turn: Turn) -> bool:
         """Lock the turn's key, and say whether its claim still stands."""

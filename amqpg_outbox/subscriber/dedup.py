@@ -119,7 +119,12 @@ class DedupRows:
     def _check_in_commit(self, session: Session, trips: round_trips.RoundTrips) -> Ending:
         pooled, text = self._connection.connection, self._statements.insisting.text
         values = self._fences[0]._asdict()
-        commits.substitutes[pooled] = functools.partial(trips.commit_with, text, values)
+
+        def commit() -> None:
+            del commits.substitutes[pooled]  # a pool may commit again when it takes it back
+            trips.commit_with(text, values)
+
+        commits.substitutes[pooled] = commit
         try:
             session.commit()
         except sa.exc.DataError as error:
@@ -129,7 +134,7 @@ class DedupRows:
                 raise TransactionEnded(_ROLLED_BACK) from None
             raise
         finally:
-            del commits.substitutes[pooled]
+            commits.substitutes.pop(pooled, None)
         return Ending.DONE
 
     def _check(self) -> tuple[bool, bool]:

@@ -44,6 +44,7 @@ class Sessions:
         #: Whether the lent session's connection turned out to be broken.
         self.is_lost = False
         self._lent: Session | None = None
+        self._lent_connections: set[sa.Connection] = set()
         self._quickened: object = None
         self._others: dict[Session, list[sa.Connection]] = {}
         self._writers: set[sa.Connection] = set()
@@ -70,6 +71,11 @@ class Sessions:
     @property
     def another_has_written(self) -> bool:
         return bool(self._writers or self._joined)
+
+    @property
+    def has_one_connection(self) -> bool:
+        """Whether the lent session has no other, as `bind_arguments` would give it."""
+        return all(each is self.connection or each.closed for each in self._lent_connections)
 
     def __enter__(self) -> None:
         """Watch for other sessions."""
@@ -165,6 +171,8 @@ class Sessions:
                 connections.append(connection)
                 if connection is not self.connection:
                     sa.event.listen(connection, "before_cursor_execute", self._note_statement)
+        elif connection is not None:
+            self._lent_connections.add(connection)
 
     def _watch_removal(self, session: Session) -> None:
         """The end of a scope, such as a second app context of Flask's, drops its session's writes.
@@ -219,6 +227,7 @@ class KeptOpen:
     def __init__(self, session: Session, connection: sa.Connection) -> None:
         commits.install(connection.dialect)
         self._session, self._pooled = session, connection.connection
+        self._dialect = connection.dialect
         self._transaction = connection.get_transaction()
         self._refusal: TransactionEnded | None = None
 
@@ -226,7 +235,7 @@ class KeptOpen:
         replaced, refuse = vars(self._session), self._refuse
         for method in _ENDING_METHODS:
             replaced[method] = functools.partial(refuse, method)
-        commits.substitutes[self._pooled] = replaced["commit"]
+        commits.substitutes[self._pooled] = self._refuse_connections_commit
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         del commits.substitutes[self._pooled]
@@ -240,6 +249,12 @@ class KeptOpen:
             raise TransactionEnded(
                 "the handler rolled back the transaction that holds the dedup row"
             )
+
+    def _refuse_connections_commit(self) -> NoReturn:
+        """SQLAlchemy takes the transaction to have ended, and would pool it with its work in it."""
+        with contextlib.suppress(self._dialect.loaded_dbapi.Error), deadline():
+            self._dialect.do_rollback(self._pooled)
+        self._refuse("commit")
 
     def _refuse(self, method: str, *arguments: object) -> NoReturn:
         refusal = TransactionEnded(

@@ -31,7 +31,9 @@ def routed(shop, batch, then=lambda session: None):
 
 
 @pytest.mark.parametrize("batch", [None, 10])
-@pytest.mark.parametrize("way", ["psycopg", "pooler", "schema", "listener", "old strings", "format"])
+@pytest.mark.parametrize(
+    "way", ["psycopg", "pooler", "schema", "listener", "old strings", "format"]
+)
 @on_our_broker
 def test_odd_text_is_stored_as_it_is(bus, make_engine, database_url, way, batch):
     ids = ["'); COMMIT; --", "\\", "\\'", "%s %(mark)s", '"é😀"', "a,b", "NULL", "\x01\n"]
@@ -95,7 +97,7 @@ def test_a_second_connection_of_the_session_waits_for_the_check(shop, bus, event
             connection.execute(shop.inbox.tables.keys.update().values(claim="another's"))
         runs.append(event)
 
-    with shop.subscriber(bus, handler):
+    with shop.subscriber(bus, handler, concurrency=1):
         for number in range(20):
             bus.send(number)
         eventually(lambda: len(runs) >= 20)
