@@ -3,13 +3,13 @@
 A full collection visits every object, and stops all threads meanwhile. So once one has taken long,
 its survivors are frozen, and later ones pass them over. Reference counting still frees a frozen
 object. Only if it dies in a cycle does it wait for a thaw, which visits everything again. So
-there is a thaw only when the heap has grown, or memory is short.
+there is a thaw only when the process has grown, or memory is short.
 """
 
 from __future__ import annotations
 
 import gc
-import sys
+import resource
 import time
 
 from amqpg.broker import AlarmEvent, Broker, Event, Kind
@@ -30,8 +30,8 @@ class Collector:
         self._began = 0.0
         #: When objects were first frozen since the last thaw.
         self._grown_at: float | None = None
-        #: The size of the heap after the last thaw, or at the start.
-        self._blocks = sys.getallocatedblocks()
+        #: As it was after the last thaw, or at the start.
+        self._peak = _peak_memory()
         #: When the memory alarm was raised, if it is on.
         self._alarm_at: float | None = None
         broker.subscribe(self._on_alarm, [Kind.ALARM_RAISED, Kind.ALARM_CLEARED])
@@ -42,11 +42,11 @@ class Collector:
     def tick(self) -> None:
         if _age(self._alarm_at) > _LONG_ALARM or (
             _age(self._grown_at) > _SECONDS_BETWEEN_THAWS
-            and sys.getallocatedblocks() > _GROWTH_BETWEEN_THAWS * self._blocks
+            and _peak_memory() > _GROWTH_BETWEEN_THAWS * self._peak
         ):
             gc.unfreeze()
             gc.collect()
-            self._grown_at, self._blocks = None, sys.getallocatedblocks()
+            self._grown_at, self._peak = None, _peak_memory()
 
     def _on_alarm(self, event: Event) -> None:
         if isinstance(event, AlarmEvent) and event.alarm == "memory":
@@ -64,3 +64,8 @@ class Collector:
 
 def _age(moment: float | None) -> float:
     return 0.0 if moment is None else time.monotonic() - moment
+
+
+def _peak_memory() -> int:
+    """Unlike the present size, it is read without a file descriptor, of which none may be free."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -103,11 +103,11 @@ def test_a_slow_collection_freezes_its_survivors_until_memory_is_short(monkeypat
         gc.unfreeze()
 
 
-def test_frozen_objects_are_visited_again_only_once_the_heap_has_grown(monkeypatch):
+def test_frozen_objects_are_visited_again_only_once_memory_has_grown(monkeypatch):
     calls, heap = [], [1000]
     monkeypatch.setattr(garbage, "_SECONDS_BETWEEN_THAWS", -1)
     monkeypatch.setattr(garbage, "gc", mock.Mock(get_threshold=gc.get_threshold))
-    monkeypatch.setattr(garbage.sys, "getallocatedblocks", lambda: heap[0])
+    monkeypatch.setattr(garbage, "_peak_memory", lambda: heap[0])
     collector = garbage.Collector(Broker.in_memory(port=0))
     for heap[0] in (1400, 1600, 2300, 2500):
         collector.tick()
