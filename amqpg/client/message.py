@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import json
 from datetime import datetime
-from operator import attrgetter
 from typing import Any, Final
 
-from amqpg.codec.content import read_headers, read_short_string
-from amqpg.codec.properties import Properties, decode_header
+from amqpg.codec.content import read_headers, read_property, read_short_string
+from amqpg.codec.properties import FLAGS, Properties, decode_header
 
 
 def _shortcut(name: str) -> Any:
-    return property(attrgetter(f"properties.{name}"), doc=f"The same as `properties.{name}`.")
+    flag = FLAGS[name]
+
+    def get(message: Message) -> Any:
+        if message._properties is None:
+            return read_property(message._header, flag)
+        return getattr(message._properties, name)
+
+    return property(get, doc=f"The same as `properties.{name}`.")
 
 
 class Message:
@@ -76,7 +82,7 @@ class Message:
 
     @property
     def persistent(self) -> bool:
-        return self.properties.delivery_mode == 2
+        return self.delivery_mode == 2
 
     def pack(self) -> bytes:
         """All of it, for storing. This is a format: the exchange and the routing key as short

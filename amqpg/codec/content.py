@@ -10,7 +10,16 @@ from amqpg.codec.fields import OCTET
 from amqpg.codec.frames import BODY, END, HEADER, METHOD, OVERHEAD, content_parts
 from amqpg.codec.methods import BasicAck, BasicPublish
 from amqpg.codec.properties import BASIC_CLASS, HEADER_START
-from amqpg.codec.tables import decode_table, encode_short_string, encode_table, encode_timestamp
+from amqpg.codec.tables import (
+    decode_table,
+    decode_timestamp,
+    encode_short_string,
+    encode_table,
+    encode_timestamp,
+    short_string_end,
+    sized_end,
+)
+from amqpg.errors import DecodeError
 
 _pack_header_start = HEADER_START.pack
 _pack_start = struct.Struct(">BHI").pack
@@ -19,6 +28,8 @@ _pack_ack = struct.Struct(">BHI4sQ?c").pack
 _PUBLISH = BasicPublish.ID + b"\x00\x00"
 _ACK = BasicAck.ID
 _PROPERTIES_AT = HEADER_START.size
+# The flags of the properties that are no short strings.
+_TABLE, _OCTETS, _TIMESTAMP = 0x2000, 0x1800, 0x0040
 
 
 @lru_cache(maxsize=4096)
@@ -116,14 +127,36 @@ def read_short_string(data: bytes, at: int) -> str:
     return data[at + 1 : at + 1 + data[at]].decode("utf-8", "surrogateescape")
 
 
+def read_property(header: bytes, flag: int) -> Any:
+    """The property of a content header that has this flag, without decoding the others."""
+    size = len(header)
+    if size < _PROPERTIES_AT:
+        raise DecodeError("a content header is cut short")
+    flags = header[_PROPERTIES_AT - 2] << 8 | header[_PROPERTIES_AT - 1]
+    if not flags & flag:
+        return None
+    at, earlier = _PROPERTIES_AT, 0x8000
+    while earlier > flag:
+        if flags & earlier:
+            at = _property_end(header, at, earlier)
+        earlier >>= 1
+    if _property_end(header, at, flag) > size:
+        raise DecodeError("a number is cut short")
+    if flag == _TABLE:
+        return decode_table(header, at)[0]
+    if flag == _TIMESTAMP:
+        return decode_timestamp(header, at)
+    return header[at] if flag & _OCTETS else read_short_string(header, at)
+
+
+def _property_end(header: bytes, at: int, flag: int) -> int:
+    if flag == _TABLE:
+        return sized_end(header, at, len(header))
+    if flag == _TIMESTAMP:
+        return at + 8
+    return at + 1 if flag & _OCTETS else short_string_end(header, at, len(header))
+
+
 def read_headers(header: bytes) -> dict[str, Any]:
-    """The headers in a content header, without decoding the other properties."""
-    flags = header[_PROPERTIES_AT - 2]
-    if not flags & 0x20:
-        return {}
-    at = _PROPERTIES_AT
-    if flags & 0x80:
-        at += 1 + header[at]
-    if flags & 0x40:
-        at += 1 + header[at]
-    return decode_table(header, at)[0]
+    """Empty if it has none."""
+    return read_property(header, _TABLE) or {}

@@ -42,6 +42,8 @@ class Properties:
 
 
 _FIELDS = tuple((0x8000 >> index, *field) for index, field in enumerate(layout(Properties)))
+#: By name, the bit that shows a property's presence.
+FLAGS = {name: flag for flag, name, _ in _FIELDS}
 
 
 def encode_header(body_size: int, properties: Properties) -> bytes:

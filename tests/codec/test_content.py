@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpg.codec import content, frames, methods
-from amqpg.codec.properties import decode_header, encode_header
+from amqpg.codec.properties import FLAGS, decode_header, encode_header
 from amqpg.codec.tables import read_long_long
+from amqpg.errors import DecodeError
 from tests.codec.strategies import properties, seeded, short_text
 
 channels = st.integers(1, 65535)
@@ -22,6 +23,18 @@ def test_properties(properties, size):
     assert header == encode_header(size, properties)
     assert read_long_long(header, 4) == size
     assert repr(content.read_headers(header)) == repr(decode_header(header)[1].headers or {})
+    for name, flag in FLAGS.items():
+        general = getattr(decode_header(header)[1], name)
+        assert repr(content.read_property(header, flag)) == repr(general)
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_property_that_is_cut_short(name):
+    values = {"headers": {"a": 1}, "delivery_mode": 2, "priority": 1, "timestamp": 1}
+    header = content.encode_properties(0, **{"content_type": "a", name: values.get(name, "text")})
+    for size in range(len(header)):
+        with pytest.raises(DecodeError, match="cut short"):
+            content.read_property(header[:size], FLAGS[name])
 
 
 @seeded
