@@ -21,8 +21,10 @@ from tests.support.waiting import eventually
 KEYS = 500
 SINGLY, IN_BATCHES = "subscriber_ours.singly", "subscriber_ours.in_batches"
 LOOP, LOOP_IN_BATCHES = "subscriber_peers.loop", "subscriber_peers.loop_in_batches"
+SESSIONS, CEILING = "subscriber_peers.loop_on_sessions", "subscriber_peers.greenlets_on_sessions"
 FASTSTREAM = "subscriber_peers.with_faststream"  # which has no keys, and so no order to check
 EVENTS = {SINGLY: 4000, LOOP: 5000, FASTSTREAM: 3000, IN_BATCHES: 20_000, LOOP_IN_BATCHES: 20_000}
+EVENTS |= {SESSIONS: 5000, CEILING: 4000}
 
 
 def on_backlog(rig, *, fsync):
@@ -31,6 +33,8 @@ def on_backlog(rig, *, fsync):
     rates = {name: [cost.per_second for cost in costs] for name, costs in runs.items()}
     for work, ours, name, peer, target in [
         ("one event a transaction", SINGLY, "a plain loop", LOOP, 0.7),
+        ("the same, beside a loop on a `Session`", SINGLY, "that loop", SESSIONS, None),
+        ("the same, beside its ceiling", SINGLY, "ten greenlets on bare sessions", CEILING, None),
         ("the same, beside a framework", SINGLY, "FastStream, unordered", FASTSTREAM, None),
         (f"`batch={BATCH}`", IN_BATCHES, "a plain loop", LOOP, 3),
         ("the same, beside a loop that batches", IN_BATCHES, "that loop", LOOP_IN_BATCHES, None),
@@ -50,11 +54,11 @@ def alone(subscriber, rig):
 def _drain(rig, server, subscriber):
     events = Events(TYPE, rig.sized(EVENTS[subscriber]), KEYS)
     with _prepared(rig, server, events) as (start, channel, database):
-        if subscriber not in (LOOP, LOOP_IN_BATCHES):
+        if subscriber in (SINGLY, IN_BATCHES, FASTSTREAM):
             channel.peer.write(relays.encoded(channel, events))
             channel.declare(QUEUE, durable=True)  # so that the broker has stored them
             verify("events in the queue", channel.depth(QUEUE), events.count)
-        with start(subscriber, patched=subscriber in (SINGLY, IN_BATCHES)) as child:
+        with start(subscriber, patched=subscriber in (SINGLY, IN_BATCHES, CEILING)) as child:
             child.next_report()
             used, started = machine.watch_cpu(child.pid, database), time.perf_counter()
             child.next_report()
