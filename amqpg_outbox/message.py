@@ -110,7 +110,7 @@ def event_of(
         payload,
         key_of(delivery),
         tenant,
-        _time(delivery.properties.timestamp),
+        _time(delivery.timestamp),
         failed_attempts + 1,
         own_headers(headers),
         delivery.correlation_id or _text(headers.get(CORRELATION)),  # as 0.1.0's relay sends it
@@ -145,15 +145,14 @@ def declare_topic_exchange(channel: amqpg.Channel, name: str, timeout: float | N
 def type_of(delivery: amqpg.Message) -> str | None:
     """Other publishers may set no type. The routing key that they used stands in."""
     return _text(
-        delivery.properties.type
-        or delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
+        delivery.type or delivery.headers.get(parking.ORIGINAL_ROUTING_KEY, delivery.routing_key)
     )
 
 
 def _text(value: object) -> str | None:
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return None if value is None else str(value)
+    if value is None or type(value) is str:
+        return value
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _time(value: object) -> datetime | None:

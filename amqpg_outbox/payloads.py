@@ -44,6 +44,13 @@ def encode(payload: object, max_bytes: int) -> str:
 
 
 def decode_plain(body: bytes) -> Any:
+    """msgspec is several times quicker. json takes more: other encodings, and lone surrogates."""
+    import msgspec
+
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        pass
     try:
         return _decoder.decode(body.decode(json.detect_encoding(body), "surrogatepass"))
     except (ValueError, RecursionError) as error:

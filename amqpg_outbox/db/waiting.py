@@ -62,7 +62,7 @@ class WaitingEvents:
         return {
             lane: claim
             for chunk in in_chunks(sorted(set(lanes)))
-            for lane, claim in connection.execute(self._locking, chunk)
+            for lane, claim in connection.execute(self._locking, chunk).all()
         }
 
     def refresh(self, connection: sa.Connection, lanes: Iterable[int]) -> None:
@@ -80,7 +80,7 @@ class WaitingEvents:
         return {
             fingerprint
             for chunk in in_chunks(fingerprints)
-            for fingerprint in connection.scalars(self._processed, chunk)
+            for fingerprint in connection.scalars(self._processed, chunk).all()
         }
 
     def delete(self, connection: sa.Connection, fingerprints: Iterable[str]) -> None:

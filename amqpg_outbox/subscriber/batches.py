@@ -68,8 +68,7 @@ class Gathering:
         for row in turn.events if turn.crashed_ms is None else ():
             if row.state is not None or row.message is None:
                 break
-            stored = turn.unpacked[row.fingerprint] = amqpg.Message.unpack(row.message)
-            found = self._decoding.route_of(stored)
+            found = self._decoding.route_of(amqpg.Message.unpack(row.message))
             if found is None or not found.batch or route not in (None, found):
                 break
             route, count = found, count + 1
@@ -122,11 +121,10 @@ class Batches:
     def _attempt(self, items: list[_Item]) -> bool:
         """Return whether they are done. An outage raises."""
         turns = self._turns
-        messages = [turn.unpack(row.fingerprint, row.message) for turn, _, row in items]
         events: list[Event] = []
         try:  # anew for each attempt, since a handler may change its payloads
-            for item, stored in zip(items, messages, strict=True):
-                route, event = turns.store.decoding.event_of(stored, item.row)
+            for _, _, row in items:
+                route, event = turns.store.decoding.event_of(amqpg.Message.unpack(row.message), row)
                 events.append(event)
         except InvalidEvent:
             return False
@@ -134,7 +132,8 @@ class Batches:
         for turn in claimed:
             turn.has_begun = True
         fences = [fence_of(item.turn, item.place) for item in items]
-        with turns.channel.traced(messages[0], turns.store.queue), poison.beside_others():
+        first = amqpg.Message.unpack(items[0].row.message)
+        with turns.channel.traced(first, turns.store.queue), poison.beside_others():
             ending, error = turns.attempts.run(turns.store.bind, route, events, fences)
         if ending in (Ending.DONE, Ending.FAILED, Ending.DUPLICATE):
             turns.note_no_outage()

@@ -24,7 +24,6 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-import amqpg
 from amqpg_outbox.db import marks
 from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
@@ -50,8 +49,6 @@ class Turn:
     lease_id: str
     seconds: float
     events: list[sa.Row[Any]] = field(default_factory=list)
-    #: By fingerprint, messages that have been read already. Each serves one attempt.
-    unpacked: dict[str, amqpg.Message] = field(default_factory=dict)
     claimed_at: float = field(default_factory=time.monotonic)
     #: How many of `events` have their dedup rows.
     done: int = 0
@@ -62,9 +59,6 @@ class Turn:
 
     def with_companions(self) -> list[Turn]:
         return [self, *self.companions]
-
-    def unpack(self, fingerprint: str, packed: bytes) -> amqpg.Message:
-        return self.unpacked.pop(fingerprint, None) or amqpg.Message.unpack(packed)
 
 
 class Gatherer(Protocol):
@@ -296,9 +290,11 @@ class Claims:
             if len(long) > 1:  # one key's events take one query either way
                 long = set(connection.scalars(self._long_lanes, {**chunk, "events": limit}))
             short = [lane for lane in chunk["each"] if lane not in long]
-            rows = list(connection.execute(self._whole_lanes, {"each": short})) if short else []
+            rows: list[sa.Row[Any]] = []
+            if short:
+                rows += connection.execute(self._whole_lanes, {"each": short}).all()
             for lane in long:
-                rows += connection.execute(self._front, {"of": lane, "events": limit})
+                rows += connection.execute(self._front, {"of": lane, "events": limit}).all()
             for row in rows:
                 turns[row.lane].events.append(row)
         return list(turns.values())

@@ -41,7 +41,7 @@ class Dispatcher:
         self._finished: deque[Turn] = deque()
         self._workers: set[object] = set()
         self._filings: deque[float] = deque()
-        self._exchanged_at = 0.0
+        self._exchanged_at = self._yields_until = 0.0
         self._turn_seconds = TURN_SECONDS
         self._event_seconds = TURN_SECONDS / 10
 
@@ -51,8 +51,10 @@ class Dispatcher:
         elif held := self._claims.parked_keys:
             yield f"{self._name!r} holds {held} key(s) behind parked events"
 
-    def on_filed(self, began: float) -> None:
+    def on_filed(self, began: float, is_behind: bool) -> None:
+        """A reader that is behind goes first, so that a turn finds more of its key's events."""
         self._filings.append(began)
+        self._yields_until = self._exchanged_at + _LOOKAHEAD_SECONDS if is_behind else 0.0
         self.sleeper.wake()
 
     def work_until(self, stopping: amqpg.Signal) -> None:
@@ -92,6 +94,8 @@ class Dispatcher:
         self._start_workers(stopping)
         if claims.is_renewal_due():
             claims.renew(self._in_hand)
+        if now < self._yields_until:
+            return True
         was_told = False
         while self._filings:
             claims.expect(self._filings.popleft())

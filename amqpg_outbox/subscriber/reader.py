@@ -25,6 +25,7 @@ import amqpg
 from amqpg.errors import describe
 from amqpg_outbox.background import OUTAGE, is_interrupt
 from amqpg_outbox.db.clock import Now
+from amqpg_outbox.db.statements import ROWS_PER_STATEMENT
 from amqpg_outbox.errors import SetupError
 from amqpg_outbox.subscriber.filing import Filing
 from amqpg_outbox.subscriber.queues import Topology
@@ -33,15 +34,15 @@ from amqpg_outbox.wakeups import Sleeper
 
 log = logging.getLogger("amqpg_outbox.subscriber")
 
-PREFETCH = 2000
+PREFETCH = 4000
 MAX_WAITING_BYTES = 512 * 2**20
 
-_BATCH = 500
+_BATCH = ROWS_PER_STATEMENT
 _ELECTION_MS = 1000
 _TICK = 0.25
 _SHORT_TICK = 0.02
 # An ack waits this long, or until this many later deliveries or bytes are filed,
-_HOLD_SECONDS, _HOLD_DELIVERIES, _HOLD_BYTES = 10.0, PREFETCH // 2, 32 * 2**20
+_HOLD_SECONDS, _HOLD_DELIVERIES, _HOLD_BYTES = 10.0, 1000, 32 * 2**20
 # and then for a standby, unless that stands still for this long.
 _STANDBY_PATIENCE = 30.0
 _STANDBY_PATIENCE_AT_STOP = 1.0
@@ -82,7 +83,7 @@ class Reader:
         *,
         lease: float,
         max_waiting: int,
-        on_filed: Callable[[float], None],
+        on_filed: Callable[[float, bool], None],
     ) -> None:
         self.term: Term | None = None
         self.sleeper = Sleeper()
@@ -163,8 +164,8 @@ class Reader:
                 if stopping.is_set():
                     break
                 began = time.monotonic()
-                if term.file_next():
-                    self._on_filed(began)
+                if count := term.file_next():
+                    self._on_filed(began, count == _BATCH)
                     term.ack()
                 else:
                     self.sleeper.sleep(_TICK if term.ack() else _SHORT_TICK)
@@ -219,14 +220,14 @@ class Term:
         self._work: amqpg.Batches | None = None
         self._released = self._consume(topology.released_queue)
 
-    def file_next(self) -> bool:
-        """File a batch, if one has come. What operators release passes a full inbox's backlog."""
+    def file_next(self) -> int:
+        """Return how many it filed. What operators release passes a full inbox's backlog."""
         source, deliveries = self._released, self._released.take(_BATCH)
         if not deliveries and (room := self._room()) and (work := self._work or self._begin()):
             source, deliveries = work, work.take(min(room, _BATCH))
             self.is_idle = not deliveries
         if not deliveries:
-            return False
+            return 0
         self._filing.file(deliveries, durable=self._store.engine.name != "postgresql")
         size = sum(len(delivery.body) for delivery in deliveries)
         self._unacked.append(_Filed(source, len(deliveries), size, time.monotonic()))
@@ -234,7 +235,7 @@ class Term:
         self._unacked_bytes += size
         self._waiting += len(deliveries)
         self._waiting_bytes += size
-        return True
+        return len(deliveries)
 
     def ack(self, *, everything: bool = False) -> bool:
         """Ack what has waited long enough. False if some of that waits for a standby."""
@@ -264,7 +265,7 @@ class Term:
         return bool(self._unacked) and (
             everything
             or time.monotonic() - self._unacked[0].at >= self._hold
-            or self.filed - self.settled > _HOLD_DELIVERIES
+            or self.filed - self.settled - self._unacked[0].count >= _HOLD_DELIVERIES
             or self._unacked_bytes > _HOLD_BYTES
         )
 

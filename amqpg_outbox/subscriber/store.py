@@ -22,6 +22,23 @@ T = TypeVar("T")
 _TRIES = 4
 
 
+class _FairLock:
+    """A greenlet that releases a plain lock can take it again before a waiter has woken.
+
+    The reader would keep it for a whole backlog, while no handler ran and no lease was renewed.
+    """
+
+    def __init__(self) -> None:
+        self._held, self._next = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._next:
+            self._held.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._held.release()
+
+
 class Store:
     """One connection outside the application's pool, on which the parts take turns."""
 
@@ -41,7 +58,7 @@ class Store:
         self.events = WaitingEvents(self.tables, self.scope)
         self.database = connection_for(bind, max_freeze=lease / 3, by_index=True)
         #: Held around each use of `database`.
-        self.lock = threading.Lock()
+        self.lock = _FairLock()
         self._is_checked = False
 
     def check_tables(self) -> None:

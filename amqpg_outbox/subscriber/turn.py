@@ -117,7 +117,7 @@ class Turns:
         )
         if not packed:
             return False
-        original = turn.unpack(row.fingerprint, packed)
+        original = amqpg.Message.unpack(packed)
         if row.state == PARKING:
             self._copy(turn, row, original, row.error, row.attempts, row.ticket, final=True)
             return False
