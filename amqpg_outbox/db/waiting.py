@@ -9,7 +9,7 @@ ascending order.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -22,6 +22,20 @@ from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RELEASED, RETRYING, In
 # and no statement outgrows what a server takes.
 SMALL_MESSAGE = 16 * 2**10
 _PART = 2**20
+
+
+class WaitingEvent(NamedTuple):
+    """What a turn reads of a row. These fields are several times quicker than a `Row`'s."""
+
+    lane: int
+    fingerprint: str
+    event_id: str | None
+    event_key: str | None
+    message: bytes | None  # or else it is in parts
+    state: str | None
+    attempts: int
+    error: str | None
+    ticket: str | None
 
 
 class WaitingEvents:

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import sqlalchemy as sa
+from typing import NamedTuple
 
 import amqpg
 from amqpg_outbox.background import is_interrupt
+from amqpg_outbox.db.waiting import WaitingEvent
 from amqpg_outbox.errors import InvalidEvent
 from amqpg_outbox.event import Event
 from amqpg_outbox.router import Route
@@ -78,7 +77,11 @@ class Gathering:
 class _Item(NamedTuple):
     turn: Turn
     place: int
-    row: sa.Row[Any]
+    row: WaitingEvent
+
+    def unpack(self) -> amqpg.Message:
+        assert self.row.message is not None
+        return amqpg.Message.unpack(self.row.message)
 
 
 class Batches:
@@ -123,8 +126,8 @@ class Batches:
         turns = self._turns
         events: list[Event] = []
         try:  # anew for each attempt, since a handler may change its payloads
-            for _, _, row in items:
-                route, event = turns.store.decoding.event_of(amqpg.Message.unpack(row.message), row)
+            for item in items:
+                route, event = turns.store.decoding.event_of(item.unpack(), item.row)
                 events.append(event)
         except InvalidEvent:
             return False
@@ -132,8 +135,7 @@ class Batches:
         for turn in claimed:
             turn.has_begun = True
         fences = [fence_of(item.turn, item.place) for item in items]
-        first = amqpg.Message.unpack(items[0].row.message)
-        with turns.channel.traced(first, turns.store.queue), poison.beside_others():
+        with turns.channel.traced(items[0].unpack(), turns.store.queue), poison.beside_others():
             ending, error = turns.attempts.run(turns.store.bind, route, events, fences)
         if ending in (Ending.DONE, Ending.FAILED, Ending.DUPLICATE):
             turns.note_no_outage()

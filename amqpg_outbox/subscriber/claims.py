@@ -27,6 +27,7 @@ import sqlalchemy as sa
 from amqpg_outbox.db import marks
 from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.waiting import WaitingEvent
 from amqpg_outbox.subscriber.store import Store
 
 log = logging.getLogger("amqpg_outbox.subscriber")
@@ -48,7 +49,7 @@ class Turn:
     crashed_ms: int | None
     lease_id: str
     seconds: float
-    events: list[sa.Row[Any]] = field(default_factory=list)
+    events: list[WaitingEvent] = field(default_factory=list)
     claimed_at: float = field(default_factory=time.monotonic)
     #: How many of `events` have their dedup rows.
     done: int = 0
@@ -103,8 +104,7 @@ class Claims:
         self._long_lanes = sa.select(keys.c.lane).where(
             IsEach(keys.c.lane), one_more.scalar_subquery().is_not(None)
         )
-        columns = "lane", "fingerprint", "event_id", "event_key", "message", "state", "attempts"
-        events = sa.select(*waiting.c[(*columns, "error", "ticket")])
+        events = sa.select(*waiting.c[WaitingEvent._fields])
         events = events.order_by(waiting.c.lane, waiting.c.position)
         self._whole_lanes = events.where(IsEach(waiting.c.lane))
         self._front = events.where(waiting.c.lane == sa.bindparam("of")).limit(limit)
@@ -295,6 +295,6 @@ class Claims:
                 rows += connection.execute(self._whole_lanes, {"each": short}).all()
             for lane in long:
                 rows += connection.execute(self._front, {"of": lane, "events": limit}).all()
-            for row in rows:
-                turns[row.lane].events.append(row)
+            for event in map(WaitingEvent._make, rows):
+                turns[event.lane].events.append(event)
         return list(turns.values())

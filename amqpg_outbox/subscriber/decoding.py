@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import sqlalchemy as sa
 
 import amqpg
 from amqpg.errors import describe
 from amqpg_outbox import message
 from amqpg_outbox.background import FAILURES
+from amqpg_outbox.db.waiting import WaitingEvent
 from amqpg_outbox.errors import InvalidEvent
 from amqpg_outbox.event import Event, Identifier, check_identifier
 from amqpg_outbox.router import Route, Router
@@ -33,7 +31,7 @@ class Decoding:
     def route_of(self, stored: amqpg.Message) -> Route | None:
         return self.router.route_for(message.type_of(stored) or "")
 
-    def event_of(self, stored: amqpg.Message, row: sa.Row[Any]) -> tuple[Route, Event]:
+    def event_of(self, stored: amqpg.Message, row: WaitingEvent) -> tuple[Route, Event]:
         """Raises `InvalidEvent` for a message that no attempt could handle."""
         id = message.id_of(stored) or row.event_id
         if not id:

@@ -30,6 +30,7 @@ from amqpg_outbox.db import sqlite
 from amqpg_outbox.db.clock import Now, to_ms
 from amqpg_outbox.db.inbox_tables import PARKED, PARKING, RETRYING
 from amqpg_outbox.db.text import storable
+from amqpg_outbox.db.waiting import WaitingEvent
 from amqpg_outbox.errors import InvalidEvent, PermanentFailure, Retry
 from amqpg_outbox.event import DeadEvent, Event
 from amqpg_outbox.router import Route
@@ -110,7 +111,7 @@ class Turns:
         log.warning("%r pauses: %r", self.store.name, self._trouble)
         self.stopping.wait(next(self._pauses))
 
-    def settle(self, turn: Turn, row: sa.Row[Any]) -> bool:
+    def settle(self, turn: Turn, row: WaitingEvent) -> bool:
         """Return whether the event has its dedup row."""
         packed = row.message or self.store.read(
             lambda connection: self.store.events.load_parts(connection, row.fingerprint)
@@ -119,6 +120,7 @@ class Turns:
             return False
         original = amqpg.Message.unpack(packed)
         if row.state == PARKING:
+            assert row.error is not None and row.ticket is not None
             self._copy(turn, row, original, row.error, row.attempts, row.ticket, final=True)
             return False
         with self.channel.traced(original, self.store.queue):
@@ -137,7 +139,7 @@ class Turns:
                 self._fail(turn, row, original, error, final=isinstance(error, PermanentFailure))
         return False
 
-    def _attempt(self, turn: Turn, row: sa.Row[Any], route: Route, event: Event) -> Outcome:
+    def _attempt(self, turn: Turn, row: WaitingEvent, route: Route, event: Event) -> Outcome:
         fence = fence_of(turn, turn.done)
         attempt = functools.partial(self.attempts.run, self.store.bind, route, [event], [fence])
         for runs in range(1, _MAX_INTERRUPTIONS + 1):
@@ -172,7 +174,7 @@ class Turns:
     def _fail(
         self,
         turn: Turn,
-        row: sa.Row[Any],
+        row: WaitingEvent,
         original: amqpg.Message,
         error: BaseException,
         *,
@@ -226,7 +228,7 @@ class Turns:
     def _copy(
         self,
         turn: Turn,
-        row: sa.Row[Any],
+        row: WaitingEvent,
         original: amqpg.Message,
         error: BaseException | str,
         attempt: int,
@@ -270,7 +272,7 @@ class Turns:
             self.store.write(park)
 
     def _tell_of_parking(
-        self, row: sa.Row[Any], original: amqpg.Message, error: BaseException | str
+        self, row: WaitingEvent, original: amqpg.Message, error: BaseException | str
     ) -> None:
         dead = message.dead_event_of(original)
         dead = replace(dead, id=dead.id or row.event_id, died_at=datetime.now(timezone.utc))
@@ -286,7 +288,7 @@ class Turns:
                 raise
             log.exception("on_dead failed for event %r, which is parked all the same", dead.id)
 
-    def _update(self, row: sa.Row[Any]) -> sa.Update:
+    def _update(self, row: WaitingEvent) -> sa.Update:
         waiting = self.store.tables.waiting
         is_that_event = (self.store.events.is_ours, waiting.c.fingerprint == row.fingerprint)
         return waiting.update().where(*is_that_event)
