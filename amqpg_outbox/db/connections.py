@@ -26,6 +26,8 @@ _MAX_AGE = 30.0
 # A scan that cannot be avoided then looks so costly that PostgreSQL would compile it.
 _BY_INDEX = {"enable_seqscan": "off", "jit": "off"}
 
+_AT_LEAST_FOR_THE_DISK = "replace(current_setting('synchronous_commit'), 'off', 'local')"
+
 
 class PrivateConnection:
     """Connects as the application's engine does, but outside its pool, which may be exhausted.
@@ -61,18 +63,20 @@ class PrivateConnection:
             yield connection
 
     @contextlib.contextmanager
-    def use(self, seconds: float | None = None, *, durable: bool = True) -> Iterator[sa.Connection]:
+    def use(
+        self, seconds: float | None = None, *, durable: bool | None = None
+    ) -> Iterator[sa.Connection]:
         """For a block that writes.
 
-        Unless it is `durable`, PostgreSQL's commit waits for no disk and no standby. A crash may
-        then undo it, until any later transaction has committed durably.
+        With `durable=False`, PostgreSQL's commit waits for no disk and no standby. A crash may
+        then undo it, until any later transaction has committed durably. With `durable=True`, it
+        waits for the disk even where the server is set not to.
         """
         with self._connected(seconds) as connection:
             name = connection.dialect.name
             with connection.begin():
                 if name == "postgresql":
-                    haste = {} if durable else {"synchronous_commit": "off"}
-                    _set_locally(connection, self._max_freeze, self._settings | haste)
+                    _set_locally(connection, self._max_freeze, self._settings, durable)
                 elif name in MYSQL:
                     connection.exec_driver_sql(f"SET wait_timeout = {math.ceil(self._max_freeze)}")
                 elif not self._shared:
@@ -174,7 +178,9 @@ class BorrowedConnection(PrivateConnection):
             savepoint.rollback()  # which undoes the block's settings
 
     @contextlib.contextmanager
-    def use(self, seconds: float | None = None, *, durable: bool = True) -> Iterator[sa.Connection]:
+    def use(
+        self, seconds: float | None = None, *, durable: bool | None = None
+    ) -> Iterator[sa.Connection]:
         with self._borrowed.begin_nested():
             yield self._borrowed
 
@@ -190,10 +196,18 @@ def connection_for(
     return PrivateConnection(bind, max_freeze=max_freeze, by_index=by_index)
 
 
-def _set_locally(connection: sa.Connection, max_freeze: float, settings: dict[str, str]) -> None:
+def _set_locally(
+    connection: sa.Connection,
+    max_freeze: float,
+    settings: dict[str, str],
+    durable: bool | None = None,
+) -> None:
     """Behind a pooler, a setting that outlasted the transaction would reach other clients."""
     settings = settings | {"idle_in_transaction_session_timeout": str(to_ms(max_freeze))}
     calls = [f"set_config('{name}', '{value}', true)" for name, value in settings.items()]
+    if durable is not None:
+        waiting = _AT_LEAST_FOR_THE_DISK if durable else "'off'"
+        calls.append(f"set_config('synchronous_commit', {waiting}, true)")
     statement = f"SELECT {', '.join(calls)}"
     if trips := round_trips.of(connection):
         trips.begin_with(statement, {})

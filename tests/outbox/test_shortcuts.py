@@ -173,8 +173,11 @@ def test_a_handler_has_its_engines_settings_and_none_of_ours(shop, bus, make_eng
         assert connection.connection.driver_connection.wait.__func__ is psycopg.Connection.wait
 
 
+@pytest.mark.parametrize(("setting", "waits"), [("on", "on"), ("off", "local")])
 @on_our_broker
-def test_an_ack_waits_for_the_disk_though_the_handler_does_not(shop, bus, monkeypatch, eventually):
+def test_an_ack_waits_for_the_disk_though_the_handler_does_not(
+    shop, bus, make_engine, monkeypatch, eventually, setting, waits
+):
     with shop.engine.begin() as connection:
         connection.exec_driver_sql(
             """CREATE TABLE commits (id serial, position bigint, waits text);
@@ -201,10 +204,11 @@ def test_an_ack_waits_for_the_disk_though_the_handler_does_not(shop, bus, monkey
         return result
 
     monkeypatch.setattr(Term, "ack", ack)
-    with shop.subscriber(bus):
+    engine = make_engine(connect_args={"options": f"-c synchronous_commit={setting}"})
+    with shop.subscriber(bus, engine=engine):
         bus.send("a")
         eventually(shop.effects)
-    assert when_acked[0] == [(1, "off"), (1, "on")]
+    assert when_acked[0] == [(1, "off"), (1, waits)]
 
 
 @pytest.mark.parametrize(("transaction", "waits"), [(True, "off"), (False, "on")])
