@@ -28,6 +28,10 @@ from amqpg.broker.model.x_death import cycle_of, make_dead_letter
 _KEPT = 256
 #: How many queues may have dead letters in memory that were read back for the move.
 _READERS = 4
+#: What one of them takes on at a time: messages, their bytes, and reads from the log.
+_BATCH_COUNT = 256
+_BATCH_BYTES = 1 << 20
+_BATCH_READS = 12
 #: Rewriting a header is worth about this many deliveries.
 _STEPS = 8
 _REST_MILLISECONDS = 100
@@ -52,6 +56,20 @@ class _Shelved:
     subqueue: Subqueue
     start: int
     stop: int
+    #: Of their bodies.
+    size: int
+
+    def absorb(self, discarded: _Discarded) -> bool:
+        """Shelve it with these, if it is stored and comes next."""
+        entry = discarded.entry
+        if not (entry.stored and entry.subqueue is self.subqueue and entry.position == self.stop):
+            return False
+        if discarded.options is not self.options or discarded.reason != self.reason:
+            return False
+        entry.subqueue.shelve(entry)
+        self.stop += 1
+        self.size += entry.size
+        return True
 
 
 class DeadLetters:
@@ -91,14 +109,7 @@ class DeadLetters:
             entry.message is not None and len(waiting) < _KEPT and budget.taken < budget.cache_limit
         ):
             waiting.append(discarded)
-        elif (
-            isinstance(last, _Shelved)
-            and last.options is discarded.options
-            and (last.subqueue, last.stop, last.reason) == (entry.subqueue, entry.position, reason)
-        ):  # fmt: skip
-            entry.subqueue.shelve(entry)
-            last.stop += 1
-        else:
+        elif not (isinstance(last, _Shelved) and last.absorb(discarded)):
             waiting.append(_shelve(discarded))
         self._start()
 
@@ -117,12 +128,10 @@ class DeadLetters:
                 queue = self._turns[0]
                 waiting = self._waiting[queue]
                 first = waiting[0]
-                if isinstance(first, _Shelved):
+                if isinstance(first, _Shelved) or first.entry.message is None:
                     self._to_read.append(self._turns.popleft())
                     self._readers.discard(queue)
                     self._read_on()
-                elif first.entry.message is None:  # it was paged out while it waited
-                    waiting[0] = _shelve(first)
                 elif not self._may_move(first, first.entry.message):
                     self._turns.rotate(-1)
                     yield BLOCKED
@@ -205,19 +214,38 @@ class DeadLetters:
         while self._to_read and len(self._readers) < _READERS and not self._services.store.failure:
             queue = self._to_read.popleft()
             self._readers.add(queue)
-            shelved = self._waiting[queue][0]
-            assert isinstance(shelved, _Shelved)
-            done = partial(self._on_read, queue, shelved)
-            shelved.subqueue.recall(shelved.start, shelved.stop, done)
+            batch = _take_batch(self._waiting[queue])
+            unread = [each for each in batch if isinstance(each, _Shelved)]
+            read: dict[int, list[Entry]] = {}
+            for shelved in unread:
+                done = partial(self._on_read, batch, read, len(unread), shelved)
+                shelved.subqueue.recall(shelved.start, shelved.stop, done)
 
-    def _on_read(self, queue: Queue, shelved: _Shelved, entries: list[Entry]) -> None:
-        waiting = self._waiting[queue]
-        shelved.start += len(entries)
-        if shelved.start == shelved.stop:
-            waiting.popleft()
-        cause = shelved.queue, shelved.options, shelved.reason
-        waiting.extendleft(_Discarded(*cause, entry) for entry in reversed(entries))
-        self._turns.append(queue)
+    def _on_read(
+        self,
+        batch: list[_Discarded | _Shelved],
+        read: dict[int, list[Entry]],
+        reads: int,
+        shelved: _Shelved,
+        entries: list[Entry],
+    ) -> None:
+        """After the last of its reads, the batch goes back to the front."""
+        read[id(shelved)] = entries
+        if len(read) < reads:
+            return
+        waiting = self._waiting[shelved.queue]
+        for each in reversed(batch):
+            if isinstance(each, _Discarded):
+                waiting.appendleft(each)
+                continue
+            entries = read[id(each)]
+            each.start += len(entries)
+            each.size -= sum(entry.size for entry in entries)
+            if each.start < each.stop:
+                waiting.appendleft(each)
+            cause = each.queue, each.options, each.reason
+            waiting.extendleft(_Discarded(*cause, entry) for entry in reversed(entries))
+        self._turns.append(shelved.queue)
         self._start()
 
     def _report(self, kind: Kind, queue: Queue, message: Message, reason: str | None) -> None:
@@ -227,4 +255,27 @@ class DeadLetters:
 def _shelve(discarded: _Discarded) -> _Shelved:
     cause, entry = (discarded.queue, discarded.options, discarded.reason), discarded.entry
     entry.subqueue.shelve(entry)
-    return _Shelved(*cause, entry.subqueue, entry.position, entry.position + 1)
+    return _Shelved(*cause, entry.subqueue, entry.position, entry.position + 1, entry.size)
+
+
+def _take_batch(waiting: deque[_Discarded | _Shelved]) -> list[_Discarded | _Shelved]:
+    """The first few, with those shelved that were paged out while they waited.
+
+    A queue waits in line for each batch, so one message at a time would starve its publishers.
+    """
+    batch: list[_Discarded | _Shelved] = []
+    count = size = reads = 0
+    while waiting and reads < _BATCH_READS:
+        item = waiting[0]
+        count += item.stop - item.start if isinstance(item, _Shelved) else 1
+        size += item.size if isinstance(item, _Shelved) else item.entry.size
+        if batch and (count > _BATCH_COUNT or size > _BATCH_BYTES):
+            break
+        waiting.popleft()
+        if isinstance(item, _Discarded) and item.entry.message is None:
+            if batch and isinstance(batch[-1], _Shelved) and batch[-1].absorb(item):
+                continue
+            item = _shelve(item)
+        batch.append(item)
+        reads += isinstance(item, _Shelved)
+    return batch

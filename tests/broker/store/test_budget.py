@@ -7,7 +7,7 @@ import pytest
 from pika.spec import Connection, Tx
 
 from amqpg.broker import Broker, node
-from amqpg.broker.model import budget
+from amqpg.broker.model import budget, dead_letters
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.store.reader import Reader
@@ -106,6 +106,29 @@ def test_rejected_messages_are_dead_lettered_though_their_queue_goes(channel, au
         channel.delete("q")
         assert channel.depth("dead") == 60
     assert take_all(channel, "dead", 60) == bodies
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["neighbours", "with gaps"])
+def test_dead_letters_that_are_paged_out_while_they_wait_are_read_in_batches(
+    channel, monkeypatch, step
+):
+    room, batches, take_batch = [], [], dead_letters._take_batch
+    monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: bool(room))
+    monkeypatch.setattr(dead_letters, "_take_batch", lambda w: batches.append(1) or take_batch(w))
+    channel.declare("dead", durable=True)
+    channel.declare("q", TO_DEAD | {"x-max-length": 0}, durable=True)
+    bodies = numbered(100, SIZE)
+    for body in bodies:
+        channel.publish("", "q", body)
+        if step == 2:
+            tag = channel.consume("q", no_ack=True)
+            channel.publish("", "q", "leaves a gap")
+            channel.receive()
+            channel.cancel(tag)
+    flush(channel)
+    room.append(True)
+    assert take_all(channel, "dead", 100) == bodies
+    assert 0 < len(batches) < 15
 
 
 def test_a_consumer_without_prefetch_is_given_one_when_its_share_is_spent(channel):
