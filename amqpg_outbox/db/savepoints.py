@@ -24,8 +24,8 @@ from amqpg_outbox.db.dialects import MYSQL
 
 Write = Callable[[sa.Connection], None]
 
-_START = r"(?is)(?:\s|/\*.*?\*/)*"
-_COMMITS_NOTHING = re.compile(_START + r"[(\s]*(?:SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH)\b")
+_START = r"(?i)(?:[(\s]|/\*(?:[^*]|\*(?!/))*\*/)*"  # unambiguous, or each comment doubles the work
+_COMMITS_NOTHING = re.compile(_START + r"(?:SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH)\b")
 _SAVEPOINT = re.compile(
     _START + r"(SAVEPOINT|RELEASE|ROLLBACK)\s+(?:WORK\s+)?(?:TO\s+)?(?:SAVEPOINT\s+)?"
     r"(?:[`\"]([^`\"]+)|([\w$]+))"
