@@ -92,6 +92,12 @@ def connection(url):
 
 
 @pytest.fixture
+def unhurried(monkeypatch):
+    """A slow read is cut short. Without that limit, pages and waves follow from the rows alone."""
+    monkeypatch.setattr("amqpg_outbox.relay.polling.MAX_SECONDS", 1000)
+
+
+@pytest.fixture
 def bus(connection, name):
     bus = Bus(connection, name("events"), name("work"))
     yield bus

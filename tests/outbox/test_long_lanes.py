@@ -52,7 +52,7 @@ def test_lanes_of_every_length_and_place_keep_their_order(shop, sink, batch_size
 
 
 @on_postgresql
-def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
+def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql, unhurried):
     fill(shop, dict.fromkeys(range(200), 32))
     statements = []
     before_sql(lambda connection, cursor, statement, *_: statements.append(statement))
@@ -61,8 +61,7 @@ def test_one_page_holds_the_fronts_of_many_lanes(shop, sink, before_sql):
 
 
 @on_postgresql
-def test_the_end_of_a_page_leaves_no_lane_behind(shop, sink, monkeypatch):
-    monkeypatch.setattr(polling, "MAX_SECONDS", 1000)
+def test_the_end_of_a_page_leaves_no_lane_behind(shop, sink, unhurried):
     fill(shop, dict.fromkeys(range(200), 30))
     shop.relay(sink, lease=4000).run_once()
     assert {len(wave) for wave in sink.waves} == {200}

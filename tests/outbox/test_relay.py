@@ -17,7 +17,7 @@ NEVER_POLLS = {"poll_interval": 1000, "lease": 4000}
 KEYS = [f"key-{number}" for number in range(20)]
 
 
-def test_keys_are_pipelined_and_each_has_one_event_in_flight(shop, sink):
+def test_keys_are_pipelined_and_each_has_one_event_in_flight(shop, sink, unhurried):
     shop.add_keyed(KEYS, each=40)
     assert shop.relay(sink).run_once() == 800
     assert first_arrivals(sink.confirmed) == {key: list(range(40)) for key in KEYS}
@@ -27,7 +27,7 @@ def test_keys_are_pipelined_and_each_has_one_event_in_flight(shop, sink):
 
 
 @on_sqlite
-def test_events_without_a_key_go_together_up_to_the_batch_size(shop, sink):
+def test_events_without_a_key_go_together_up_to_the_batch_size(shop, sink, unhurried):
     ids = shop.add(*range(100))
     shop.relay(sink).run_once()
     assert [[envelope.id for envelope in wave] for wave in sink.waves] == [ids]

@@ -47,15 +47,23 @@ def reads(monkeypatch):
     return counts
 
 
+@pytest.fixture
 def bodies_in_memory():
-    """Bytes in bodies of SIZE. Compiled messages are found through what refers to them."""
-    found = gc.get_referents(*gc.get_objects())
-    return SIZE * len({id(m.body) for m in found if type(m) is Message and len(m.body) == SIZE})
+    """Counts the bytes in bodies of SIZE, but for those that earlier tests have left behind."""
+
+    def bodies():  # compiled messages are found through what refers to them
+        found = gc.get_referents(*gc.get_objects())
+        return {id(m.body): m.body for m in found if type(m) is Message and len(m.body) == SIZE}
+
+    earlier = bodies()
+    return lambda: SIZE * len(bodies().keys() - earlier.keys())
 
 
 @pytest.mark.parametrize("backlog", [True, False], ids=["backlog", "live"])
 @pytest.mark.parametrize("mode", [1, 2], ids=["transient", "persistent"])
-def test_unacked_and_requeued_bodies_give_way(broker, channel, connect, mode, backlog):
+def test_unacked_and_requeued_bodies_give_way(
+    broker, channel, connect, bodies_in_memory, mode, backlog
+):
     bodies, greedy = numbered(150, SIZE), connect(broker).open().channel()
     channel.declare("q", durable=True)
     if not backlog:
@@ -161,7 +169,9 @@ def test_a_blocked_connection_gets_no_more_to_acknowledge(broker, channel, conne
     assert worker.receive().text == "a"
 
 
-def test_idle_queues_keep_no_bodies_and_are_not_read_at_a_start(broker, channel, connect, reads):
+def test_idle_queues_keep_no_bodies_and_are_not_read_at_a_start(
+    broker, channel, connect, reads, bodies_in_memory
+):
     names = numbered(100)
     for name in names:
         channel.declare(name, durable=True)
