@@ -25,13 +25,18 @@ _RECOUNT = 0.1
 
 
 class Workers:
-    """Calls `work` on each item, in order, up to `size` at a time. Workers start on demand."""
+    """Calls `work` on each item, in order, up to `size` at a time. Workers start on demand.
+
+    Idle workers wake one by one: each wakes the next, if it finds more items than its own. So a
+    burst of items that never wait wakes two, while items that do wait still get a worker each.
+    """
 
     __slots__ = (
         "backlog",
         "_busy",
         "_count",
         "_idle",
+        "_is_waking",
         "_linger",
         "_lock",
         "_size",
@@ -47,14 +52,17 @@ class Workers:
         self._linger = linger
         self._lock = native_rlock()
         self._count = 0
-        self._idle: list[Signal] = []
+        #: Each takes itself out, so that Ctrl-C in the one who wakes it cannot strand it.
+        self._idle: dict[greenlet, Signal] = {}
+        #: Whether one of those has been woken, and has yet to look at the backlog.
+        self._is_waking = False
         self._busy: set[greenlet] = set()
         self._vacated = Signal()
 
     def submit(self, item: Any) -> None:
-        # No lock while all are busy: a worker looks at the backlog after it says it is not.
+        # No lock: a worker looks at the backlog after it says that it is idle, or awake.
         self.backlog.append(item)
-        if self._idle or self._count < self._size:
+        if not self._is_waking and (self._idle or self._count < self._size):
             self._wake()
 
     def clear(self) -> list[Any]:
@@ -74,8 +82,8 @@ class Workers:
         """From now on, a worker with nothing to do ends."""
         with self._lock:
             self._linger = 0
-            while self._idle:
-                self._idle.pop().set()
+            for signal in list(self._idle.values()):
+                signal.set()
             if not self._count:
                 self._vacated.set()
 
@@ -99,8 +107,8 @@ class Workers:
     def _wake(self) -> None:
         with self._lock:
             if self._idle:
-                self._idle[-1].set()  # before the pop, so that Ctrl-C cannot strand the worker
-                self._idle.pop()
+                next(reversed(self._idle.values())).set()
+                self._is_waking = True
             elif self._count < self._size:
                 self._count += 1
                 try:
@@ -117,6 +125,7 @@ class Workers:
             self._busy.discard(getcurrent())
             with self._lock:
                 self._count -= 1
+                self._end_rest()
                 if self.backlog:
                     self._wake()
                 elif not self._count and not self._linger:
@@ -125,6 +134,10 @@ class Workers:
     def _drain(self) -> None:
         backlog, worker = self.backlog, getcurrent()
         self._busy.add(worker)
+        with self._lock:
+            self._end_rest()
+            if len(backlog) > 1:
+                self._wake()
         turn_ends = monotonic() + _TURN
         while backlog:
             try:
@@ -147,19 +160,18 @@ class Workers:
             linger = self._linger
             if not linger:
                 return False
-            self._idle.append(signal)
-        try:
-            if self.backlog:
-                return True
-            if linger > 0:
-                return signal.wait(linger)
-            signal.park()
+            self._idle[getcurrent()] = signal
+        if self.backlog:
             return True
-        finally:
-            if not signal.is_set():
-                with self._lock:
-                    if signal in self._idle:
-                        self._idle.remove(signal)
+        if linger > 0:
+            return signal.wait(linger)
+        signal.park()
+        return True
+
+    def _end_rest(self) -> None:
+        """Under the lock. The caller then sees to it that what is in the backlog has a worker."""
+        self._idle.pop(getcurrent(), None)
+        self._is_waking = False
 
 
 class KeyedWorkers:
