@@ -12,7 +12,8 @@ from typing import Any
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.closing import Phase
-from amqpg.client.consuming.delivery import Delivery, Receiver
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.receiver import Receiver
 from amqpg.client.publishing.confirmation import Outcomes
 from amqpg.client.publishing.confirms import DIRECT_REPLY_TO
 from amqpg.client.publishing.publisher import Publisher

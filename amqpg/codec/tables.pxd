@@ -23,6 +23,8 @@ cpdef Py_ssize_t short_string_end(bytes data, Py_ssize_t at, Py_ssize_t limit) e
 cpdef Py_ssize_t sized_end(bytes data, Py_ssize_t at, Py_ssize_t limit) except -1
 @cython.locals(width=int)
 cdef Py_ssize_t _value_end(bytes data, Py_ssize_t at, Py_ssize_t limit) except -1
+@cython.locals(end=Py_ssize_t)
+cpdef tuple decode_table(bytes data, Py_ssize_t at=*)
 @cython.locals(key_end=Py_ssize_t)
 cdef dict _decode_fields(bytes data, Py_ssize_t at, Py_ssize_t end, int depth)
 @cython.locals(start=Py_ssize_t)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from amqpg.client.channel_context import ChannelContext
-from amqpg.client.consuming.delivery import Delivery, Receiver
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.receiver import Receiver
 from amqpg.client.consuming.subscribed_receiver import CONSUMER_TAG, cancelled, counted_closes
 from amqpg.client.message import Message
 from amqpg.client.wire.channel import WireChannel

@@ -13,7 +13,8 @@ from gevent.lock import Semaphore
 
 from amqpg.client.channel_context import ChannelContext
 from amqpg.client.closing import Phase
-from amqpg.client.consuming.delivery import Delivery, Receiver
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.receiver import Receiver
 from amqpg.client.consuming.subscription import Subscription
 from amqpg.client.recovery.topology import Queue, name_of
 from amqpg.client.telemetry import instruments
@@ -84,7 +85,7 @@ class Getter:
         method, header, body = reply
         delivery = Delivery(receiver, name, method, 4, header, body)
         delivery._channel = context.handle()
-        receiver.expect_settlement(delivery)
+        receiver.expect_settlement(delivery.tag)
         return delivery
 
 

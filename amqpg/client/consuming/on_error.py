@@ -13,7 +13,8 @@ from amqpg.client.channel_context import ChannelContext
 from amqpg.client.consuming import parking
 from amqpg.client.consuming.copies import copy_properties
 from amqpg.client.consuming.dead_letters import dead_letter_headers, restore_history
-from amqpg.client.consuming.delivery import ACK, REJECT, REQUEUE, Delivery
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.receiver import ACK, REJECT, REQUEUE
 from amqpg.client.consuming.subscription import Subscription
 from amqpg.client.message import Message
 from amqpg.client.settings import Backoff

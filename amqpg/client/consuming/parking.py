@@ -37,6 +37,7 @@ ORIGINAL_EXCHANGE = "x-original-exchange"
 ORIGINAL_ROUTING_KEY = "x-original-routing-key"
 #: On a retry copy: the queue that it returns to, and the exchange and key by which it came there.
 RETRY_ROUTE = "x-retry-route"
+_RETRY_ROUTE_BYTES = RETRY_ROUTE.encode()
 FAILURE_HEADERS = (FAILED_ATTEMPTS, FAILED_AT, ERROR, TRACEBACK, RETRY_ROUTE)
 
 _MAX_NAME_BYTES = 255
@@ -182,7 +183,7 @@ def failed_attempts(message: Message) -> int:
 
 def retry_route(message: Message, queue: str) -> tuple[str, str] | None:
     """The exchange and routing key of a message that has come back from a retry of that queue."""
-    if RETRY_ROUTE.encode() in message._header:  # cheaper than decoding every message's headers
+    if message._header.find(_RETRY_ROUTE_BYTES) >= 0:  # cheaper than decoding, and than `in`
         match message.headers.get(RETRY_ROUTE):
             case [name, str(exchange), str(key)] if name == queue:
                 return exchange, key

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from gevent.event import AsyncResult
 
 from amqpg.client.channel_context import ChannelContext
-from amqpg.client.consuming.delivery import REQUEUE, Delivery, Receiver
+from amqpg.client.consuming.delivery import Delivery
+from amqpg.client.consuming.receiver import REQUEUE, Receiver
 from amqpg.client.wire.channel import WireChannel
 from amqpg.codec import methods
 from amqpg.errors import Error, NotFound
@@ -75,7 +76,7 @@ class SubscribedReceiver(Receiver):
         if self._no_ack:
             self.wire.connection.count_backlog(len(header) + len(body) + _WEIGHT)
         else:
-            self.expect_settlement(delivery)
+            self.expect_settlement(delivery.tag)
             if delivery.redelivered and self._is_near_limit(delivery):
                 self._last_tag_at_risk = delivery.tag
             if self._subscription.closing.phase or self._cancel is not None:

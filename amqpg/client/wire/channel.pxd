@@ -5,7 +5,8 @@ from amqpg.codec.tables cimport read_long_long
 from amqpg.codec.frames cimport FrameParser
 
 cdef int METHOD, HEADER, BODY
-cdef bytes _DELIVER, _GET_OK, _RETURN, _ACK, _NACK
+cdef bytes _DELIVER, _RETURN, _ACK
+cdef tuple _WITH_CONTENT, _CONFIRMS
 
 
 cdef class WireCallbacks:
@@ -20,7 +21,7 @@ cdef class WireChannel:
     cdef bytes _method, _header
     cdef Assembly _body
 
-    @cython.locals(kind=int, payload=bytes, identity=bytes)
+    @cython.locals(kind=int, payload=bytes)
     cpdef receive(self, FrameParser frame)
     @cython.locals(method=bytes)
     cdef _complete(self, bytes body)

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from amqpg.client.wire.connection import WireConnection
 
 _DELIVER = methods.BasicDeliver.ID
-_GET_OK = methods.BasicGetOk.ID
 _RETURN = methods.BasicReturn.ID
 _ACK = methods.BasicAck.ID
-_NACK = methods.BasicNack.ID
+_WITH_CONTENT = (_DELIVER, methods.BasicGetOk.ID, _RETURN)
+_CONFIRMS = (_ACK, methods.BasicNack.ID)
 _REFUSALS = {403: AccessRefused, 404: NotFound, 405: ResourceLocked, 406: PreconditionFailed}
 
 
@@ -131,12 +131,11 @@ class WireChannel:
         if self.error is not None:
             self._receive_while_closing(kind, payload)
         elif kind == METHOD and not self._method:
-            identity = payload[:4]
-            if identity in (_DELIVER, _GET_OK, _RETURN):
+            if payload.startswith(_WITH_CONTENT):
                 self._method = payload
-            elif identity in (_ACK, _NACK):
+            elif payload.startswith(_CONFIRMS):
                 tag = read_long_long(payload, 4)
-                self.callbacks.on_confirm(tag, bool(payload[12] & 1), identity == _ACK)
+                self.callbacks.on_confirm(tag, bool(payload[12] & 1), payload.startswith(_ACK))
             else:
                 self._receive_method(decode_method(payload))
         elif kind == HEADER and self._method and not self._header:
