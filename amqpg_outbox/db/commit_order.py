@@ -159,7 +159,7 @@ def before_commit(connection: sa.Connection) -> None:
         return
     try:
         if followed := savepoints.of(connection):
-            followed.release(connection)
+            followed.write()
         for inserter, added in _added.pop(transaction, {}).items():
             inserter.put_in_order(connection, added)
     except BaseException as error:

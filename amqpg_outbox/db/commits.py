@@ -52,15 +52,15 @@ def before_next(connection: sa.Connection, step: Step) -> None:
 
 
 @functools.cache
-def before_savepoints(dialect_class: Any, step: Step) -> None:
-    """Call `step` before each savepoint on any engine of that kind, from now on."""
-    begin = dialect_class.do_savepoint
+def before_each(dialect_class: Any, name: str, step: Callable[[Any], object]) -> None:
+    """From now on, give `step` the connection before that call, on any engine of that kind."""
+    call = getattr(dialect_class, name)
 
-    def do_savepoint(dialect: sa.Dialect, connection: sa.Connection, name: str) -> None:
+    def after_step(dialect: sa.Dialect, connection: object, *arguments: Any) -> None:
         step(connection)
-        begin(dialect, connection, name)
+        call(dialect, connection, *arguments)
 
-    dialect_class.do_savepoint = do_savepoint
+    setattr(dialect_class, name, after_step)
 
 
 def _take_steps(pooled: object) -> None:

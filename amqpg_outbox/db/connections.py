@@ -172,7 +172,7 @@ class BorrowedConnection(PrivateConnection):
     @contextlib.contextmanager
     def read(self, seconds: float | None = None) -> Iterator[sa.Connection]:
         if followed := savepoints.of(self._borrowed):
-            followed.write(self._borrowed)  # or the rollback would take back the ids that were read
+            followed.write()  # or the rollback would take back the ids that were read
         with self._borrowed.begin_nested() as savepoint:
             yield self._borrowed
             savepoint.rollback()  # which undoes the block's settings

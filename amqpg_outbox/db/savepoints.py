@@ -4,32 +4,48 @@ At REPEATABLE READ, MySQL turns an insert that a savepoint undoes into a lock on
 leaves. That would stop every other transaction's events until this one ends, and be a deadlock if
 this one then needs a row of theirs.
 
-So the transaction's statements are followed, to know which rows a savepoint takes with it. The
-rows are written early for a statement that names their table, or that might commit.
+So the driver's connection is followed, which sees what goes past SQLAlchemy too. Rows are written
+before any call that might commit, and any statement that names their table. While they wait, the
+innermost savepoint is a marker of ours. If that is gone, the server has rolled the transaction
+back, as it does at a deadlock, and the rows are dropped.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
+import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.mysql.base import MySQLDialect
+from sqlalchemy.util import await_only, greenlet_spawn
 
-from amqpg_outbox.db import commits
+from amqpg_outbox.db import commits, driver
 from amqpg_outbox.db.dialects import MYSQL
 
 Write = Callable[[sa.Connection], None]
+Call = Callable[..., Any]
 
-_START = r"(?i)(?:[(\s]|/\*(?:[^*]|\*(?!/))*\*/)*"  # unambiguous, or each comment doubles the work
-_COMMITS_NOTHING = re.compile(_START + r"(?:SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH)\b")
-_SAVEPOINT = re.compile(
-    _START + r"(SAVEPOINT|RELEASE|ROLLBACK)\s+(?:WORK\s+)?(?:TO\s+)?(?:SAVEPOINT\s+)?"
-    r"(?:[`\"]([^`\"]+)|([\w$]+))"
+_FOLLOWER = "amqpg_outbox_savepoints"
+_MARKER = "amqpg_outbox_waiting"
+_NO_SUCH_SAVEPOINT = 1305
+
+# Unambiguous, or each comment doubles the work.
+_START = r"(?is)(?:[(\s]|/\*(?:[^*]|\*(?!/))*\*/|(?:--|#)[^\n]*\n)*"
+_COMMITS_NOTHING = re.compile(
+    _START + r"(?:SELECT|INSERT|UPDATE|DELETE|REPLACE|WITH|SHOW|EXPLAIN|DO"
+    r"|SET(?!.*(?:AUTOCOMMIT|PASSWORD|ROLE|RESOURCE)))\b"
 )
+_SAVEPOINT = re.compile(
+    _START + r"(SAVEPOINT|RELEASE|ROLLBACK(?=\s+(?:WORK\s+)?TO\b))"
+    r"\s+(?:WORK\s+)?(?:TO\s+)?(?:SAVEPOINT\s+)?(?:[`\"]([^`\"]+)|([^\s;]+))"
+)
+_QUOTED = re.compile(r"""(?s)'(?:[^'\\]+|\\.)*'?|"(?:[^"\\]+|\\.)*"?|`[^`]*`?|/\*.*?(?:\*/|$)""")
 
 
 class _Progress(NamedTuple):
@@ -38,134 +54,221 @@ class _Progress(NamedTuple):
 
 
 class Savepoints:
-    """Those of one transaction, and the rows that wait for them."""
+    """Those of one driver's connection, and the rows that wait for them."""
 
-    def __init__(self) -> None:
-        self._open: dict[str, _Progress] = {}  # outermost first, with what a rollback returns to
+    def __init__(self, raw: Any) -> None:
+        # Outermost first, with what a rollback returns to. The server may have dropped some.
+        self._open: dict[str, _Progress] = {}
         self._writes: list[Write] = []
         self._written = 0
         self._tables: set[str] = set()
-        self._may_hold = True
         self._is_writing = False
-        self._on_success: Callable[[sa.Connection], None] | None = None
-
-    def learn(self, names: Iterable[str]) -> None:
-        """These were opened unseen, since the last row was added."""
-        for name in names:
-            self._open.setdefault(name.lower(), _Progress(len(self._writes), self._written))
+        self._connection: Callable[[], sa.Connection | None] = lambda: None
+        self._send = _intercept(raw, "query", self._query)
+        _intercept(raw, "autocommit", self._might_commit)
+        _intercept(raw, "begin", self._commit)
+        _intercept(raw, "commit", self._commit)
+        _intercept(raw, "rollback", self._end)
 
     def add(self, connection: sa.Connection, table: str, write: Write) -> None:
-        if self._open and self._may_hold:
-            self._writes.append(write)
-            self._tables.add(table)
-        else:
-            write(connection)
-
-    def before(self, connection: sa.Connection, statement: str) -> None:
-        if self._is_writing:
-            return
-        self._on_success = None
-        if found := _SAVEPOINT.match(statement):
-            verb, name = found[1].upper(), (found[2] or found[3]).lower()
-            if verb == "SAVEPOINT":
-                self._open.pop(name, None)
-                self.learn([name])
-            else:
-                self._end(name, is_rollback=verb == "ROLLBACK")
-        elif self._open and not _COMMITS_NOTHING.match(statement):
-            self.write(connection)
-            self._may_hold = False  # the savepoints may be gone
-        elif self._written < len(self._writes) and any(t in statement for t in self._tables):
-            self.write(connection)
-
-    def after(self, connection: sa.Connection) -> None:
-        """The statement has succeeded."""
-        on_success, self._on_success = self._on_success, None
-        if on_success is not None:
-            on_success(connection)
-
-    def release(self, connection: sa.Connection) -> None:
-        """Before a commit. This fails if a deadlock has rolled the transaction back meanwhile."""
-        if self._written < len(self._writes):
-            connection.exec_driver_sql(f"RELEASE SAVEPOINT `{next(iter(self._open))}`")
-
-    def _end(self, name: str, *, is_rollback: bool) -> None:
-        """An unknown savepoint is older than all the known ones."""
-        savepoints, writes, written = self._open, self._writes, self._written
-        if name in savepoints:  # if the server does not know it, the transaction has ended
-            self._open, self._writes, self._written = {}, [], 0
-
-        def on_success(connection: sa.Connection) -> None:
-            progress = savepoints.get(name, _Progress(0, 0))
-            while savepoints and savepoints.popitem()[0] != name:
-                pass
-            self._open, self._writes, self._written = savepoints, writes, written
-            if is_rollback:
-                del writes[progress.added :]
-                self._written = progress.written
-                if savepoints:  # it can be rolled back to again
-                    savepoints[name] = progress
-            if not (savepoints and self._may_hold):
-                self.write(connection)
-            if not savepoints:
-                self._writes, self._written, self._may_hold = [], 0, True
-
-        self._on_success = on_success
-
-    def write(self, connection: sa.Connection) -> None:
-        writes, self._written = self._writes[self._written :], len(self._writes)
-        self._is_writing = True
+        if not connection.in_transaction():
+            connection.begin()  # or its commit() would do nothing
         try:
-            with ended_by_errors(connection):
-                for write in writes:
-                    write(connection)
-        finally:
-            self._is_writing = False
+            with self._unmarked():
+                if self._open:
+                    self._connection = weakref.ref(connection)  # or the pool would keep it alive
+                    self._writes.append(write)
+                    self._tables.add(table)
+                    return
+        except connection.dialect.loaded_dbapi.Error as error:
+            driver.fail(connection, error, f"SAVEPOINT {_MARKER}", None)
+        write(connection)
 
+    def write(self) -> None:
+        """Write the rows that wait."""
+        with self._unmarked():
+            self._write_unmarked()
 
-_followed: weakref.WeakKeyDictionary[Any, Savepoints] = weakref.WeakKeyDictionary()
+    @property
+    def _waiting(self) -> bool:
+        return self._written < len(self._writes)
+
+    def _query(self, send: Call, sql: str | bytes, *rest: Any, **options: Any) -> Any:
+        text = sql if isinstance(sql, str) else sql.decode("latin-1")
+        if self._is_writing or not (self._open or _SAVEPOINT.match(text)):
+            return send(sql, *rest, **options)
+        statements = _split(text)
+        changes = [change for each in statements if (change := _savepoint_change(each))]
+        if self._waiting and self._needs_rows(statements):
+            self.write()
+        if not changes:
+            return send(sql, *rest, **options)
+        with self._unmarked():
+            result = send(sql, *rest, **options)
+            for verb, name in changes:
+                self._change(verb, name)
+        return result
+
+    def _needs_rows(self, statements: list[str]) -> bool:
+        if len(statements) > 1:
+            return True
+        [statement] = statements
+        if change := _savepoint_change(statement):
+            verb, name = change
+            return verb != "SAVEPOINT" and name not in self._open
+        return not _COMMITS_NOTHING.match(statement) or any(t in statement for t in self._tables)
+
+    def _change(self, verb: str, name: str) -> None:
+        if verb == "SAVEPOINT":
+            self._open.pop(name, None)
+            self._open[name] = _Progress(len(self._writes), self._written)
+        elif progress := self._open.get(name):
+            while self._open.popitem()[0] != name:
+                pass
+            if verb == "ROLLBACK":
+                self._open[name], self._written = progress, progress.written
+                del self._writes[progress.added :]
+            elif not self._open:
+                self._write_unmarked()
+                self._forget()
+
+    def _might_commit(self, call: Call, *arguments: Any, **options: Any) -> Any:
+        self.write()
+        return call(*arguments, **options)
+
+    def _commit(self, call: Call) -> Any:
+        self.write()
+        return self._end(call)
+
+    def _end(self, call: Call) -> Any:
+        self._forget()
+        return call()
+
+    def _forget(self) -> None:
+        self._open, self._writes, self._written = {}, [], 0
+
+    @contextlib.contextmanager
+    def _unmarked(self) -> Iterator[None]:
+        if self._waiting:
+            with self._ended_by_errors():
+                try:
+                    self._send(f"RELEASE SAVEPOINT {_MARKER}")
+                except Exception as error:
+                    if error.args[:1] != (_NO_SUCH_SAVEPOINT,):
+                        raise
+                    self._forget()
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._mark()
+            raise
+        self._mark()
+
+    def _mark(self) -> None:
+        if self._waiting:
+            with self._ended_by_errors():
+                self._send(f"SAVEPOINT {_MARKER}")
+
+    def _write_unmarked(self) -> None:
+        writes, self._written = self._writes[self._written :], len(self._writes)
+        if not writes:
+            return
+        with self._ended_by_errors():
+            connection = self._connection()
+            if connection is None:
+                raise sa.exc.ResourceClosedError("the Connection that added events is gone")
+            self._is_writing = True
+            try:
+                with _reentrant(connection):
+                    for write in writes:
+                        write(connection)
+            except sa.exc.DBAPIError as error:
+                raise error.orig or error from None  # as the driver's caller expects
+            finally:
+                self._is_writing = False
+
+    @contextlib.contextmanager
+    def _ended_by_errors(self) -> Iterator[None]:
+        """The caller was told that its events are added, so it must not commit without them."""
+        try:
+            yield
+        except BaseException:
+            self._forget()
+            with contextlib.suppress(Exception):
+                if (connection := self._connection()) is not None:
+                    connection.invalidate()
+                self._send("ROLLBACK")  # that has not closed one which is borrowed from Django
+            raise
 
 
 def install() -> None:
     """For every engine: by the time `add` meets one, its savepoint is open."""
-    commits.before_savepoints(MySQLDialect, follow)
+    for call in ("do_begin", "do_begin_twophase"):
+        commits.before_each(MySQLDialect, call, _follow_engine)
 
 
-def leaves_locks(dialect: Any) -> bool:
-    return dialect.name in MYSQL and not dialect.is_mariadb
+def follow(connection: Any) -> None:
+    """On a driver whose statements do not pass `query`, no savepoint is seen, and no row waits."""
+    if hasattr(connection, _FOLLOWER):
+        return
+    raw = getattr(getattr(connection, "query", None), "__self__", None)  # from behind any proxy
+    if hasattr(raw, "__dict__") and leaves_locks(raw):
+        setattr(raw, _FOLLOWER, Savepoints(raw))
 
 
-def follow(connection: sa.Connection) -> Savepoints | None:
-    """Follow the rest of this transaction, where that is needed."""
-    if not leaves_locks(connection.dialect):
-        return None
-    if _after not in connection.dispatch.after_cursor_execute:
-        sa.event.listen(connection, "before_cursor_execute", _before)
-        sa.event.listen(connection, "after_cursor_execute", _after)
-    return _followed.setdefault(connection.get_transaction() or connection.begin(), Savepoints())
+def leaves_locks(raw: Any) -> bool:
+    return "MariaDB" not in raw.get_server_info()
 
 
 def of(connection: sa.Connection) -> Savepoints | None:
-    transaction = connection.get_transaction()
-    return None if transaction is None else _followed.get(transaction)
+    if connection.dialect.name not in MYSQL:
+        return None
+    return getattr(connection.connection.driver_connection, _FOLLOWER, None)
+
+
+def _follow_engine(connection: Any) -> None:
+    pooled = connection.connection if isinstance(connection, sa.Connection) else connection
+    follow(pooled.driver_connection)
+
+
+def _split(text: str) -> list[str]:
+    if ";" in text:
+        text = _QUOTED.sub(lambda quoted: quoted[0].replace(";", " "), text)
+    return text.rstrip("; \t\r\n").split(";")
+
+
+def _savepoint_change(statement: str) -> tuple[str, str] | None:
+    found = _SAVEPOINT.match(statement)
+    return (found[1].upper(), (found[2] or found[3]).lower()) if found else None
+
+
+def _intercept(raw: Any, name: str, handler: Call) -> Call:
+    """Give the calls of that method to `handler`, with the original, which is also returned.
+
+    Both are plain functions, even if the driver is for asyncio.
+    """
+    method: Call = getattr(raw, name)
+    if not inspect.iscoroutinefunction(method):
+        setattr(raw, name, functools.partial(handler, method))
+        return method
+
+    def blocking(*arguments: Any, **options: Any) -> Any:
+        return await_only(method(*arguments, **options))
+
+    setattr(raw, name, functools.partial(greenlet_spawn, handler, blocking))
+    return blocking
 
 
 @contextlib.contextmanager
-def ended_by_errors(connection: sa.Connection) -> Iterator[None]:
-    """The caller was told that its events are added, so it must not commit without them."""
+def _reentrant(connection: sa.Connection) -> Iterator[None]:
+    """SQLAlchemy's asyncio holds a lock during the statement that has made us write."""
+    if not connection.dialect.is_async:
+        yield
+        return
+    adapter: Any = connection.connection.dbapi_connection
+    held, adapter._execute_mutex = adapter._execute_mutex, asyncio.Lock()
     try:
         yield
-    except BaseException:
-        with contextlib.suppress(Exception):
-            connection.invalidate()
-        raise
-
-
-def _before(connection: sa.Connection, cursor: object, statement: str, *details: object) -> None:
-    if savepoints := of(connection):
-        savepoints.before(connection, statement)
-
-
-def _after(connection: sa.Connection, *details: object) -> None:
-    if savepoints := of(connection):
-        savepoints.after(connection)
+    finally:
+        adapter._execute_mutex = held

@@ -46,7 +46,7 @@ def begin_before_savepoints() -> None:
 
     This holds for every SQLite engine: by the time `add` meets one, its savepoint is open.
     """
-    commits.before_savepoints(SQLiteDialect, _begin)
+    commits.before_each(SQLiteDialect, "do_savepoint", _begin)
 
 
 def take_write_lock(connection: sa.Connection) -> None:

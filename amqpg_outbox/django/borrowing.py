@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 from django.db import connections
 
-from amqpg_outbox.db import savepoints
 from amqpg_outbox.django.engines import blank_engine
 
 #: The wrapper's attribute that holds the `sa.Connection` of its transaction.
@@ -71,12 +70,7 @@ def joined(alias: str) -> Iterator[sa.Connection]:
                 with borrowing_engine(alias).connect() as connection:
                     yield connection
             else:
-                connection = getattr(wrapper, JOINED, None) or _join(wrapper)
-                if followed := savepoints.follow(connection):
-                    followed.learn(filter(None, wrapper.savepoint_ids))
-                    if _follow not in wrapper.execute_wrappers:
-                        wrapper.execute_wrappers.insert(0, _follow)  # Django pops the last
-                yield connection
+                yield getattr(wrapper, JOINED, None) or _join(wrapper)
     except Exception as error:
         if isinstance(error.__cause__, wrapper.Database.Error) and wrapper.in_atomic_block:
             wrapper.needs_rollback, wrapper.rollback_exc = True, error
@@ -97,19 +91,6 @@ def _join(wrapper: Any) -> sa.Connection:
             setattr(wrapper, name, functools.partial(_abandon, wrapper, getattr(wrapper, name)))
     setattr(wrapper, JOINED, connection)
     return connection
-
-
-def _follow(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any) -> Any:
-    """Shows Django's own statements to db/savepoints.py."""
-    wrapper = context["connection"]
-    connection = getattr(wrapper, JOINED, None)
-    if connection is None or not (followed := savepoints.of(connection)):
-        return execute(sql, params, many, context)
-    with _djangos_errors(wrapper):
-        followed.before(connection, str(sql))
-        result = execute(sql, params, many, context)
-        followed.after(connection)
-    return result
 
 
 def _commit(wrapper: Any, commit: Any) -> None:

@@ -216,14 +216,17 @@ class Committing(TransactionTestCase):
 
     @tag("server")
     def test_a_savepoint_that_is_rolled_back_holds_up_nobody(self):
-        is_mysql = connection.vendor == "mysql"
-        if is_mysql:
+        if connection.vendor == "mysql":
             self.addCleanup(connection.close)
-            connection.cursor().execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        with (
-            mock.patch.object(savepoints, "leaves_locks", lambda _: is_mysql),
-            transaction.atomic(),
-        ):
+            connection.close()
+            with mock.patch.object(savepoints, "leaves_locks", lambda raw: True):
+                connection.cursor().execute(
+                    "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+                )
+        with transaction.atomic():
+            first = transaction.savepoint()
+            outbox.add("a", "undone", key=1)
+            transaction.savepoint_rollback(first)
             with transaction.atomic():
                 outbox.add("a", "kept", key=1)
                 with contextlib.suppress(KeyError), transaction.atomic():
