@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -104,15 +106,18 @@ def use_one_heap() -> None:
     glibc gives each thread a heap, and `malloc_trim` leaves the top of all but the first. Tens of
     megabytes can stay there, which under a small limit would hold the alarm up for ever.
     """
-    import ctypes
-
-    if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if hasattr(libc := _libc(), "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def _return_freed_memory() -> None:
     """glibc keeps freed memory resident, which would raise the alarm, or hold it up."""
+    if hasattr(libc := _libc(), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+@cache  # each handle is a cycle
+def _libc() -> Any:
     import ctypes
 
-    if psutil.LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    return ctypes.CDLL(None) if psutil.LINUX else None

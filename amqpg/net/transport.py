@@ -10,6 +10,7 @@ from __future__ import annotations
 import _socket
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -87,7 +88,7 @@ class Transport:
         self._starved_at = float("inf")
         self._starved_until = 0.0
         self.cipher: Cipher | None = None
-        #: Why nothing more can be sent.
+        #: Why nothing more can be sent. Only copies are raised: a traceback would lead back here.
         self.error: OSError | None = None
         #: Bytes written and not yet with the kernel. Writers bound the buffer by watching this.
         self.pending = 0
@@ -119,7 +120,7 @@ class Transport:
     def _receive(self, size: int) -> bytes:
         while True:
             if self._readable is None:
-                raise self.error or ConnectionAbortedError()
+                raise copy(self.error) or ConnectionAbortedError()
             try:
                 self._reader = getcurrent()
                 self._readable.start(self._reader.switch)
@@ -229,7 +230,7 @@ class Transport:
             raise BlockingIOError
 
     def _stop_writing(self, error: OSError) -> None:
-        self.error = error
+        self.error = copy(error)
         self._parts.clear()
         self._unsent.clear()
         self.pending = 0

@@ -125,7 +125,9 @@ class Rehearsal:
                 hint = "RabbitMQ leaves internal exchanges out of its export"
                 raise Refusal(Reply.NOT_FOUND, f"no exchange '{spec.destination}' ({hint})")
         scratch = Exchange(source)
-        scratch.matcher.add(Binding(spec, scratch, scratch))
+        binding = Binding(spec, scratch, scratch)
+        scratch.matcher.add(binding)  # it may refuse
+        scratch.matcher.remove(binding)  # or they would be a cycle
         self.additions.bindings.append(spec)
 
     def _find_exchange(self, vhost: str, name: str) -> ExchangeSpec | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from amqpg.broker.model.pausing import Pause, no_pause
@@ -28,8 +30,8 @@ class _Source:
         return self._text[self._at - size : self._at]
 
 
-def parse(data: bytes, pause: Pause = no_pause) -> Any:
-    """JSON in UTF-8, -16 or -32, with comments and trailing commas. Or raise BrokerError."""
+@cache  # a class is a cycle, so it is made once
+def _decoder_maker() -> Callable[[], Any]:
     import rapidjson  # only a broker that is given definitions needs it
 
     class Decoder(rapidjson.Decoder):
@@ -40,11 +42,16 @@ def parse(data: bytes, pause: Pause = no_pause) -> Any:
             return _without_repeats(pairs)
 
     lenient = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+    return partial(Decoder, parse_mode=lenient, number_mode=rapidjson.NM_NONE)
+
+
+def parse(data: bytes, pause: Pause = no_pause) -> Any:
+    """JSON in UTF-8, -16 or -32, with comments and trailing commas. Or raise BrokerError."""
     text = ""
     try:
         text = data.decode(json.detect_encoding(data))
-        source: Any = _Source(text, pause)
-        return Decoder(parse_mode=lenient, number_mode=rapidjson.NM_NONE)(source, chunk_size=_CHUNK)
+        decode = _decoder_maker()()
+        return decode(_Source(text, pause), chunk_size=_CHUNK)
     except RecursionError:
         raise BrokerError("it is not valid JSON: it is nested too deep") from None
     except ValueError as error:

@@ -65,7 +65,7 @@ def read(source: Source, pause: Pause = no_pause) -> Definitions:
     try:
         document = parse(Path(source).read_bytes(), pause)
     except (OSError, BrokerError) as error:
-        why = error.strerror if isinstance(error, OSError) else error
+        why = error.strerror if isinstance(error, OSError) else str(error)
         raise BrokerError(f"cannot {action}: {why}") from None
     return _Reader(Origin.GIVEN, pause).read(document, None, action)
 

@@ -68,16 +68,20 @@ class _Visit(io.RawIOBase):
 
     def _wait_for(self, transfer: Callable[[Any], int], data: Any) -> int:
         self._give_way()
-        too_slow = ConnectionResetError(errno.ECONNRESET, "the visitor is too slow")
         began, patience = monotonic(), self._patience
         if patience <= 0:
-            raise too_slow
+            raise _too_slow()
         self._patience = 0  # which stands if this transfer fails
-        with gevent.Timeout(patience, too_slow):
+        with gevent.Timeout(patience, _too_slow()):
             size = transfer(data)
         change = size / _SLOWEST_RATE - (monotonic() - began)
         self._patience = min(patience + change, _VISIT_SECONDS)
         return size
+
+
+def _too_slow() -> OSError:
+    """Kept in a variable, it would be a cycle with the frame that raises it."""
+    return ConnectionResetError(errno.ECONNRESET, "the visitor is too slow")
 
 
 class _Handler(WSGIHandler):

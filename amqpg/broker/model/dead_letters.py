@@ -83,7 +83,6 @@ class DeadLetters:
         self._turns: deque[Queue] = deque()
         self._to_read: deque[Queue] = deque()
         self._resting: list[Queue] = []
-        self._rest = Timer(services.timers, self._end_rest)
         #: Those being read, and those that have yet to move what was read.
         self._readers: set[Queue] = set()
         self._working = False
@@ -160,8 +159,10 @@ class DeadLetters:
             return
         self._turns.popleft()
         if self._waiting[queue]:  # only for a while, since in a cycle it would wait for itself
+            if not self._resting:  # a timer that we kept would be a cycle with us
+                timers = self._services.timers
+                Timer(timers, self._end_rest).set_by(timers.clock() + _REST_MILLISECONDS)
             self._resting.append(queue)
-            self._rest.set_by(self._services.timers.clock() + _REST_MILLISECONDS)
         else:
             del self._waiting[queue]
         self._readers.discard(queue)

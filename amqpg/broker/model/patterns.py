@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from traceback import clear_frames
 
 #: Of CPU time, for each of two tries.
 _SECONDS = 0.01
@@ -24,6 +25,7 @@ class Pattern:
         try:
             self._compiled = regex.compile(text)
         except (regex.error, RecursionError) as error:
+            clear_frames(error.__traceback__)  # they are a cycle, which holds our callers' too
             raise ValueError(str(error)) from None
 
     def is_found_in(self, name: str) -> bool:

@@ -34,7 +34,7 @@ class Priorities:
     def clear(self) -> None:
         self._backlog.subqueues.clear()
         self.subqueues.clear()
-        self._timer.cancel()
+        self._timer.close()
 
     def _sort(self) -> None:
         subqueues = self._backlog.subqueues

@@ -484,8 +484,8 @@ class Queue:
         purging = self.purge()
         self._backlog.delete()
         self._priorities.clear()
-        self._front_timer.cancel()
-        self._idle_timer.cancel()
+        self._front_timer.close()
+        self._idle_timer.close()
         for consumer in self.consumers.remove_all():
             consumer.on_queue_deleted()
         self._services.scheduler.start(purging)

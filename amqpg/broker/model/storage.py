@@ -99,6 +99,8 @@ class Backlog:
 
     def delete(self) -> None:
         """The queue is gone. It has been purged, and its taken entries are yet to be forgotten."""
+        if isinstance(schedule := self.subqueues.get(0), Schedule):
+            schedule.timer.close()
 
 
 class Store:

@@ -33,6 +33,15 @@ class Timer:
             self.deadline = 0
             self._timers.count_stale()
 
+    def close(self) -> None:
+        """Never call back again. An owner that ends must do this, or the two would be a cycle."""
+        self.cancel()
+        self.callback = _nothing
+
+
+def _nothing() -> None:
+    pass
+
 
 class Timers:
     __slots__ = ("_heap", "_pushed", "_stale", "_wake_at", "clock")
@@ -52,7 +61,7 @@ class Timers:
             self._wake_at(timer.deadline)
 
     def count_stale(self) -> None:
-        """Rebuild once half the heap is stale, or far-off deadlines would pin deleted queues."""
+        """Rebuild once half the heap is stale, or far-off deadlines would pile up in it."""
         self._stale += 1
         if self._stale > 16 and 2 * self._stale > len(self._heap):
             self._heap = [item for item in self._heap if item[0] == item[2].deadline]

@@ -100,6 +100,7 @@ class VirtualHost:
             self._deleted.append(exchange)
         while self.unbind_deleted():
             pause()
+        self._unbinding.close()
 
     # Policies and limits
 

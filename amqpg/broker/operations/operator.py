@@ -213,7 +213,7 @@ class Visit:
     def __init__(self, admin: Administration, user: str, vhost: VirtualHost, pause: Pause) -> None:
         self.vhost = vhost
         self.permits = Permits(admin.access, user, vhost.name)
-        self.owner: object = self
+        self.owner = object()
         self._user = user
         self._pause = pause
 

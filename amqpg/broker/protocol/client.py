@@ -359,4 +359,6 @@ class Client:
         self.closing = True
         self.cancel_abort()
         self.transport.close(ConnectionAbortedError(reason))
+        self.owed_confirms.clear()
+        self.slow_callers.clear()
         self.wake()

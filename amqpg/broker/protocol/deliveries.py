@@ -173,7 +173,8 @@ class Deliveries:
     def release(self) -> None:
         self.released = True
         self.timeouts.cancel()
-        self._retry.cancel()
+        self._retry.close()
+        self.transaction = None
         if self.direct_reply is not None:
             self.direct_reply.cancel()
         if not self.client.context.stopping:

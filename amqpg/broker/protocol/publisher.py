@@ -66,6 +66,7 @@ class Publisher:
             self.confirms.closed = True
         if self.transaction is not None:
             self.transaction.roll_back()
+            self.transaction = None
 
     # Frames
 
@@ -110,6 +111,7 @@ class Publisher:
 
     def _publish(self, body: bytes) -> None:
         self.expects = METHOD
+        transaction = self.transaction  # now, since the channel may be released during a pause
         route = self._route
         if route is None or route.version != self._router.version:
             route = self._route = self._find_route()
@@ -134,8 +136,8 @@ class Publisher:
                 self._client.permits.check_key("write", route.exchange.spec, key)
                 self._give_way()
         queues = self._router.find(route, message, more_keys, self._give_way)
-        if self.transaction is not None:
-            self.transaction.publish(message, route, more_keys, queues, self._mandatory)
+        if transaction is not None:
+            transaction.publish(message, route, more_keys, queues, self._mandatory)
             return
         self.traffic.count_publish(route.exchange.traffic, len(queues) > 0)
         if self.store_refuses(message, queues):

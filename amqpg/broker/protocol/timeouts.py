@@ -17,7 +17,6 @@ class Timeouts:
 
     __slots__ = (
         "_close",
-        "_is_cancelled",
         "_limit_of",
         "_number",
         "_services",
@@ -38,13 +37,13 @@ class Timeouts:
         self._number = number
         self._unsettled = unsettled
         self._limit_of = limit_of
-        self._close = close
-        self._is_cancelled = False
+        #: None once it is cancelled.
+        self._close: Callable[[Refusal], None] | None = close
         self.timer = Timer(services.timers, self.check)
 
     def cancel(self) -> None:
-        self._is_cancelled = True
-        self.timer.cancel()
+        self._close = None
+        self.timer.close()
 
     def check(self) -> None:
         if self._unsettled:
@@ -55,7 +54,7 @@ class Timeouts:
         now = self._services.timers.clock()
         for tag in list(self._unsettled):
             entry = self._unsettled.get(tag)
-            if entry is not None and not self._is_cancelled:
+            if entry is not None and self._close is not None:
                 limit = self._limit_of(entry)
                 entry.delivered_at = (entry.delivered_at or now) if limit else 0
                 if limit and entry.delivered_at + limit <= now:

@@ -276,6 +276,7 @@ class DiskBacklog(Backlog):
         return super().remove_subqueue(priority)
 
     def delete(self) -> None:
+        self._on_loaded = _ignore
         subqueues = self.subqueues.values()
         self._store.delete_queue(
             self._identity, [s for s in subqueues if isinstance(s, PagedSubqueue)]
@@ -290,6 +291,7 @@ class ScheduleBacklog(Backlog):
         self._schedule = self.subqueues[0] = schedule
 
     def delete(self) -> None:
+        super().delete()
         self._store.delete_queue(self._identity, [self._schedule])
 
 
