@@ -22,18 +22,19 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from amqpg_outbox.db import commits, dialects, driver, savepoints
+from amqpg_outbox.db import commits, dialects, driver, prepared, savepoints
 from amqpg_outbox.db.clock import Now
-from amqpg_outbox.db.statements import is_in
+from amqpg_outbox.db.statements import chunks, exact_name, is_in
 from amqpg_outbox.db.upgrades import quoted_name
 
 _MOVED_AT_ONCE = 100  # their payloads pass through memory
 _IDS_PER_PLAN = 1024
-_ADDING, _ASKING = "amqpg_outbox.adding", "amqpg_outbox.asking"
+_MOST_PREPARED = 8  # rows; each count of them is another statement
+_ADDING, _ASKING, _MOVING = "amqpg_outbox.adding", "amqpg_outbox.asking", "amqpg_outbox.moving"
 
 # Above READ COMMITTED, later commits cannot be seen.
 _OVERTAKEN = (
-    "SELECT 1 WHERE CASE current_setting('transaction_isolation') WHEN 'read committed' "
+    "SELECT 'yes' WHERE CASE current_setting('transaction_isolation') WHEN 'read committed' "
     "THEN EXISTS (SELECT FROM {table} WHERE {later}) ELSE true END"
 )
 _BURN_CACHED_IDS = sa.text(
@@ -57,15 +58,14 @@ class Inserter:
     def __init__(self, events: sa.Table) -> None:
         self._events = events
         self._insert_copy = events.insert().inline()
-        finding = events.select().where(events.c.id.in_(sa.bindparam("ids", expanding=True)))
-        self._find = finding.with_hint(events, "FORCE INDEX (PRIMARY)")
-        self._delete = events.delete().where(events.c.id == sa.bindparam("id"))
+        self._copied = [column.name for column in events.c if column.name != "id"]
 
     def insert(self, connection: sa.Connection, row: Mapping[str, Any]) -> None:
         """The row leaves out what is NULL."""
         dialect, events = connection.dialect, self._events
         statement = _insert(events, dialect, connection.schema_for_object(events), tuple(row))
-        result = driver.execute(connection, _ADDING, statement.text, statement.values(row))
+        values = statement.values(row)
+        result = driver.execute(connection, _ADDING, statement.text, values, prepared.cursor_for)
         if "event_key" not in row or dialect.name == "sqlite":
             return
         if dialect.name == "postgresql":
@@ -77,13 +77,18 @@ class Inserter:
         commits.before_next(connection, before_commit)
 
     def put_in_order(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
-        """MariaDB's default level cannot see whether they were overtaken, so it is not asked."""
+        """Those that were rolled back with a savepoint are not found, and stay gone.
+
+        MariaDB's default level cannot see whether they were overtaken, so it is not asked.
+        """
         if connection.dialect.name != "postgresql":
-            self._move_to_the_back(connection, added)
+            for some in chunks(added, _MOVED_AT_ONCE):
+                self._move_on_mysql(connection, some)
         elif self._may_be_overtaken(connection, added):
             burn_cached_ids(connection, self._events)
             connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
-            self._move_to_the_back(connection, added)
+            for some in chunks(added, _MOVED_AT_ONCE):
+                self._move_on_postgresql(connection, some)
             connection.exec_driver_sql("SET LOCAL enable_seqscan = DEFAULT")  # triggers may follow
 
     def _may_be_overtaken(self, connection: sa.Connection, added: Sequence[_Added]) -> bool:
@@ -91,48 +96,50 @@ class Inserter:
 
         So the usual statement, which the driver prepares, changes every so many ids.
         """
-        table, first = quoted_name(connection, self._events), added[0]
-        if len(added) == 1:
-            least_id = first.id - first.id % _IDS_PER_PLAN
-            text = _ask_for_one(table, connection.dialect.paramstyle, least_id)
-            values: tuple[int, ...] = first.lane, first.id
+        table, first = quoted_name(connection, self._events), added[0].id
+        values = (*[row.lane for row in added], *[row.id for row in added])
+        if len(added) <= _MOST_PREPARED:
+            least_id = first - first % _IDS_PER_PLAN
+            text = _ask_with_parameters(table, connection.dialect.paramstyle, len(added), least_id)
         else:
-            ids = ",".join([f"{row.id:d}" for row in added])
-            lanes = ",".join({f"{row.lane:d}" for row in added})
-            later = f"lane IN ({lanes}) AND id > {first.id:d} AND id NOT IN ({ids})"
-            text, values = _OVERTAKEN.format(table=table, later=later), ()
-        return bool(driver.execute(connection, _ASKING, text, values).fetchall())
+            text, values = _ask(table, [f"{value:d}" for value in values], first), ()
+        answer = driver.execute(connection, _ASKING, text, values, prepared.cursor_for)
+        return bool(answer.fetchall())
 
-    def _move_to_the_back(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
-        """Those that were rolled back with a savepoint are not found, and stay gone."""
-        for start in range(0, len(added), _MOVED_AT_ONCE):
-            found = self._take_out(connection, added[start : start + _MOVED_AT_ONCE])
-            if copies := [dict(row) for row in sorted(found, key=lambda row: row["id"])]:
-                for copy in copies:
-                    del copy["id"]
-                connection.execute(self._insert_copy, copies)
-
-    def _take_out(
-        self, connection: sa.Connection, added: Sequence[_Added]
-    ) -> Sequence[sa.RowMapping]:
+    def _move_on_postgresql(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
+        """At SERIALIZABLE, reading an index or the table would conflict with every other `add`."""
         events, ids = self._events, [row.id for row in added]
-        if connection.dialect.name == "postgresql":
-            # At SERIALIZABLE, reading an index or the table would conflict with every other `add`.
-            places = sa.text("ctid = ANY(CAST(CAST(:ctids AS text[]) AS tid[]))")
-            deleting = events.delete().where(places, is_in(events.c.id + 0, ids)).returning(events)
-            ctids = [row.ctid for row in added]
-            return connection.execute(deleting, {"ctids": ctids}).mappings().all()
-        # Deleting a row that is not there would lock the gap, and hold up other inserts.
-        rows = connection.execute(self._find, {"ids": ids}).mappings().all()
-        if rows:
-            connection.execute(self._delete, [{"id": row["id"]} for row in rows])
-        return rows
+        places = sa.text("ctid = ANY(CAST(CAST(:ctids AS text[]) AS tid[]))")
+        deleting = events.delete().where(places, is_in(events.c.id + 0, ids)).returning(events)
+        found = connection.execute(deleting, {"ctids": [row.ctid for row in added]}).mappings()
+        rows = sorted(found, key=lambda row: row["id"])
+        if copies := [{name: row[name] for name in self._copied} for row in rows]:
+            connection.execute(self._insert_copy, copies)
+
+    def _move_on_mysql(self, connection: sa.Connection, added: Sequence[_Added]) -> None:
+        """Deleting a row that is not there would lock the gap, and hold up other inserts.
+
+        So would INSERT ... SELECT, which locks the table's counter as well.
+        """
+        table, columns = quoted_name(connection, self._events), ", ".join(self._copied)
+        ids = ",".join([f"{row.id:d}" for row in added])
+        finding = f"SELECT id, {columns} FROM {table} FORCE INDEX (PRIMARY) WHERE id IN ({ids})"
+        rows = sorted(driver.execute(connection, _MOVING, finding, ()).fetchall())
+        for row in rows:
+            driver.execute(connection, _MOVING, f"DELETE FROM {table} WHERE id = {row[0]:d}", ())
+        place = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+        places = ",".join([place] * len(self._copied))
+        inserting = f"INSERT INTO {table} ({columns}) VALUES ({places})"
+        if len(rows) == 1:
+            driver.execute(connection, _MOVING, inserting, tuple(rows[0][1:]))
+        elif rows:
+            connection.exec_driver_sql(inserting, [tuple(row[1:]) for row in rows])
 
 
 def burn_cached_ids(connection: sa.Connection, events: sa.Table) -> None:
     """Make this connection's next id higher than any so far, though the sequence has a CACHE."""
     if connection.dialect.name == "postgresql":
-        connection.execute(_BURN_CACHED_IDS, {"table": quoted_name(connection, events)})
+        connection.execute(_BURN_CACHED_IDS, {"table": exact_name(connection, events)})
 
 
 @functools.lru_cache(1024)
@@ -148,9 +155,18 @@ def _insert(
 
 
 @functools.lru_cache(64)
-def _ask_for_one(table: str, paramstyle: str, least_id: int) -> str:
-    lane, id = ("$1", "$2") if paramstyle == "numeric_dollar" else ("%s", "%s")
-    later = f"lane = {lane} AND id > {id} AND id > {least_id:d}"
+def _ask_with_parameters(table: str, paramstyle: str, rows: int, least_id: int) -> str:
+    place = "${}" if paramstyle == "numeric_dollar" else "%s"
+    return _ask(table, [place.format(number + 1) for number in range(2 * rows)], least_id)
+
+
+def _ask(table: str, values: list[str], least_id: int) -> str:
+    """`values` has the rows' lanes, and then their ids."""
+    count = len(values) // 2
+    first, *others = values[count:]
+    later = f"lane IN ({','.join(values[:count])}) AND id > {first} AND id > {least_id:d}"
+    if others:
+        later += f" AND id NOT IN ({','.join(others)})"
     return _OVERTAKEN.format(table=table, later=later)
 
 

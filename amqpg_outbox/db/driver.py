@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.sql.compiler import SQLCompiler
 
-# Add a series once tests/outbox/test_shortcuts.py passes on it.
+# Add a series once test_shortcuts.py and test_prepared.py in tests/outbox pass on it.
 _KNOWN_PSYCOPG = ("3.2.", "3.3.")
 
 
@@ -26,7 +26,13 @@ class Statement:
         return named if self._order is None else tuple([named[name] for name in self._order])
 
 
-def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> Any:
+def execute(
+    connection: sa.Connection,
+    purpose: str,
+    text: str,
+    values: Any,
+    new_cursor: Callable[[sa.Connection], Any] = lambda connection: connection.connection.cursor(),
+) -> Any:
     """Like `exec_driver_sql`, but straight on the driver unless a log or a listener is to see it.
 
     Then it returns a cursor, which is kept for the next statement with that `purpose`.
@@ -37,7 +43,7 @@ def execute(connection: sa.Connection, purpose: str, text: str, values: Any) -> 
     pooled = connection.connection
     try:
         if (cursor := pooled.info.get(purpose)) is None:
-            cursor = pooled.info[purpose] = pooled.cursor()
+            cursor = pooled.info[purpose] = new_cursor(connection)
         connection.dialect.do_execute(cursor, text, values)
     except BaseException as error:
         fail(connection, error, text, values)

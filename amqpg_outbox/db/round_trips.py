@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from amqpg_outbox.db import driver
 
 # libpq's numbers for the states of a transaction, and of a result.
-_IDLE, _IN_ERROR, _FATAL_ERROR = 0, 3, 7
+IDLE, _IN_ERROR, FATAL_ERROR = 0, 3, 7
 
 _Values = Mapping[str, str | int | None]
 
@@ -34,8 +34,8 @@ class RoundTrips:
     def begin_with(self, text: str, values: _Values) -> int:
         """Run what may be the transaction's first statement, and return its count of rows."""
         raw = self.connection
-        if raw.pgconn.transaction_status == _IDLE:
-            text = f"{_begin(raw.isolation_level, raw.read_only, raw.deferrable)}; {text}"
+        if raw.pgconn.transaction_status == IDLE:
+            text = f"{begin_statement(raw.isolation_level, raw.read_only, raw.deferrable)}; {text}"
         try:
             self._outer.dialect.do_execute(self, text, values)  # type: ignore[arg-type]
         except BaseException as error:
@@ -67,7 +67,7 @@ class RoundTrips:
             link.send_query((text % literals).encode(encoding))
             results = raw.wait(psycopg.generators.execute(link))
         for result in results:
-            if result.status == _FATAL_ERROR:
+            if result.status == FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result, encoding)
         self._rowcount = results[-1].command_tuples or 0
 
@@ -82,7 +82,9 @@ def of(connection: sa.Connection) -> RoundTrips | None:
 
 
 @functools.cache
-def _begin(level: enum.Enum | None, read_only: bool | None, deferrable: bool | None) -> str:
+def begin_statement(
+    level: enum.Enum | None, read_only: bool | None, deferrable: bool | None
+) -> str:
     words = ["BEGIN"]
     if level is not None:
         words += ["ISOLATION LEVEL", *level.name.split("_")]

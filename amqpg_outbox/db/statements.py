@@ -17,6 +17,7 @@ from sqlalchemy.ext.compiler import compiles
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.dialects import MYSQL
 from amqpg_outbox.db.tables import CONTENT, OutboxTables
+from amqpg_outbox.db.upgrades import quoted_name
 
 ROWS_PER_STATEMENT = 999  # from 1,000 on, MariaDB turns an IN list into a join
 
@@ -32,9 +33,16 @@ class Identity(NamedTuple):
     event_id: str
 
 
-def chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    for start in range(0, len(values), ROWS_PER_STATEMENT):
-        yield values[start : start + ROWS_PER_STATEMENT]
+def chunks(values: Sequence[T], size: int = ROWS_PER_STATEMENT) -> Iterator[Sequence[T]]:
+    for start in range(0, len(values), size):
+        yield values[start : start + size]
+
+
+def exact_name(connection: sa.Connection, table: sa.Table) -> str:
+    """`quoted_name` for a value, or for a statement sent with no parameters: no `%` is doubled."""
+    name = quoted_name(connection, table)
+    doubles = "%%" in connection.dialect.identifier_preparer.quote("%")
+    return name.replace("%%", "%") if doubles else name
 
 
 def has_id_in(table: sa.Table, ids: Sequence[int]) -> sa.ColumnElement[bool]:

@@ -23,8 +23,8 @@ import amqpg
 from amqpg.errors import describe
 from amqpg_outbox.db.connections import PrivateConnection
 from amqpg_outbox.db.dialects import MYSQL, is_from_connecting
+from amqpg_outbox.db.statements import exact_name
 from amqpg_outbox.db.tables import LANES_PER_SHARD, SHARDS
-from amqpg_outbox.db.upgrades import quoted_name
 from amqpg_outbox.wakeups import Sleeper
 
 log = logging.getLogger("amqpg_outbox.relay")
@@ -64,7 +64,7 @@ _NEWS = "SELECT current_setting('amqpg_outbox.news')"
 
 # Its numbers come from a setting, or pg_stat_statements would keep each wait as a new statement.
 # It reads the table only after some transaction has ended. The exception frees the table's lock.
-_WAIT = f"""DO $wait$ DECLARE
+_WAIT = f"""DECLARE
     given numeric[] := current_setting('amqpg_outbox.wait');
     first_lane bigint := given[1]; last_lane bigint := given[2]; floor_id bigint := given[3];
     seen numeric := given[4]; longest_pause float8 := given[5]; longest_rest float8 := given[6];
@@ -90,7 +90,7 @@ BEGIN
         END IF;
         nothing := pg_sleep(least({_SHORTEST_PAUSE} + rested, longest_pause, ending - rested));
     END LOOP;
-END $wait$"""
+END"""
 
 
 class Probe:
@@ -159,7 +159,7 @@ class Probe:
             if not _run(connection, asking).scalar():
                 return False
             names = {"first": "first_lane", "last": "last_lane", "floor": "floor_id"}
-            waiting = _WAIT.format(probe=_PROBE.format(table=self._table, **names))
+            waiting = _do(_WAIT.format(probe=_PROBE.format(table=self._table, **names)))
             while not sleeper.is_woken and (started := time.monotonic()) < until:
                 _run(connection, waiting)
                 # One that found news and still took this long is followed by a short one.
@@ -196,10 +196,17 @@ class Probe:
 
     def _find_table(self) -> str:
         with self._database.read() as connection:
-            name = quoted_name(connection, self._events)
+            name = exact_name(connection, self._events)
             if self._dialect == "postgresql":
                 return str(connection.scalar(_FULL_NAME, {"table": name}))
             return f"{name} FORCE INDEX (PRIMARY)" if self._dialect in MYSQL else name
+
+
+def _do(block: str) -> str:
+    quote = "$wait$"
+    while quote in block:  # in a schema's name
+        quote = f"$_{quote[1:]}"
+    return f"DO {quote} {block} {quote}"
 
 
 def _run(connection: sa.Connection, statement: str) -> sa.CursorResult[Any]:

@@ -22,7 +22,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from amqpg_outbox.db.dialects import MYSQL
-from amqpg_outbox.db.upgrades import quoted_name
+from amqpg_outbox.db.statements import exact_name
 from amqpg_outbox.relay.pages import Row
 
 MAX_LANES = (
@@ -176,7 +176,7 @@ class Tail:
 
     def _settle(self, connection: sa.Connection) -> bool:
         """Settle what ids it can, and say whether this sequence lets any be."""
-        table = {"table": quoted_name(connection, self._events)}
+        table = {"table": exact_name(connection, self._events)}
         last_id, *history = connection.execute(_SEQUENCE, table).first() or (None,)
         self.last_id = last_id
         is_due = self._restart_due is not None and time.monotonic() >= self._restart_due
