@@ -179,12 +179,12 @@ class Node(Clients):
         self.services.close()
 
     def _finish_dead_letters(self) -> None:
-        """Most can wait for the next start, but not those of a queue that will be gone."""
+        """Most can wait for the next start, but not those of transient or exclusive queues."""
         vhosts = list(self.context.vhosts.values())
         deadline = time.monotonic() + self.context.settings.close_timeout
-        while self._has_directory and any(vhost.delays_stop() for vhost in vhosts):
+        while self._has_directory and any(each.dead_letters.would_lose_some() for each in vhosts):
             if time.monotonic() > deadline:
-                self.context.log.warning("dropping dead letters whose queues are gone or transient")
+                self.context.log.warning("dropping dead letters of transient or exclusive queues")
                 return
             self.services.timers.run_due()
             gevent.sleep(0.001)

@@ -107,6 +107,11 @@ class Stats:
         each = self.paced
         return {
             "queues": (_queue(q) for vhost in self._vhosts for q in each(vhost.queues.values())),
+            "remainders": (
+                {"vhost": vhost.name, "name": queue.spec.name, "messages": queue.dying}
+                for vhost in self._vhosts
+                for queue in each(vhost.remainders)
+            ),
             "exchanges": (
                 {"vhost": e.spec.vhost, "name": e.spec.name, "type": e.spec.type}
                 for e in self._exchanges()

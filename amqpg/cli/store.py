@@ -87,3 +87,8 @@ def _lines(found: storage.Report, verb: str) -> Iterator[str]:
         yield f"  {', '.join(counts)}"
     for queue in found.queues:  # repr, since clients choose the names
         yield f"  queue {queue.name!r} in vhost {queue.vhost!r}: {queue.messages}"
+    for queue in found.remainders:
+        yield (
+            f"  deleted queue {queue.name!r} in vhost {queue.vhost!r}:"
+            f" {queue.messages} to dead-letter"
+        )

@@ -80,6 +80,12 @@ def _families(source: Stats) -> Iterator[str]:
         counts = Counter(row["vhost"] for row in source.listings()[kind])
         rows = [((vhost,), counts[vhost]) for vhost in stats["vhosts"]]
         yield from _family(kind, f"Number of {kind}.", ("vhost",), rows)
+    waiting = Counter[str]()
+    for row in source.listings()["remainders"]:
+        waiting[row["vhost"]] += row["messages"]
+    rows = [((vhost,), waiting[vhost]) for vhost in stats["vhosts"]]
+    help = "Messages that deleted queues have yet to dead-letter."
+    yield from _family("remainder_messages", help, ("vhost",), rows)
     for key, help in _MISHAPS.items():
         rows = [((vhost,), each[key]) for vhost, each in stats["mishaps"].items()]
         yield from _family(f"messages_{key}_total", help, ("vhost",), rows)

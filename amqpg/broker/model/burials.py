@@ -38,15 +38,8 @@ class Burials:
         self._credit = min(self._credit + 1, _LIMIT)
         return self.waiting == _LIMIT // 2
 
-    def finishing(self, services: Services, patience: int) -> Task:
-        """End once those that wait now are dead-lettered, or the store has no room for them.
-
-        Give up if none has moved for `patience` milliseconds.
-        """
-        total, seen, deadline = self._done + self.waiting, -1, 0
+    def finishing(self, services: Services) -> Task:
+        """End once those that wait now are dead-lettered, or the store has no room for them."""
+        total = self._done + self.waiting
         while self._done < total and services.store.refusal is None:
-            if self._done != seen:
-                seen, deadline = self._done, services.timers.clock() + patience
-            elif services.timers.clock() > deadline:
-                return
             yield BLOCKED

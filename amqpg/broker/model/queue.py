@@ -20,9 +20,9 @@ from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.policies import NO_POLICY
 from amqpg.broker.model.priorities import Priorities
 from amqpg.broker.model.refusal import Refusal, describe
-from amqpg.broker.model.scheduler import Task
+from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
-from amqpg.broker.model.storage import QueueSpec
+from amqpg.broker.model.storage import Backlog, Discards, QueueSpec
 from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.traffic import Traffic
@@ -53,7 +53,8 @@ class QueueHost(Protocol):
 
     def remove_queue(self, queue: Queue) -> None: ...
 
-    def auto_delete(self, queue: Queue) -> None: ...
+    def end_remainder(self, queue: Queue) -> None:
+        """A deleted queue has dead-lettered its last message."""
 
 
 class Queue:
@@ -64,7 +65,9 @@ class Queue:
         spec: QueueSpec,
         options: QueueOptions,
         owner: object,
+        remainder: Backlog | None = None,
     ) -> None:
+        """`remainder` is the backlog of a deleted queue that was recovered. `destroy` follows."""
         self.spec = spec
         #: The connection to which it is exclusive, or None.
         self.owner = owner
@@ -79,7 +82,9 @@ class Queue:
         self._vhost = vhost
         self._services = services
 
-        if spec.delays_for:
+        if remainder is not None:
+            self._backlog = remainder
+        elif spec.delays_for:
             self._backlog = services.store.open_schedule(spec, services.timers, self.advance)
         else:
             self._backlog = services.store.open_queue(spec, self.advance)
@@ -92,6 +97,9 @@ class Queue:
         self.unacked = 0
         #: None until it first has a message to dead-letter.
         self._burials: Burials | None = None
+        if remainder is not None:
+            self._burials = Burials()
+            self._burials.waiting = sum([subqueue.taken for subqueue in self._subqueues])
         #: Totals since the broker started.
         self.published = 0
         self.delivered = 0
@@ -243,7 +251,9 @@ class Queue:
         return self.getters > 0 or self.consumers.any_has_room()
 
     def _may_put_off_expiry(self) -> bool:
-        return self._burials is not None and self._burials.are_many() and not self._is_wanted()
+        if self._burials is None or not self._burials.are_many() or self._is_wanted():
+            return False
+        return not (self.spec.auto_delete or self.spec.exclusive)  # which may go at any moment
 
     def _read_front(self, subqueue: Subqueue, is_known: bool) -> None:
         """Read the front if someone waits for it, or to learn its size and its deadline."""
@@ -423,11 +433,25 @@ class Queue:
             self._services.scheduler.defer(self.advance)
         if self._watchers:
             self._tell_watchers()
+        if self.deleted and not self._burials.waiting:
+            self._vhost.end_remainder(self)
 
-    def await_burials(self, patience: int = UNLIMITED) -> Task:
-        return (
-            iter(()) if self._burials is None else self._burials.finishing(self._services, patience)
-        )
+    def await_burials(self) -> Task:
+        return iter(()) if self._burials is None else self._burials.finishing(self._services)
+
+    def discard_overdue(self) -> Task:
+        """Catch up with expiry as for a `get`, so that a deletion does not take dead letters."""
+        if self.options.dead_letter_exchange is None:
+            return
+        self.getters += 1
+        try:
+            self.advance()
+            while self._is_expiring() and self._services.store.failure is None:
+                yield BLOCKED
+                self.advance()
+        finally:
+            self.getters -= 1
+            self.advance()
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)
@@ -447,7 +471,7 @@ class Queue:
         """Call `advance` afterwards: a single active consumer may have a successor."""
         self.consumers.remove(consumer)
         if self.spec.auto_delete and not self.consumers.all:
-            self._vhost.auto_delete(self)
+            self._vhost.remove_queue(self)
         else:
             self.renew()
 
@@ -469,26 +493,34 @@ class Queue:
         now, deadline = self._services.timers.clock(), self._used_at + self.options.expires
         if deadline > now:
             self._idle_timer.set_by(deadline)
-        elif self.dying or (self.count and self._is_expiring()):  # dead letters go first
+        elif self._is_expiring():  # or the deletion would take what is to be dead-lettered
             self._idle_timer.set_by(now + _RETRY_MILLISECONDS)
         else:
             self._vhost.remove_queue(self)
 
     def _is_expiring(self) -> bool:
+        if not self.count:
+            return False
         front = self._front_subqueue().front()
         return front is None or self._reason_to_discard(front) is not None
 
     def destroy(self) -> None:
-        """The virtual host has removed it. What it has discarded is still dead-lettered."""
+        """The virtual host has removed it. What it has discarded stays stored until `release`."""
         self.deleted = True
         purging = self.purge()
-        self._backlog.delete()
-        self._priorities.clear()
         self._front_timer.close()
         self._idle_timer.close()
         for consumer in self.consumers.remove_all():
             consumer.on_queue_deleted()
         self._services.scheduler.start(purging)
+
+    def leave_remainder(self, waiting: Callable[[], Iterator[Discards]]) -> None:
+        self._backlog.leave_remainder(self.spec, waiting)
+
+    def release(self) -> None:
+        """It has been destroyed, and the store need keep nothing of it."""
+        self._backlog.delete()
+        self._priorities.clear()
 
 
 #: These name the message, so a paged one must be read for them, as for a dead letter.

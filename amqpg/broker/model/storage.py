@@ -12,9 +12,9 @@ The rules:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from amqpg.broker.model.delays import Schedule
 from amqpg.broker.model.registry import Definition
@@ -71,12 +71,41 @@ class BindingSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Remainder:
+    """A deleted queue that has yet to dead-letter some messages. Its name is free again."""
+
+    id: int
+    vhost: str
+    name: str
+
+
+class Cause(NamedTuple):
+    """Why a message was discarded, and where its queue sent dead letters at that time."""
+
+    reason: str
+    exchange: str | None
+    key: str | None
+
+
+class Discards(NamedTuple):
+    """All that is left between two positions of a subqueue waits to be dead-lettered."""
+
+    subqueue: Subqueue
+    start: int
+    stop: int
+    cause: Cause
+    #: About that of their bodies.
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class Topology:
     exchanges: list[ExchangeSpec] = field(default_factory=list)
     queues: list[QueueSpec] = field(default_factory=list)
     bindings: list[BindingSpec] = field(default_factory=list)
     #: The stored vhosts, users, policies and so on.
     definitions: list[Definition] = field(default_factory=list)
+    remainders: list[Remainder] = field(default_factory=list)
 
 
 class Backlog:
@@ -96,6 +125,12 @@ class Backlog:
         """Drop one that has no entry, ready or taken. False means that it is too early."""
         del self.subqueues[priority]
         return True
+
+    def leave_remainder(self, spec: QueueSpec, waiting: Callable[[], Iterator[Discards]]) -> None:
+        """The queue is gone, but for the messages that `waiting` lists. `delete` ends those too.
+
+        It is called at once or never. What it returns is read later, in slices.
+        """
 
     def delete(self) -> None:
         """The queue is gone. It has been purged, and its taken entries are yet to be forgotten."""
@@ -129,6 +164,10 @@ class Store:
         backlog = Backlog()
         backlog.subqueues[0] = Schedule(timers, on_due)
         return backlog
+
+    def open_remainder(self, remainder: Remainder) -> tuple[Backlog, Iterator[Discards]]:
+        """A recovered one's backlog, and its messages in order. They are all taken and shelved."""
+        return Backlog(), iter(())
 
     def replace_definition(self, old: Definition | None, new: Definition | None) -> None:
         """Forget one and record the other. They have the same section and key."""

@@ -98,7 +98,10 @@ class Subqueue:
         raise NotImplementedError
 
     def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
-        """Read the first one or more of these shelved positions, and call back with the entries."""
+        """Call back with the first one or more of those that are shelved between these positions.
+
+        The last position must hold one.
+        """
         raise NotImplementedError
 
     def read_copies(self, positions: list[int], done: Callable[[dict[int, Message]], None]) -> None:

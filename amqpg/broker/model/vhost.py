@@ -22,7 +22,14 @@ from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.registry import Registry
 from amqpg.broker.model.router import Router
 from amqpg.broker.model.services import Services
-from amqpg.broker.model.storage import DELAY_QUEUE, BindingSpec, ExchangeSpec, QueueSpec, Topology
+from amqpg.broker.model.storage import (
+    DELAY_QUEUE,
+    BindingSpec,
+    ExchangeSpec,
+    QueueSpec,
+    Remainder,
+    Topology,
+)
 from amqpg.broker.model.timers import Timer
 from amqpg.broker.model.traffic import Traffic
 from amqpg.codec.replies import Reply
@@ -58,8 +65,8 @@ class VirtualHost:
         self.dead_letters = DeadLetters(self.router, services)
         self.dead_letter = self.dead_letters.post
         self._exclusive: dict[object, set[Queue]] = {}
-        #: Auto-delete queues that have lost their last consumer, and wait for their dead letters.
-        self._abandoned: set[Queue] = set()
+        #: Deleted queues that have yet to dead-letter some messages, oldest first.
+        self.remainders: dict[Queue, None] = {}
         #: Deleted queues and exchanges that may still have bindings.
         self._deleted: list[Exchange | Queue] = []
         self._unbinding = Timer(services.timers, self.unbind_deleted)
@@ -78,9 +85,24 @@ class VirtualHost:
         for binding in recovered.bindings:
             if binding.vhost == self.name:
                 self._binding(binding, None).attach()
+        for remainder in recovered.remainders:
+            if remainder.vhost == self.name:
+                self._restore_remainder(remainder)
+
+    def _restore_remainder(self, remainder: Remainder) -> None:
+        backlog, waiting = self.services.store.open_remainder(remainder)
+        spec = QueueSpec(self.name, remainder.name)
+        queue = Queue(self, self.services, spec, queue_options(spec), None, backlog)
+        queue.destroy()
+        if queue.dying:
+            self.remainders[queue] = None
+            self.dead_letters.restore(queue, waiting)
+        else:
+            queue.release()
 
     def resume(self) -> None:
-        """Expire and release what fell due while the broker was stopped."""
+        """Go on with dead letters, and with what fell due while the broker was stopped."""
+        self.dead_letters.start()
         waiting = [each.waiting for each in self.exchanges.values() if each.waiting is not None]
         for queue in [*self.queues.values(), *waiting]:
             queue.advance()
@@ -92,6 +114,8 @@ class VirtualHost:
         for queue in paced(self.queues.values(), pause):
             if not queue.deleted:
                 self.remove_queue(queue)
+        for queue in paced(self.remainders, pause):  # no later host of this name may inherit them
+            self.end_remainder(queue)
         for exchange in paced(self.exchanges.values(), pause):
             if not exchange.deleted and exchange.spec.name not in PREDECLARED:
                 self._remove_exchange(exchange)
@@ -192,6 +216,7 @@ class VirtualHost:
         self._deleted.append(exchange)
         if exchange.waiting is not None:
             exchange.waiting.destroy()
+            exchange.waiting.release()
         if exchange.spec.durable:
             self.services.store.remove_exchange(exchange.spec)
 
@@ -206,8 +231,6 @@ class VirtualHost:
         return queue
 
     def declare_queue(self, spec: QueueSpec, client: object) -> Queue:
-        if spec.name in self.queues:  # whoever declares it again must get a new one
-            self._remove_if_abandoned(self.queues[spec.name])
         existing = self.queues.get(spec.name)
         spec = with_default_type(spec, self.default_queue_type, existing.spec if existing else None)
         if existing is None:
@@ -234,25 +257,16 @@ class VirtualHost:
         self._deleted.append(queue)
         self._after_removal()
         queue.destroy()
-
-    def auto_delete(self, queue: Queue) -> None:
-        """The log holds a queue's waiting dead letters only as long as it holds the queue."""
-        if queue.survives_restart and queue.dying:
-            self._abandoned.add(queue)
-            remove = partial(self._remove_if_abandoned, queue)
-            self.services.scheduler.start(queue.await_burials(), remove)
+        if queue.dying:
+            self.remainders[queue] = None
+            queue.leave_remainder(partial(self.dead_letters.waiting_of, queue))
         else:
-            self.remove_queue(queue)
+            queue.release()
 
-    def _remove_if_abandoned(self, queue: Queue) -> None:
-        if queue in self._abandoned:
-            self._abandoned.remove(queue)
-            if not queue.deleted and not queue.consumers.all:
-                self.remove_queue(queue)
-
-    def delays_stop(self) -> bool:
-        """Whether dead letters wait whose queue is not meant to be there after a restart."""
-        return bool(self._abandoned) or self.dead_letters.would_lose_some()
+    def end_remainder(self, queue: Queue) -> None:
+        if queue in self.remainders:
+            del self.remainders[queue]
+            queue.release()
 
     def remove_exclusive_queues(self, client: object, pause: Pause) -> None:
         while owned := self._exclusive.get(client):

@@ -6,9 +6,9 @@ import time
 from itertools import takewhile
 from typing import Any
 
-from amqpg.broker.model.arguments import QueueOptions
 from amqpg.broker.model.message import NO_TTL, Message
 from amqpg.broker.model.router import routing_keys
+from amqpg.broker.model.storage import Cause
 from amqpg.codec.properties import decode_header, encode_header
 from amqpg.codec.tables import (
     Encoded,
@@ -29,7 +29,7 @@ def cycle_of(deaths: list[Death]) -> set[str]:
 
 
 def make_dead_letter(
-    message: Message, queue: str, options: QueueOptions, reason: str, now: int
+    message: Message, queue: str, cause: Cause, now: int
 ) -> tuple[Message, list[str], list[Death]]:
     """Return the dead letter, its CC and BCC keys, and where it has died, newest first."""
     # Exact values, since a client in a typed language would notice a narrower integer.
@@ -38,7 +38,7 @@ def make_dead_letter(
     copies = routing_keys(headers.get("CC"))
     death: dict[str, Any] = {
         "count": int64(1),
-        "reason": reason,
+        "reason": cause.reason,
         "queue": queue,
         "time": Timestamp(int(time.time())),
         "exchange": message.exchange,
@@ -53,14 +53,14 @@ def make_dead_letter(
         headers[f"x-last-death-{field}"] = death[field]
     headers["x-death"], deaths = _add_death(headers.get("x-death"), death)
 
-    key, blind_keys = options.dead_letter_key, b""
+    key, blind_keys = cause.key, b""
     if key is None:
         key, blind_keys = message.routing_key, message.blind_keys
         copies += routing_keys(Encoded(blind_keys) if blind_keys else None)
     else:
         headers.pop("CC", None)
         copies = []
-    address = encode_short_string(options.dead_letter_exchange, "exchange")
+    address = encode_short_string(cause.exchange, "exchange")
     address += encode_short_string(key, "routing key")
     header = encode_header(size, properties)
     persistent = properties.delivery_mode == 2

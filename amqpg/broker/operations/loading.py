@@ -143,7 +143,9 @@ def _plan(admin: Administration, given: Definitions, existing: Topology, pause: 
     table |= {key: d for key, d in given.entries.items() if d.origin is Origin.GIVEN}
 
     # A vhost that is no longer given stays for as long as it holds something.
-    specs: Iterable[Any] = chain(existing.exchanges, existing.queues, existing.bindings)
+    specs: Iterable[Any] = chain(
+        existing.exchanges, existing.queues, existing.bindings, existing.remainders
+    )
     occupied = [spec.vhost for spec in paced(specs, pause)]
     occupied += [d.entry["vhost"] for d in stored.values() if d.section in VHOST_SETTINGS]
     for name in dict.fromkeys(occupied):

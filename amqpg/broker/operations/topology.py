@@ -15,9 +15,6 @@ from amqpg.broker.model.storage import BindingSpec, ExchangeSpec, QueueSpec
 from amqpg.broker.model.vhost import VirtualHost, check_not_default, check_not_reserved
 from amqpg.codec.replies import Reply
 
-#: A queue that feeds an endless cycle of dead letters must still be deletable.
-_BURIAL_MILLISECONDS = 5000
-
 
 class Actor(Protocol):
     """A user at work in one virtual host. Each method may yield."""
@@ -79,8 +76,7 @@ def delete_queue(actor: Actor, name: str, if_unused: bool, if_empty: bool) -> in
     """Return how many ready messages it held."""
     actor.permit("configure", "queue", name)
     if name in actor.vhost.queues:
-        # Its dead letters would still be moved, but a crash after the deletion would lose them.
-        actor.complete(actor.vhost.queue(name, actor.owner).await_burials(_BURIAL_MILLISECONDS))
+        actor.complete(actor.vhost.queue(name, actor.owner).discard_overdue())
     if name not in actor.vhost.queues:
         _sync(actor, None)
         return 0

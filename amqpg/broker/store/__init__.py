@@ -13,7 +13,7 @@
 - worker, writer, reader: the threads and their jobs
 - scan, recovery, fsck: reading a directory from the start
 - backup: copying one while it is written
-- framing, records, messages, manifest: the format
+- framing, records, remainders, messages, manifest: the format
 - directory: every system call
 """
 

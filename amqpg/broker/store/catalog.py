@@ -10,7 +10,8 @@ from amqpg.broker.store.steps import Steps
 
 class Catalog:
     def __init__(self) -> None:
-        #: The record of each exchange, queue, binding and entry, by an id that is never used again.
+        #: The record of each exchange, queue, binding, entry and remainder. No id is used again,
+        #: but a remainder takes over its queue's.
         self.definitions: dict[int, bytes] = {}
         self.next_id = 1
         self.clock_lead = 0

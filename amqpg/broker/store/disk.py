@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +12,23 @@ from amqpg.broker.model.registry import Definition, Key
 from amqpg.broker.model.storage import (
     Backlog,
     BindingSpec,
+    Discards,
     ExchangeSpec,
     QueueSpec,
+    Remainder,
     Store,
     Topology,
 )
 from amqpg.broker.model.subqueue import Subqueue
 from amqpg.broker.model.timers import Timers
-from amqpg.broker.store import records
+from amqpg.broker.store import records, remainders
 from amqpg.broker.store.directory import Directory, make_directory
 from amqpg.broker.store.errors import StoreError
 from amqpg.broker.store.journal import Journal
 from amqpg.broker.store.log_state import TRANSIENT, LogState
 from amqpg.broker.store.paging import PagedSubqueue
 from amqpg.broker.store.recovery import Recovery
+from amqpg.broker.store.remainders import Run
 from amqpg.broker.store.scan import FoundSubqueue, OnProgress, Scan
 from amqpg.broker.store.schedule import PagedSchedule
 from amqpg.net.hub import IOHub, let_others_run
@@ -90,6 +93,10 @@ class DiskStore(Store):
                 self._unopened[spec.vhost, spec.name] = identity, scan.subqueues.get(identity, {})
             else:
                 self._ids[records.encode_spec(spec)] = identity
+        self._unopened_remainders = {
+            identity: (found, scan.subqueues[identity])
+            for identity, found in scan.remainders.items()
+        }
         self._entry_ids: dict[tuple[str, Key], int] = {
             (each.section, each.key): identity for identity, each in scan.definitions.items()
         }
@@ -121,6 +128,11 @@ class DiskStore(Store):
         self._subqueues.add(schedule)
         return ScheduleBacklog(self, identity, schedule)
 
+    def open_remainder(self, remainder: Remainder) -> tuple[Backlog, Iterator[Discards]]:
+        found, subqueues = self._unopened_remainders.pop(remainder.id)
+        backlog = DiskBacklog(self, remainder.id, False, subqueues, _ignore)
+        return backlog, backlog.shelve_all(found.runs())
+
     def open_subqueue(
         self, found: FoundSubqueue, backlog: Backlog, on_loaded: Callable[[], None]
     ) -> PagedSubqueue:
@@ -148,6 +160,9 @@ class DiskStore(Store):
         self._subqueues.remove(subqueue)
         self._journal.cache.remove(subqueue)
         subqueue.recorder.close()
+
+    def leave_remainder(self, remainder: Remainder, runs: Iterator[Run | None]) -> None:
+        self._journal.define(remainder.id, remainders.encode(remainder, runs))
 
     def delete_queue(self, identity: int, subqueues: list[_Paged]) -> None:
         for subqueue in subqueues:
@@ -275,6 +290,24 @@ class DiskBacklog(Backlog):
         self._store.close_subqueue(subqueue)
         return super().remove_subqueue(priority)
 
+    def leave_remainder(self, spec: QueueSpec, waiting: Callable[[], Iterator[Discards]]) -> None:
+        if self._identity != TRANSIENT:
+            priorities = {subqueue: priority for priority, subqueue in self.subqueues.items()}
+            runs = (
+                Run(priorities[subqueue], start, stop, cause)
+                if subqueue in priorities and cause.exchange is not None
+                else None
+                for subqueue, start, stop, cause, _ in waiting()
+            )
+            self._store.leave_remainder(Remainder(self._identity, spec.vhost, spec.name), runs)
+
+    def shelve_all(self, runs: Iterator[Run]) -> Iterator[Discards]:
+        """Take all that recovery found, and return what is left of these runs."""
+        subqueues = {p: s for p, s in self.subqueues.items() if isinstance(s, PagedSubqueue)}
+        for subqueue in subqueues.values():
+            subqueue.shelve_all()
+        return _still_waiting(runs, subqueues)
+
     def delete(self) -> None:
         self._on_loaded = _ignore
         subqueues = self.subqueues.values()
@@ -293,6 +326,14 @@ class ScheduleBacklog(Backlog):
     def delete(self) -> None:
         super().delete()
         self._store.delete_queue(self._identity, [self._schedule])
+
+
+def _still_waiting(runs: Iterator[Run], subqueues: dict[int, PagedSubqueue]) -> Iterator[Discards]:
+    for priority, start, stop, cause in runs:
+        if priority in subqueues:
+            end, size = subqueues[priority].log_state.index.measure(start, stop)
+            if size:
+                yield Discards(subqueues[priority], start, end, cause, size)
 
 
 def _ignore() -> None:

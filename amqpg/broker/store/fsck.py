@@ -39,6 +39,8 @@ class Report:
     queues: list[QueueReport]
     #: How many vhosts, users, policies and so on are stored, by section.
     definitions: dict[str, int]
+    #: Deleted queues, with the messages that they have yet to dead-letter.
+    remainders: list[QueueReport]
 
 
 def check(path: Path, on_progress: OnProgress | None = None) -> Report:
@@ -133,7 +135,7 @@ def _mend_topology(scan: Scan) -> None:
                 del scan.specs[identity]
             bound.add(encode_spec(spec))
 
-    for queue in sorted(scan.subqueues.keys() - scan.specs.keys()):
+    for queue in sorted(scan.subqueues.keys() - scan.specs.keys() - scan.remainders.keys()):
         name = f"recovered.{queue}"
         while (QueueSpec, "/", name) in named:
             name += ".again"
@@ -155,4 +157,8 @@ def _report(scan: Scan, counts: Counter[int]) -> Report:
             if isinstance(spec, QueueSpec)
         ],
         definitions=dict(Counter(each.section for each in scan.definitions.values())),
+        remainders=[
+            QueueReport(each.remainder.vhost, each.remainder.name, counts[identity])
+            for identity, each in scan.remainders.items()
+        ],
     )

@@ -10,6 +10,7 @@ from itertools import accumulate
 #: Small enough that removing one message from the middle of a block is cheap.
 BLOCK_SIZE = 1024
 _NO_POSITIONS = range(0)
+_ANY_SIZE = 1 << 62
 
 
 class Slots:
@@ -160,6 +161,24 @@ class Index:
         found = Slots()
         found.copy_from(block, low, low + max(1, fitting))
         return found
+
+    def within(self, start: int, stop: int, count: int, size: int) -> Slots:
+        """As `starting_at`, but only below `stop`, so there may be none."""
+        if start >= stop or not self.reaches(start):
+            return Slots()
+        found = self.starting_at(start, min(count, stop - start), size)
+        if found.positions[-1] < stop:
+            return found
+        some = Slots()
+        some.copy_from(found, 0, bisect_left(found.positions, stop))
+        return some
+
+    def measure(self, start: int, stop: int) -> tuple[int, int]:
+        """Of the messages at these positions: where the last one ends, and their stored bytes."""
+        size = 0
+        while (found := self.within(start, stop, BLOCK_SIZE, _ANY_SIZE)).lengths:
+            start, size = found.positions[-1] + 1, size + sum(found.lengths)
+        return start, size
 
     def between(self, start: int, stop: int) -> Iterator[Slots]:
         """The messages at these addresses, which are bounds of segments, a block at a time."""

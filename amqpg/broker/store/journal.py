@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,9 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 0.05
 #: A smaller correction of the time of day is not worth a record.
 _CLOCK_MILLISECONDS = 500
+
+#: A record, the steps that make one, or None for a deletion.
+_Record = bytes | Generator[None, None, bytes] | None
 
 
 class Journal:
@@ -72,7 +75,7 @@ class Journal:
 
         # What the next seal will take.
         self._touched: list[Recorder] = []
-        self._definitions: list[tuple[int, bytes | None]] = []
+        self._definitions: list[tuple[int, _Record]] = []
         self._waiters: list[Callable[[bool], None]] = []
         self._due = False
         self._hold_delays_seal = False
@@ -107,7 +110,7 @@ class Journal:
 
     # Gathering
 
-    def define(self, identity: int, record: bytes | None) -> None:
+    def define(self, identity: int, record: _Record) -> None:
         """Record a definition, or with None its deletion."""
         self._definitions.append((identity, record))
         self.changed = True
@@ -262,6 +265,8 @@ class Journal:
             self._catalog.clock_lead = self._store.clock_lead
             commit.records.append(records.encode_clock(self._store.clock_lead))
         for identity, record in definitions:
+            if not (record is None or isinstance(record, bytes)):
+                record = yield from record
             commit.records.append(self._catalog.apply(identity, record))
             yield None
         for recorder in touched:

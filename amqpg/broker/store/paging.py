@@ -248,6 +248,12 @@ class PagedSubqueue(Subqueue):
         self._set_cost(entry, 0)
         entry.taken = False
 
+    def shelve_all(self) -> None:
+        """Take and shelve all that recovery found."""
+        self.taken = self.evicted = self.count
+        self.count = self.size = self.paged = 0
+        self.cursor, self.outline = self.next_position, None
+
     def shrink(self) -> bool:
         """The first entry stays, if without its message, so that its deadline is still known."""
         fresh, wanted = self.fresh, Subqueue.front(self) if self.awaited else None
@@ -414,14 +420,19 @@ class PagedSubqueue(Subqueue):
 
     def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
         def read() -> None:
-            count = min(stop - start, _MOST_ENTRIES)
-            self.cache.read(self.log_state.index.starting_at(start, count, _RECALL_BYTES), on_read)
+            slots = self.log_state.index.within(start, stop, _MOST_ENTRIES, _RECALL_BYTES)
+            self.cache.read(slots, partial(on_read, slots))
 
-        def on_read(messages: list[Message]) -> None:
-            entries = [self._stored_entry(each, start + at) for at, each in enumerate(messages)]
-            for entry in entries:
+        def on_read(slots: Slots, messages: list[Message]) -> None:
+            entries, expected = [], start
+            for position, message in zip(slots.positions, messages, strict=True):
+                if position != expected:  # those between did not survive the last restart
+                    self.recorder.settle(expected, position)
+                expected = position + 1
+                entry = self._stored_entry(message, position)
                 entry.taken = True
                 self.budget.taken += entry.cost
+                entries.append(entry)
             self.evicted -= len(entries)
             if not self.recorder.journal.closing:
                 done(entries)

@@ -18,11 +18,12 @@ PROGRESS = 3  # these positions of this subqueue are gone
 EXCHANGE = 4
 QUEUE = 5
 BINDING = 6
-DELETION = 7  # of an exchange, a queue, a binding or an entry
+DELETION = 7  # of an exchange, a queue, a binding, an entry or a remainder
 STOP = 8  # the broker stopped cleanly
 FILES = 9  # in the manifest only
 CLOCK = 10  # stored times are this far ahead of the time of day
 ENTRY = 11  # a vhost, a user, a policy and so on
+REMAINDER = 12  # this queue is deleted, but for these messages
 
 Spec = ExchangeSpec | QueueSpec | BindingSpec
 
@@ -102,6 +103,20 @@ def decode_progress(body: bytes) -> Progress:
 # Definitions
 
 
+def encode_names(names: list[str]) -> bytes:
+    return b"".join(encode_short_string(name, "a name") for name in names)
+
+
+def decode_names(body: bytes, at: int, count: int) -> tuple[list[str], int]:
+    """The names from `at` on, and where they end."""
+    names = []
+    for _ in range(count):
+        end = at + 1 + body[at]
+        names.append(body[at + 1 : end].decode("utf-8", "surrogateescape"))
+        at = end
+    return names, at
+
+
 def encode_spec(spec: Spec) -> tuple[int, bytes]:
     """The kind of its record, and all of the body but the id."""
     if isinstance(spec, ExchangeSpec):
@@ -113,8 +128,7 @@ def encode_spec(spec: Spec) -> tuple[int, bytes]:
     else:
         kind, flags = BINDING, int(spec.to_exchange)
         names = [spec.vhost, spec.source, spec.destination, spec.routing_key]
-    texts = b"".join(encode_short_string(name, "a name") for name in names)
-    return kind, bytes([flags]) + texts + encode_table(spec.arguments, "arguments")
+    return kind, bytes([flags]) + encode_names(names) + encode_table(spec.arguments, "arguments")
 
 
 def encode_definition(identity: int, spec: Spec) -> bytes:
@@ -125,12 +139,7 @@ def encode_definition(identity: int, spec: Spec) -> bytes:
 def decode_definition(kind: int, body: bytes) -> tuple[int, Spec]:
     flags = body[_ID.size]
     first, second = bool(flags & 1), bool(flags & 2)
-    at = _ID.size + 1
-    names = []
-    for _ in range({EXCHANGE: 3, QUEUE: 2, BINDING: 4}[kind]):
-        end = at + 1 + body[at]
-        names.append(body[at + 1 : end].decode("utf-8", "surrogateescape"))
-        at = end
+    names, at = decode_names(body, _ID.size + 1, {EXCHANGE: 3, QUEUE: 2, BINDING: 4}[kind])
     arguments = decode_table(body, at)[0]
     spec: Spec
     if kind == EXCHANGE:

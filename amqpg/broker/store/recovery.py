@@ -74,6 +74,8 @@ def catalog_of(scan: Scan) -> Catalog:
         catalog.apply(identity, records.encode_definition(identity, spec))
     for identity, definition in scan.definitions.items():
         catalog.apply(identity, records.encode_entry(identity, definition))
+    for identity, remainder in scan.remainders.items():
+        catalog.apply(identity, remainder.record())
     for queue, floors in scan.floors.items():
         for priority, floor in floors.items():
             catalog.set_floor(queue, priority, floor)

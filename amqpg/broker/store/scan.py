@@ -21,6 +21,7 @@ from amqpg.broker.store.framing import FILE_HEADER, Span
 from amqpg.broker.store.log_state import LogState
 from amqpg.broker.store.messages import read_times
 from amqpg.broker.store.outline import Outline
+from amqpg.broker.store.remainders import FoundRemainder
 from amqpg.broker.store.segments import Segment
 from amqpg.broker.store.window import Window
 
@@ -63,6 +64,7 @@ class Scan:
     def __init__(self, directory: Directory, on_progress: OnProgress | None = None) -> None:
         self.specs: dict[int, records.Spec] = {}
         self.definitions: dict[int, Definition] = {}
+        self.remainders: dict[int, FoundRemainder] = {}
         self.next_id = 1
         #: By queue and priority. After damage, the queue's definition may be missing.
         self.subqueues: dict[int, dict[int, FoundSubqueue]] = {}
@@ -103,6 +105,7 @@ class Scan:
 
     def topology(self) -> Topology:
         found = Topology(definitions=list(self.definitions.values()))
+        found.remainders.extend(each.remainder for each in self.remainders.values())
         for spec in self.specs.values():
             if isinstance(spec, ExchangeSpec):
                 found.exchanges.append(spec)
@@ -132,6 +135,7 @@ class Scan:
             if name in self._sizes:
                 with self._opened(name) as data:
                     self._replay(data, name)
+        self._cut_down_remainders()
 
         done, total = 0, sum(self._sizes.get(name, 0) for name in expected)
         for name, size in expected.items():
@@ -144,6 +148,14 @@ class Scan:
             else:
                 self.damage.append(Damage(name, 0, "the file is missing"))
         on_progress(total, total)
+
+    def _cut_down_remainders(self) -> None:
+        for queue, remainder in self.remainders.items():
+            listed = {}
+            for priority, bounds in remainder.left_out().items():
+                listed[priority] = self._subqueue(queue, priority)
+                listed[priority].log_state.settle(bounds)
+            self.subqueues[queue] = listed
 
     def _drop_dead_bindings(self) -> None:
         """A binding may be deleted later than its queue or exchange, or a stop may come first.
@@ -211,8 +223,13 @@ class Scan:
             for kind, body in framing.split_records(data, span):
                 # Half of a commit may add things, but must not remove any: the other half of a
                 # dead-letter move may be the part that was lost.
-                if span.sound or kind not in (records.PROGRESS, records.STOP):
+                if span.sound or not self._needs_whole_commit(kind, body):
                     self._apply(kind, body)
+
+    def _needs_whole_commit(self, kind: int, body: bytes) -> bool:
+        if kind == records.DELETION:
+            return records.decode_id(body) in self.remainders
+        return kind in (records.PROGRESS, records.STOP)
 
     def _apply(self, kind: int, body: bytes) -> None:
         if kind == records.PROGRESS:
@@ -225,8 +242,14 @@ class Scan:
             identity, definition = records.decode_entry(body)
             self.definitions[identity] = definition
             self.next_id = max(self.next_id, identity + 1)
+        elif kind == records.REMAINDER:
+            identity = records.decode_id(body)
+            self.specs.pop(identity, None)
+            self.remainders[identity] = FoundRemainder(body)
+            self.next_id = max(self.next_id, identity + 1)
         elif kind == records.DELETION:
             identity = records.decode_id(body)
+            self.remainders.pop(identity, None)
             self.definitions.pop(identity, None)
             self.specs.pop(identity, None)
             self.subqueues.pop(identity, None)
@@ -250,7 +273,9 @@ class Scan:
             self._subqueue(queue, priority).log_state.replay(progress)
 
     def _was_deleted(self, queue: int) -> bool:
-        return queue not in self.specs and (queue < self._deleted_below or queue in self._deleted)
+        if queue in self.specs or queue in self.remainders:
+            return False
+        return queue < self._deleted_below or queue in self._deleted
 
     def _floor(self, queue: int, priority: int) -> int:
         """-1 if more than a floor is known."""
@@ -304,6 +329,8 @@ class Scan:
         queue, priority, positions, offsets, lengths, body_sizes = placement
         if self._was_deleted(queue) or positions[-1] < self._floor(queue, priority):
             return
+        if queue in self.remainders and priority not in self.subqueues[queue]:
+            return
         subqueue = self._subqueue(queue, priority)
         log_state = subqueue.log_state
         # Only without a manifest can a position come twice: in a file and in its compacted copy.
@@ -328,7 +355,7 @@ class Scan:
             timetable = subqueue.timetable = subqueue.timetable or Timetable()
             for position, offset in zip(positions, offsets, strict=True):
                 timetable.add(read_times(data, offset)[0], position)
-        else:
+        elif queue not in self.remainders:
             # With its first message outlined, an idle queue need not be read at all.
             limited = spec is not None and not _LIMITS.isdisjoint(spec.arguments)
             outlined = len(positions) if limited or read_times(data, offsets[0])[1] >= 0 else 0

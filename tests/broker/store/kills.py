@@ -30,8 +30,8 @@ TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 
 
 @contextlib.contextmanager
-def serving(path):
-    with subprocess.Popen([*SERVE, "--data-dir", path], stdout=subprocess.PIPE) as process:
+def serving(path, command=SERVE):
+    with subprocess.Popen([*command, "--data-dir", path], stdout=subprocess.PIPE) as process:
         try:
             yield json.loads(process.stdout.readline())["url"]
         finally:

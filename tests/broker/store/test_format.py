@@ -137,6 +137,18 @@ def test_repair_salvages_delayed_messages_whose_exchange_is_lost(version_2, tmp_
         assert broker.export_definitions()["policies"][0]["definition"] == {"max-length": 2}
 
 
+def test_version_2_with_a_remainder(path):
+    """The deleted queue had two priorities, an unacked message and a ready one."""
+    shutil.copytree(Path(__file__).with_name("version-2-remainder"), path)
+    with Broker(path, port=0) as broker, Peer(broker.url) as peer:
+        eventually(lambda: not broker.stats()["remainders"])
+        letters = peer.open().channel().drain("dead")
+    assert texts(letters) == ["expired", "rejected high", "rejected low"]
+    deaths = [letter.headers["x-death"][0] for letter in letters]
+    assert [death["reason"] for death in deaths] == ["expired", "rejected", "rejected"]
+    assert {death["queue"] for death in deaths} == {"größe"}
+
+
 def test_version_1_after_a_kill(path):
     """Release 0.1.0 wrote it in two runs, with shared messages, gaps and emptied priorities."""
     shutil.copytree(Path(__file__).with_name("version-1-killed"), path)

@@ -96,6 +96,28 @@ def test_a_backlog_expires_no_faster_than_there_is_room(small_disk, path, broker
     assert take_all(channel, "dead", 200) == BODIES
 
 
+@pytest.mark.parametrize("way_out", ["consume", "delete the target"])
+def test_a_deleted_queues_dead_letters_do_not_keep_the_disk_full(
+    small_disk, path, broker, connect, eventually, way_out
+):
+    broker.stop()
+    small_disk.fill()
+    broker.start()
+    channel = connect(broker).open().channel()
+    channel.get("q", no_ack=True)
+    assert channel.delete("q") == 0
+    broker.restart()
+    [remainder] = broker.stats()["remainders"]
+    assert remainder["messages"] > 150
+    channel = connect(broker).open().channel()
+    if way_out == "consume":
+        assert take_all(channel, "dead", 200) == BODIES
+    else:
+        channel.delete("dead")
+    eventually(lambda: disk_use(path) < small_disk.capacity - 2 * SEGMENT)
+    eventually(lambda: not broker.stats()["remainders"])
+
+
 def test_without_a_reserve_it_starts_and_delivers_and_writes_when_it_can(
     small_disk, path, broker, connect, eventually
 ):

@@ -153,14 +153,14 @@ def test_a_dead_letter_that_is_costly_to_route_lets_others_in(channel, bystander
     assert take_all(bystander, "dead", 1) == ["x"]
 
 
-@pytest.mark.parametrize("flag", ["auto_delete", "exclusive"])
-def test_a_stop_finishes_the_dead_letters_of_a_queue_that_is_gone(
-    start, path, connect, flag, slow_moves
+@pytest.mark.parametrize("flags", [{"durable": False}, {"exclusive": True}], ids=str)
+def test_a_stop_finishes_the_dead_letters_that_are_in_no_log(
+    start, path, connect, flags, slow_moves
 ):
     broker = start(path, close_timeout=30)
     channel = connect(broker).open().channel()
     channel.declare("dead", durable=True)
-    channel.declare("q", TO_DEAD, durable=True, **{flag: True})
+    channel.declare("q", TO_DEAD, **flags)
     burst(channel, "q", numbered(50))
     tag = channel.consume("q")
     channel.take(50)
@@ -169,55 +169,6 @@ def test_a_stop_finishes_the_dead_letters_of_a_queue_that_is_gone(
     channel.peer.drop()
     broker.restart()
     assert [found.body.decode() for found in broker.peek("dead")] == numbered(50)
-
-
-def abandon_with_dead_letters(channel):
-    channel.declare("dead", durable=True)
-    channel.declare("q", TO_DEAD, durable=True, auto_delete=True)
-    burst(channel, "q", numbered(20), delivery_mode=2)
-    flush(channel)
-    tag = channel.consume("q")
-    channel.take(20)
-    channel.nack(0, requeue=False, multiple=True)
-    channel.cancel(tag)
-
-
-@pytest.fixture
-def room(monkeypatch):
-    """No dead letter moves until something is put into this list."""
-    room = []
-    monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: bool(room))
-    return room
-
-
-def test_a_crash_loses_no_dead_letter_of_an_auto_delete_queue(
-    broker, channel, room, path, tmp_path, eventually
-):
-    abandon_with_dead_letters(channel)
-    flush(channel)
-    with Broker(write_files(tmp_path / "after", files(path)), port=0) as after:
-        assert [found.body.decode() for found in after.peek("q")] == numbered(20)
-    room.append(True)
-    eventually(lambda: [each["name"] for each in broker.stats()["queues"]] == ["dead"])
-    assert channel.depth("dead") == 20
-
-
-def test_an_auto_delete_queue_that_waits_for_dead_letters_can_be_declared_anew(channel, room):
-    abandon_with_dead_letters(channel)
-    channel.declare("q", auto_delete=True)
-    burst(channel, "q", "a")
-    room.append(True)
-    assert take_all(channel, "dead", 20) == numbered(20)
-    assert channel.depth("q") == 1
-
-
-def test_a_deletion_waits_for_as_long_as_dead_letters_move(channel, monkeypatch, slow_moves):
-    monkeypatch.setattr("amqpg.broker.operations.topology._BURIAL_MILLISECONDS", 400)
-    channel.declare("dead", durable=True)
-    channel.declare("q", {"x-message-ttl": 0, **TO_DEAD}, durable=True)
-    burst(channel, "q", numbered(150))
-    channel.delete("q")
-    assert channel.depth("dead") == 150
 
 
 def test_a_transaction_that_is_closed_while_it_routes_keeps_nothing(broker, channel, monkeypatch):
@@ -283,6 +234,7 @@ def test_a_worker_that_dies_while_it_waits_for_dead_lettering_is_noticed(
 ):
     monkeypatch.setattr("amqpg.broker.protocol.client._POLL", 0.02)
     monkeypatch.setattr("amqpg.broker.store.disk.DiskStore.has_room_for", lambda *_: False)
+    channel.declare("dead", durable=True)
     channel.declare("results", {"x-max-length": 1, **TO_DEAD}, durable=True)
     channel.fill(channel.declare("jobs"), "a")
     assert channel.get("jobs").text == "a"

@@ -50,7 +50,7 @@ def _queue_depth(queue: Queue) -> _Counts:
 def _vhost_depth(vhost: VirtualHost) -> _Counts:
     ready = sum([queue.count for queue in vhost.queues.values()])
     unacked = sum([queue.unacked for queue in vhost.queues.values()])
-    dying = sum([queue.dying for queue in vhost.queues.values()])
+    dying = sum([queue.dying for queue in [*vhost.queues.values(), *vhost.remainders]])
     return ready + unacked + dying, ready, unacked
 
 
