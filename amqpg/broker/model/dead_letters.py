@@ -143,6 +143,11 @@ class DeadLetters:
         )
         self._turns.append(queue)
 
+    def is_using(self, queue: Queue, exchange: str) -> bool:
+        """Whether the next or the last in the queue's line goes to this exchange."""
+        parts = self._in_hand.get(queue), self._waiting.get(queue)
+        return any(part[at].cause.exchange == exchange for part in parts if part for at in (0, -1))
+
     def would_lose_some(self) -> bool:
         """Whether any come from a queue whose messages are in no log."""
         return any(not queue.survives_restart for queue in chain(self._waiting, self._strays))

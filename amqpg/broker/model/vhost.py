@@ -21,6 +21,7 @@ from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.registry import Registry
 from amqpg.broker.model.router import Router
+from amqpg.broker.model.scheduler import BLOCKED, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import (
     DELAY_QUEUE,
@@ -267,6 +268,13 @@ class VirtualHost:
         if queue in self.remainders:
             del self.remainders[queue]
             queue.release()
+
+    def await_remainders(self, exchange: str) -> Task:
+        """End once the remainders of now are done with that exchange, or the store is full."""
+        for queue in list(self.remainders):
+            while self.dead_letters.is_using(queue, exchange) and not self.services.store.refusal:
+                yield BLOCKED
+            yield None
 
     def remove_exclusive_queues(self, client: object, pause: Pause) -> None:
         while owned := self._exclusive.get(client):

@@ -49,6 +49,7 @@ def declare_exchange(actor: Actor, spec: ExchangeSpec) -> None:
 
 def delete_exchange(actor: Actor, name: str, if_unused: bool) -> None:
     actor.permit("configure", "exchange", name)
+    _let_remainders_pass(actor, name)
     exchange = actor.vhost.delete_exchange(name, if_unused)
     actor.note("deleted exchange %r", name)
     _finish_unbinding(actor)
@@ -112,6 +113,7 @@ def bind(actor: Actor, spec: BindingSpec) -> None:
 
 def unbind(actor: Actor, spec: BindingSpec) -> None:
     _permit_binding(actor, spec)
+    _let_remainders_pass(actor, spec.source)
     binding = actor.vhost.unbind(spec, actor.owner)
     actor.note("unbound %r from %r", spec.destination, spec.source)
     _finish_unbinding(actor)
@@ -123,6 +125,12 @@ def _permit_binding(actor: Actor, spec: BindingSpec) -> None:
     actor.permit("read", "exchange", spec.source)
     if source := actor.vhost.exchanges.get(spec.source):
         actor.permits.check_key("read", source.spec, spec.routing_key)
+
+
+def _let_remainders_pass(actor: Actor, exchange: str) -> None:
+    """Who deletes a queue and then its dead-letter route does not mean to drop its dead letters."""
+    if exchange and actor.vhost.remainders:
+        actor.complete(actor.vhost.await_remainders(exchange))
 
 
 def _finish_unbinding(actor: Actor) -> None:

@@ -112,7 +112,6 @@ def test_rejected_messages_are_dead_lettered_though_their_queue_goes(channel, au
         channel.cancel(tag)
     else:
         channel.delete("q")
-        assert channel.depth("dead") == 60
     assert take_all(channel, "dead", 60) == bodies
 
 

@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 from click.testing import CliRunner
+from pika.spec import Exchange, Queue
 
 from amqpg.broker import Broker
 from amqpg.broker.store import check, framing, repair
@@ -237,14 +238,33 @@ def test_what_is_overdue_at_the_deletion_is_dead_lettered(channel, room, auto_de
 def test_those_that_no_queue_takes_need_no_room(broker, channel, crash):
     channel.declare("stuck", TO_DEAD | {"x-max-length": 0}, durable=True)
     burst(channel, "stuck", "a")
-    channel.bind("dead", "amq.fanout")
+    channel.bind(channel.declare("target", durable=True), "amq.fanout")
     reject_all(channel, numbered(300), {"x-dead-letter-exchange": "amq.fanout"})
     channel.delete("q")
     assert waiting(broker) == [("q", 300)]
-    channel.unbind("dead", "amq.fanout")
+    channel.delete("target")
     eventually(lambda: not waiting(broker))
     flush(channel)
     assert (broker.stats()["mishaps"]["/"]["dropped"], held(check(crash()))) == (300, [])
+
+
+@pytest.mark.parametrize(
+    "method",
+    [Exchange.Delete(0, "dlx"), Queue.Unbind(0, "dead", "dlx", "")],
+    ids=["delete", "unbind"],
+)
+def test_their_route_is_taken_down_only_behind_them(broker, channel, connect, room, method):
+    channel.declare_exchange("dlx", "fanout")
+    channel.bind("dead", "dlx")
+    reject_all(channel, numbered(20), {"x-dead-letter-exchange": "dlx"})
+    channel.delete("q")
+    channel.send(method)
+    bystander = connect(broker).open().channel()
+    bystander.unbind("dead", "amq.fanout")
+    flush(bystander)
+    allow(room)
+    channel.reply()
+    assert channel.depth("dead") == 20
 
 
 def test_they_go_with_their_vhost(thin_slices, disk, room, start, connect, path, crash):
