@@ -1,5 +1,6 @@
 """A deleted queue's dead letters stay in the log until they have moved, and nothing else does."""
 
+import gc
 import itertools
 import random
 import sys
@@ -10,9 +11,12 @@ from click.testing import CliRunner
 from pika.spec import Exchange, Queue
 
 from amqpg.broker import Broker
+from amqpg.broker.model import queue as model
 from amqpg.broker.store import check, framing, repair
 from amqpg.broker.store.backup import back_up
+from amqpg.broker.store.cache import Cache
 from amqpg.broker.store.disk import DiskStore
+from amqpg.broker.store.paging import PagedSubqueue
 from amqpg.cli.store import store
 from tests.broker.store.bursts import TO_DEAD, burst, flush, numbered, take_all
 from tests.broker.store.driver import disk_use, logs, write_files
@@ -202,21 +206,59 @@ def test_the_rest_of_the_queue_is_freed_and_compaction_keeps_the_remainder(
     assert texts(once_moved(crash(), room)) == bodies[:250:25]
 
 
-def test_one_that_died_on_arrival_stays_with_its_own_queue(small, broker, channel, room, crash):
+@pytest.mark.parametrize("behind", [0, 2])
+def test_one_that_died_on_arrival_stays_with_its_own_queue(
+    small, broker, channel, room, crash, behind
+):
     """It waits at the front of the line of the queue that it came from."""
     channel.declare("hop", TO_DEAD | {"x-message-ttl": 0}, durable=True)
-    bodies = numbered(3, 10_000)  # too large to stay in memory
+    bodies = numbered(1 + behind, 10_000)  # too large to stay in memory
     reject_all(channel, bodies, TO_DEAD | {"x-dead-letter-routing-key": "hop"})
     allow(room, 1)
     eventually(lambda: not room)
     channel.delete("hop")
     channel.delete("q")
     image = crash()
-    assert held(check(image)) == [("hop", 1), ("q", 2)]
+    assert held(check(image)) == [("hop", 1)] + ([("q", behind)] if behind else [])
     assert texts(once_moved(image, room)) == bodies[:1]
     allow(room)
     eventually(lambda: not waiting(broker))
     assert channel.bodies("dead") == bodies[:1]
+
+
+def test_those_that_are_being_read_back_are_kept(small, channel, room, crash, monkeypatch):
+    reads, bodies = [], numbered(3, 10_000)
+    channel.declare("q", TO_DEAD, durable=True)
+    burst(channel, "q", bodies)
+    flush(channel)
+    tags = [channel.get("q").tag for _ in bodies]
+    with monkeypatch.context() as patch:
+        patch.setattr(Cache, "when_steady", lambda _, read: reads.append(read))
+        channel.nack(tags[-1], requeue=False, multiple=True)
+        eventually(lambda: reads)
+        channel.delete("q")
+    assert texts(once_moved(crash(), room)) == bodies
+
+
+@pytest.mark.parametrize("recovered", [False, True])
+def test_a_remainder_is_freed_without_the_cycle_collector(broker, channel, room, recovered):
+    def count():
+        return sum(type(each) in (model.Queue, PagedSubqueue) for each in gc.get_objects())
+
+    reject_all(channel, "abc")
+    channel.publish("", "dead", "gives it a subqueue")
+    channel.delete("q")
+    channel.peer.close()
+    if recovered:
+        broker.restart()
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        allow(room)
+        eventually(lambda: count() <= before - 2)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("auto_delete", [False, True])
