@@ -43,6 +43,8 @@ _MOST_REWOUND = 20_000
 _RECALL_BYTES = 1 << 20
 _ANY_SIZE = 1 << 62
 
+_OnRecalled = Callable[[list[Entry]], None]
+
 
 def _cost(message: Message) -> int:
     return len(message.body) + len(message.header) + _MESSAGE_COST + ENTRY_COST
@@ -418,26 +420,29 @@ class PagedSubqueue(Subqueue):
         self.paged -= 1
         self.load_from = entry.position + 1
 
-    def recall(self, start: int, stop: int, done: Callable[[list[Entry]], None]) -> None:
-        def read() -> None:
-            slots = self.log_state.index.within(start, stop, _MOST_ENTRIES, _RECALL_BYTES)
-            self.cache.read(slots, partial(on_read, slots))
+    def recall(self, start: int, stop: int, done: _OnRecalled) -> None:
+        # No closures: compiled, one that calls another is a cycle with their shared scope.
+        self.cache.when_steady(partial(self._read_shelved, start, stop, done))
 
-        def on_read(slots: Slots, messages: list[Message]) -> None:
-            entries, expected = [], start
-            for position, message in zip(slots.positions, messages, strict=True):
-                if position != expected:  # those between did not survive the last restart
-                    self.recorder.settle(expected, position)
-                expected = position + 1
-                entry = self._stored_entry(message, position)
-                entry.taken = True
-                self.budget.taken += entry.cost
-                entries.append(entry)
-            self.evicted -= len(entries)
-            if not self.recorder.journal.closing:
-                done(entries)
+    def _read_shelved(self, start: int, stop: int, done: _OnRecalled) -> None:
+        slots = self.log_state.index.within(start, stop, _MOST_ENTRIES, _RECALL_BYTES)
+        self.cache.read(slots, partial(self._on_recalled, start, slots, done))
 
-        self.cache.when_steady(read)
+    def _on_recalled(
+        self, start: int, slots: Slots, done: _OnRecalled, messages: list[Message]
+    ) -> None:
+        entries = []
+        for position, message in zip(slots.positions, messages, strict=True):
+            if position != start:  # those between did not survive the last restart
+                self.recorder.settle(start, position)
+            start = position + 1
+            entry = self._stored_entry(message, position)
+            entry.taken = True
+            self.budget.taken += entry.cost
+            entries.append(entry)
+        self.evicted -= len(entries)
+        if not self.recorder.journal.closing:
+            done(entries)
 
     def _stored_entry(self, message: Message | None, position: int) -> Entry:
         entry, log_state = Entry(message, self, position), self.log_state
