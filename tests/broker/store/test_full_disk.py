@@ -106,6 +106,7 @@ def test_a_deleted_queues_dead_letters_do_not_keep_the_disk_full(
     channel = connect(broker).open().channel()
     channel.get("q", no_ack=True)
     assert channel.delete("q") == 0
+    channel.peer.close()
     broker.restart()
     [remainder] = broker.stats()["remainders"]
     assert remainder["messages"] > 150
