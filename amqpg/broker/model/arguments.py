@@ -124,6 +124,10 @@ class QueueOptions:
 
 
 def queue_options(spec: QueueSpec) -> QueueOptions:
+    return _read_options(spec) if spec.arguments else _DEFAULT_OPTIONS
+
+
+def _read_options(spec: QueueSpec) -> QueueOptions:
     subject = describe("queue", spec.name, spec.vhost)
     arguments = Arguments(spec.arguments, subject)
     untyped = spec.arguments.get("x-queue-type") in _NO_TYPE
@@ -157,6 +161,10 @@ def queue_options(spec: QueueSpec) -> QueueOptions:
     if options.quorum:
         _check_quorum_flags(spec, subject)
     return options
+
+
+#: Most queues have no arguments, and share these.
+_DEFAULT_OPTIONS = _read_options(QueueSpec("", ""))
 
 
 def with_default_type(spec: QueueSpec, default: str, existing: QueueSpec | None) -> QueueSpec:
