@@ -1,5 +1,7 @@
 cimport cython
 
+from amqpg.broker.store.ranges cimport first_from
+
 
 @cython.final
 cdef class Slots:
@@ -8,6 +10,7 @@ cdef class Slots:
     cpdef extend(self, positions, addresses, lengths)
     @cython.locals(at=Py_ssize_t, low=Py_ssize_t, high=Py_ssize_t, taken=Slots)
     cpdef Slots take(self, list bounds)
+    cdef Py_ssize_t _find(self, long long position, Py_ssize_t low) except -1
     cdef _delete(self, Py_ssize_t low, Py_ssize_t high)
     cdef _spelt_out(self)
 

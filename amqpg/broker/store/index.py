@@ -7,6 +7,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from amqpg.broker.store.ranges import first_from
+
 #: Small enough that removing one message from the middle of a block is cheap.
 BLOCK_SIZE = 1024
 _NO_POSITIONS = range(0)
@@ -51,7 +53,7 @@ class Slots:
         low = 0
         for at in range(0, len(bounds), 2):
             start, stop = bounds[at], bounds[at + 1]
-            low = bisect_left(self.positions, start, low)
+            low = self._find(start, low)
             if low == len(self.lengths) or self.positions[low] >= stop:
                 continue
             if low and stop - start == 1:  # an ack out of order, which this spares five slices
@@ -59,11 +61,18 @@ class Slots:
                 addresses.append(self.addresses.pop(low))
                 lengths.append(self.lengths.pop(low))
             else:
-                high = bisect_left(self.positions, stop, low)
+                high = self._find(stop, low)
                 addresses += self.addresses[low:high]
                 lengths += self.lengths[low:high]
                 self._delete(low, high)
         return taken
+
+    def _find(self, position: int, low: int) -> int:
+        """Where the positions from this one on begin, given that none stands before `low`."""
+        positions = self.positions
+        if isinstance(positions, range):
+            return min(max(position - positions.start, low), len(positions))
+        return first_from(positions, position, low)
 
     def _delete(self, low: int, high: int) -> None:
         if low == 0 and isinstance(self.positions, range):
@@ -141,9 +150,12 @@ class Index:
         """The first of these rising positions, up to `size` bytes, but at least one."""
         addresses: list[int] = []
         lengths: list[int] = []
+        block, at = Slots(), 0
         for position in positions:
-            block = self.blocks[bisect_left(self.blocks, position, key=_last_position)]
-            at = bisect_left(block.positions, position)
+            at = block._find(position, at)
+            if at == len(block.lengths):
+                block = self.blocks[bisect_left(self.blocks, position, key=_last_position)]
+                at = block._find(position, 0)
             size -= block.lengths[at]
             if lengths and size < 0:
                 break

@@ -7,7 +7,7 @@ its stop must not lie before its start.
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Sequence
 
 _MOST_UNMERGED = 2048
@@ -26,6 +26,21 @@ def merged(bounds: Sequence[int]) -> list[int]:
             result.append(start)
             result.append(stop)
     return result
+
+
+def first_from(numbers: array[int], least: int, low: int) -> int:
+    """As `bisect_left`, but quickest just after `low`. Compiled, a step makes no object."""
+    high, step, size = low, 1, len(numbers)
+    while high < size and numbers[high] < least:
+        low, high, step = high + 1, high + step, 2 * step
+    high = min(high, size)
+    while low < high:
+        middle = (low + high) >> 1
+        if numbers[middle] < least:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 class Ranges:
@@ -51,9 +66,10 @@ class Ranges:
         if self._added:
             added, old, new, high = merged(self._added), self._bounds, array("Q"), 0
             for at in range(0, len(added), 2):
-                low = bisect_left(old, added[at], high)
-                new += old[high:low]
-                high = bisect_right(old, added[at + 1], low)
+                low = first_from(old, added[at], high)
+                if high < low:
+                    new += old[high:low]
+                high = first_from(old, added[at + 1] + 1, low)
                 if not low & 1:  # or it begins within an old range
                     new.append(added[at])
                 if not high & 1:

@@ -1,12 +1,16 @@
 """The store agrees with a plain model, through paging, compaction and restarts."""
 
+from array import array
+from bisect import bisect_left
+from itertools import product
+
 import gevent
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from amqpg.broker.store import check, index
-from amqpg.broker.store.ranges import Ranges, merged
+from amqpg.broker.store.ranges import Ranges, first_from, merged
 from tests.broker.store.driver import Driver
 from tests.broker.store.workload import Workload, recovered_state
 
@@ -55,6 +59,13 @@ def test_ranges_behave_as_a_set(batches):
     assert list(ranges.bounds()) == sorted(set(ranges.bounds()))
 
 
+def test_the_search_of_an_array_is_bisect_left():
+    for size in range(20):
+        numbers = array("Q", range(0, 2 * size, 2))
+        for least, low in product(range(2 * size + 2), range(size + 1)):
+            assert first_from(numbers, least, low) == bisect_left(numbers, least, low)
+
+
 @seed(1)
 @settings(max_examples=300, deadline=None)
 @given(
@@ -75,3 +86,5 @@ def test_the_index_gives_up_exactly_what_is_removed(positions, batches):
             removed += zip(some.addresses, some.lengths, strict=True)
         assert removed == [(100 + at, 200 + at) for at in gone]
         assert [at for block in slots.blocks for at in block.positions] == alive
+        for some in (alive, alive[1::3]):
+            assert list(slots.look_up(some, 1 << 20).addresses) == [100 + at for at in some]
