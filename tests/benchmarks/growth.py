@@ -113,7 +113,7 @@ def unacked(port, count, sized):
         ("Unacked: the same, with a commit after every 250", "message"): trickling,
         ("Unacked: ack in order, with `multiple`", "message"): sweeping,
         ("Unacked: requeue in random order, and redeliver", "message"): requeuing,
-        ("Unacked: the same with 2 KB, so that both sizes are paged out", "message"): paging,
+        ("Unacked: the same with 2 KB, which the larger size pages out", "message"): paging,
         ("Unacked: our client's CPU to take and ack in random order", "message"): client / count,
     }
 

@@ -20,3 +20,10 @@ cdef class Subqueue:
     cpdef load(self)
     cpdef evict(self, Entry entry)
     cpdef shelve(self, Entry entry)
+
+
+cpdef push(list heap, Entry entry)
+@cython.locals(lower=Entry, other=Entry, size=Py_ssize_t, hole=Py_ssize_t, child=Py_ssize_t)
+cpdef Entry pop_lowest(list heap)
+@cython.locals(parent=Entry, above=Py_ssize_t)
+cdef _rise(list heap, Py_ssize_t hole, Entry entry)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from heapq import heappop, heappush
+from operator import attrgetter
 
 from amqpg.broker.model.fifo import Fifo
 from amqpg.broker.model.message import Entry, Message
@@ -20,7 +20,7 @@ class Subqueue:
 
     def __init__(self) -> None:
         self.fresh = Fifo()
-        self.returned: list[tuple[int, Entry]] = []  # a heap
+        self.returned: list[Entry] = []  # a heap
         self.next_position = 0
         #: Ready messages and their body bytes, in memory or not.
         self.count = 0
@@ -41,12 +41,12 @@ class Subqueue:
     def front(self) -> Entry | None:
         """The first entry, which may lack its message. None if not even that much is in memory."""
         if self.returned:
-            return self.returned[0][1]
+            return self.returned[0]
         return self.fresh.first() if self.fresh.count else None
 
     def take(self, to_deliver: bool) -> Entry:
         """Remove the entry that `front` gave."""
-        entry = heappop(self.returned)[1] if self.returned else self.fresh.pop_first()
+        entry = pop_lowest(self.returned) if self.returned else self.fresh.pop_first()
         self.count -= 1
         self.size -= entry.size
         self.taken += 1
@@ -54,7 +54,7 @@ class Subqueue:
 
     def put_back(self, entry: Entry) -> None:
         """Make a taken entry ready again, at its first position."""
-        heappush(self.returned, (entry.position, entry))
+        push(self.returned, entry)
         self.count += 1
         self.size += entry.size
         self.taken -= 1
@@ -77,7 +77,7 @@ class Subqueue:
 
     def browse(self) -> list[Entry]:
         """Every ready entry, front first, for tests and tools. May read the disk, blocking."""
-        return [entry for _, entry in sorted(self.returned)] + self.fresh.listed()
+        return sorted(self.returned, key=attrgetter("position")) + self.fresh.listed()
 
     def upcoming(self, position: int, count: int) -> list[Entry]:
         """The first entries from `position` on that were never taken. They may lack messages."""
@@ -109,9 +109,45 @@ class Subqueue:
         raise NotImplementedError
 
 
-def _drain(returned: list[tuple[int, Entry]], fresh: Fifo) -> Iterator[Entry]:
+def _drain(returned: list[Entry], fresh: Fifo) -> Iterator[Entry]:
     """Freeing a long queue takes time too, so it happens entry by entry."""
     while returned:
-        yield heappop(returned)[1]
+        yield pop_lowest(returned)
     while fresh.count:
         yield fresh.pop_first()
+
+
+# A heap by position. `heapq` would need a tuple for each entry, and two more look-ups to compare.
+
+
+def push(heap: list[Entry], entry: Entry) -> None:
+    heap.append(entry)
+    _rise(heap, len(heap) - 1, entry)
+
+
+def pop_lowest(heap: list[Entry]) -> Entry:
+    lowest, last = heap[0], heap.pop()
+    size = len(heap)
+    if size:
+        hole, child = 0, 1
+        while child < size:
+            lower = heap[child]
+            if child + 1 < size:
+                other = heap[child + 1]
+                if other.position < lower.position:
+                    lower, child = other, child + 1
+            heap[hole] = lower
+            hole, child = child, 2 * child + 1
+        _rise(heap, hole, last)
+    return lowest
+
+
+def _rise(heap: list[Entry], hole: int, entry: Entry) -> None:
+    """Put the entry into the hole, or as far above it as it belongs."""
+    while hole:
+        above = (hole - 1) >> 1
+        parent = heap[above]
+        if parent.position < entry.position:
+            break
+        heap[hole], hole = parent, above
+    heap[hole] = entry

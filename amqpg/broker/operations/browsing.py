@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from heapq import heappop
 
 from gevent.event import AsyncResult, Event
 
@@ -14,7 +13,7 @@ from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal
 from amqpg.broker.model.scheduler import Task
 from amqpg.broker.model.storage import Store
-from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.subqueue import Subqueue, pop_lowest
 from amqpg.broker.operations.operator import Visit
 from amqpg.codec.replies import Reply
 
@@ -40,7 +39,7 @@ def browse(queue: Queue, store: Store, pause: Pause) -> Iterator[tuple[Entry, Me
 def _batches(subqueue: Subqueue, end: int) -> Iterator[list[Entry]]:
     returned, position = list(subqueue.returned), 0
     while True:
-        batch = [heappop(returned)[1] for _ in range(min(_AT_ONCE, len(returned)))]
+        batch = [pop_lowest(returned) for _ in range(min(_AT_ONCE, len(returned)))]
         batch = batch or [e for e in subqueue.upcoming(position, _AT_ONCE) if e.position < end]
         if not batch:
             return

@@ -284,11 +284,12 @@ class Deliveries:
         first, stop = tag, (tag or self._last_tag) + 1
         if multiple:
             first, self._lowest_tag = self._lowest_tag, stop
-        if kind is Kind.MESSAGE_ACKED and self.transaction is None and stop - first <= _BATCH_SIZE:
+        if self.transaction is None and stop - first <= _BATCH_SIZE:
             # What the task would do, in the one step that most take.
             entries = {t: unsettled.pop(t) for t in range(first, stop) if t in unsettled}
             consumers: dict[WireConsumer, None] = {}
-            self._apply(entries, kind, False, consumers)
+            self._apply(entries, kind, requeue, consumers)
+            self.client.services.scheduler.spend(len(entries))
             self._share_room()
             for consumer in consumers:
                 consumer.wake()

@@ -3,7 +3,7 @@ cimport cython
 from amqpg.broker.model.budget cimport Budget
 from amqpg.broker.model.fifo cimport Fifo
 from amqpg.broker.model.message cimport Entry, Message
-from amqpg.broker.model.subqueue cimport Subqueue
+from amqpg.broker.model.subqueue cimport Subqueue, pop_lowest, push
 from amqpg.broker.store.log_state cimport LogState
 from amqpg.broker.store.outline cimport Outline
 from amqpg.broker.store.recording cimport Recorder

@@ -17,13 +17,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from heapq import heappop, heappush
 
 from amqpg.broker.model.budget import ENTRY_COST
 from amqpg.broker.model.fifo import Fifo
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.model.storage import Backlog
-from amqpg.broker.model.subqueue import Subqueue
+from amqpg.broker.model.subqueue import Subqueue, pop_lowest, push
 from amqpg.broker.store.copies import OnCopies, copies_now, read_copies
 from amqpg.broker.store.index import Slots
 from amqpg.broker.store.journal import Journal
@@ -140,7 +139,7 @@ class PagedSubqueue(Subqueue):
 
     def front(self) -> Entry | None:
         if self.returned:
-            return self.returned[0][1]
+            return self.returned[0]
         if not self.fresh.count:
             if not self.paged:
                 return self.tail.first() if self.tail.count else None
@@ -152,7 +151,7 @@ class PagedSubqueue(Subqueue):
         self.count -= 1
         self.taken += 1
         if self.returned:
-            entry = heappop(self.returned)[1]
+            entry = pop_lowest(self.returned)
             self.size -= entry.size
             if not self.returned:
                 self._set_refilled([], 0)
@@ -280,15 +279,15 @@ class PagedSubqueue(Subqueue):
         """With nothing taken or unsealed, the index holds just the ready entries, so rewind."""
         if self.taken or self.awaited or not 0 < len(self.returned) <= _MOST_REWOUND:
             return
-        entries = self.fresh.listed() + [item[1] for item in self.returned]
+        entries = self.fresh.listed() + self.returned
         # Nothing would remember the count of one that is not recorded, or that one was only lent.
-        if all(item[1].redelivered for item in self.returned) and all(
+        if all(entry.redelivered for entry in self.returned) and all(
             entry.stored and (entry.recorded or not entry.returns) for entry in entries
         ):
             self.delivered_below = max(self.delivered_below, self.cursor)
             for entry in entries:
                 self._page_out(entry)
-            self.cursor = self.load_from = self.returned[0][0]
+            self.cursor = self.load_from = self.returned[0].position
             self.fresh, self.returned = Fifo(), []
             self._set_refilled([], 0)
 
@@ -341,10 +340,11 @@ class PagedSubqueue(Subqueue):
             return
         size = self._widen()
         if self.returned:
-            first = [heappop(self.returned) for _ in range(min(len(self.returned), _MOST_ENTRIES))]
-            for item in first:
-                heappush(self.returned, item)
-            self._read_again([item[1] for item in first], size)
+            count = min(len(self.returned), _MOST_ENTRIES)
+            first = [pop_lowest(self.returned) for _ in range(count)]
+            for entry in first:
+                push(self.returned, entry)
+            self._read_again(first, size)
         elif self.fresh.count:
             self._read_again(self.fresh.listed(_MOST_ENTRIES), size)
         else:
