@@ -24,9 +24,11 @@ def no_pause() -> None:
 
 def paced(items: Iterable[T], pause: Pause) -> Iterator[T]:
     """The items as they are when the iteration begins, with a pause before each."""
-    for item in list(items):
+    left = list(items)
+    left.reverse()
+    while left:  # it lets go of each, or all that were deleted meanwhile would be freed in one step
         pause()
-        yield item
+        yield left.pop()
 
 
 class _Overdue(Exception):

@@ -15,7 +15,8 @@ class Priorities:
     def __init__(self, backlog: Backlog, timers: Timers) -> None:
         self._backlog = backlog
         self._timers = timers
-        self._timer = Timer(timers, self._remove_empty)
+        #: Made when it is first needed, which for most queues is never.
+        self._timer: Timer | None = None
         #: Highest priority first. It is always the same list.
         self.subqueues: list[Subqueue] = []
         self._sort()
@@ -28,13 +29,14 @@ class Priorities:
 
     def tidy_soon(self) -> None:
         """Some may have become empty."""
-        if not self._timer.deadline:
+        if self._timer is None or not self._timer.deadline:
             self._tidy_in(_TIDY_MILLISECONDS)
 
     def clear(self) -> None:
         self._backlog.subqueues.clear()
         self.subqueues.clear()
-        self._timer.close()
+        if self._timer is not None:
+            self._timer.close()
 
     def _sort(self) -> None:
         subqueues = self._backlog.subqueues
@@ -42,6 +44,7 @@ class Priorities:
 
     def _tidy_in(self, milliseconds: int) -> None:
         if len(self.subqueues) > 1:
+            self._timer = self._timer or Timer(self._timers, self._remove_empty)
             self._timer.set_by(self._timers.clock() + milliseconds)
 
     def _remove_empty(self) -> None:
