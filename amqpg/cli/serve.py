@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import signal
@@ -21,11 +22,12 @@ from amqpg.cli.garbage import Collector
 from amqpg.cli.log_writer import LogWriter
 from amqpg.cli.terminal import log_to_stderr, on_stop_signal, printable, progress
 from amqpg.errors import Error
-from amqpg.net.hub import Signal
+from amqpg.net.hub import Signal, io_hub
 
 log = logging.getLogger("amqpg.broker")
 
 _LONG_RECOVERY = 1.0
+_LONGEST_SLEEP = 10.0  # a signal that reaches another thread does not wake the main one
 _SPARE_DESCRIPTORS = 4096  # beside one for each connection: the store's, and logins under way
 
 
@@ -79,7 +81,9 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
     recovery = RecoveryProgress(signals.stop)
     broker = Broker(None if in_memory else data_dir, on_recovery=recovery.update, **flags)
     raise_descriptor_limit(broker.settings.max_connections + _SPARE_DESCRIPTORS)
-    collector = Collector(broker)
+    gc.freeze()  # the modules alone make a collection long
+    if flags["authenticator"] is None and flags["authorizer"] is None:
+        Collector(io_hub()).start()
 
     on_stop_signal(signals.ask_to_stop)
     with suppress(Stopped), closing(recovery), broker:
@@ -87,9 +91,8 @@ def serve(in_memory: bool, log_level: str, as_json: bool, **flags: Any) -> None:
         click.echo(_ready_json(broker) if as_json else _ready_line(broker))
         systemd.notify("READY=1")
         while not signals.stop.is_set():
-            if signals.await_reload(Collector.INTERVAL):
+            if signals.await_reload():
                 _reload(broker)
-            collector.tick()
         systemd.notify("STOPPING=1")
 
 
@@ -109,9 +112,9 @@ class _Signals:
         self._reloads = True
         self._woken.set()
 
-    def await_reload(self, seconds: float) -> bool:
+    def await_reload(self) -> bool:
         """Wait for any signal, and say whether a reload is wanted."""
-        self._woken.wait(seconds)
+        self._woken.wait(_LONGEST_SLEEP)
         self._woken = Signal()
         if not self._reloads:
             return False

@@ -125,12 +125,20 @@ def leaving(broker, channel, sized):
     verify("the freed name", channel.declare(queues[-1]), queues[-1])
 
 
+def lasting_alarm(broker, channel, sized):
+    """The broker is over its limit with no message at all, so nothing ends the alarm."""
+    _declare_and_bind(channel, sized(20_000))
+    channel.publish("", "queue-0")
+    verify("the answer to a publish", channel.peer.read_method().NAME, "Connection.Blocked")
+    yield
+    time.sleep(sized(25_000) / 1000)
+    answer = API(broker.management_url).request("GET", "health/checks/alarms")
+    verify("the status of the check for alarms", answer.status, 503)
+
+
 def status_port(broker, channel, sized):
     yield
-    queues = _declare(channel, sized(20_000))
-    _send(
-        channel, (_bind(queue, "amq.topic", f"{queue}.{n}") for queue in queues for n in range(5))
-    )
+    queues = _declare_and_bind(channel, sized(20_000))
 
     def fetch(path):
         client = http.client.HTTPConnection(broker.status_address)
@@ -239,6 +247,14 @@ def _declare(channel, count, **flags):
     return names
 
 
+def _declare_and_bind(channel, count):
+    queues = _declare(channel, count)
+    _send(
+        channel, (_bind(queue, "amq.topic", f"{queue}.{n}") for queue in queues for n in range(5))
+    )
+    return queues
+
+
 def _bind(queue, exchange, key="", arguments=None):
     return Queue.Bind(0, queue, exchange, key, nowait=True, arguments=arguments)
 
@@ -252,7 +268,8 @@ def waits_beside(case, sized):
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump(DEFINITIONS, file)
         file.flush()
-        with served("--status-port=0", "--management-port=0", "--definitions", file.name) as broker:
+        flags = "--status-port=0", "--management-port=0", *FLAGS.get(case, ())
+        with served(*flags, "--definitions", file.name) as broker:
             with _connect(broker) as peer:
                 steps = case(broker, peer.channel(), sized)
                 next(steps)
@@ -278,10 +295,12 @@ CASES = {
     "unbind": ("deleting a queue with 100,000 bindings", unbinding),
     "leave": ("closing with 20,000 exclusive queues and consumers", leaving),
     "http": ("declaring 20,000 queues and 100,000 bindings, and listing them", status_port),
+    "alarm": ("25 s of a memory alarm among as many", lasting_alarm),
     "api-lists": ("importing, listing and deleting as many through the API", management_lists),
     "api-bodies": ("API requests of 32 MB", management_bodies),
     "policy": ("policies that dead-letter a paged backlog of 200,000", policy_on_backlog),
     "delayed": ("1,000,000 delayed messages, of which every other falls due", delayed_messages),
     "permissions": ("permission patterns that backtrack", permission_patterns),
 }
+FLAGS = {lasting_alarm: ["--memory-limit=10MB"]}
 ROWS = {f"delay-stall-{name}": partial(_row, *case) for name, case in CASES.items()}

@@ -1,14 +1,13 @@
 import dataclasses
 import fcntl
-import gc
 import inspect
 import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import urllib.request
-import weakref
-from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +15,6 @@ import trustme
 
 import amqpg
 from amqpg.broker import Broker, Settings
-from amqpg.cli import garbage
 from amqpg.cli import serve as serving
 from tests.broker.test_definitions import EXPORT, check_the_shop
 from tests.support.management import API
@@ -77,42 +75,41 @@ def test_a_log_that_nobody_reads_holds_nothing_up(serve):
         assert process.wait(60) == 0
 
 
-def test_a_slow_collection_freezes_its_survivors_until_memory_is_short(monkeypatch):
-    class Cycle:
-        def __init__(self):
-            self.itself = self
+@pytest.mark.parametrize("is_long", [True, False])
+def test_a_long_collection_freezes_its_survivors_but_no_cycle_of_a_call_under_way(is_long):
+    script = f"""if True:
+        import gc, weakref
+        from amqpg.cli import garbage
+        from amqpg.net.hub import io_hub
 
-    monkeypatch.setattr(garbage, "_LONG_COLLECTION", 0)
-    monkeypatch.setattr(garbage, "_LONG_ALARM", 0)
-    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
-    callbacks, broker = gc.callbacks[:], Broker.in_memory(port=0, memory_limit=1)
-    try:
-        collector = garbage.Collector(broker)
-        alive = weakref.ref(cycle := Cycle())
-        gc.collect()
-        del cycle
-        gc.collect()
-        collector.tick()
-        assert alive()
-        broker.start()
-        broker.stop()  # which waits until the alarm's event is handled
-        collector.tick()
-        assert not alive()
-    finally:
-        gc.callbacks[:] = callbacks
-        gc.unfreeze()
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+
+        def grow():
+            cycle = Cycle()
+            return [[] for _ in range(200_000)], weakref.ref(cycle)
+
+        garbage._LONG_COLLECTION = {-1 if is_long else 1000}
+        garbage.Collector(io := io_hub()).start()
+        kept, cycle = io.run(grow)
+        io.run(int)
+        print(gc.get_freeze_count() > len(kept), cycle() is None)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == f"{is_long} True\n"
 
 
-def test_frozen_objects_are_visited_again_only_once_memory_has_grown(monkeypatch):
-    calls, heap = [], [1000]
-    monkeypatch.setattr(garbage, "_SECONDS_BETWEEN_THAWS", -1)
-    monkeypatch.setattr(garbage, "gc", mock.Mock(get_threshold=gc.get_threshold))
-    monkeypatch.setattr(garbage, "_peak_memory", lambda: heap[0])
-    collector = garbage.Collector(Broker.in_memory(port=0))
-    for heap[0] in (1400, 1600, 2300, 2500):
-        collector.tick()
-        calls.append(garbage.gc.unfreeze.call_count)
-    assert calls == [0, 1, 1, 2]
+@pytest.mark.parametrize("hook", [None, "--authenticator", "--authorizer"])
+def test_nothing_is_frozen_after_the_start_if_a_users_function_runs(serve, tmp_path, hook):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, gc\natexit.register(lambda: print(len(gc.callbacks)))"
+    )
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    flags = [hook, "operator:truth"] if hook else []
+    process = serve("--in-memory", *flags, env={"PYTHONPATH": path})
+    process.terminate()
+    assert int(process.communicate(timeout=60)[0]) == (0 if hook else 1)
 
 
 def test_every_broker_option_has_a_flag_and_a_variable():

@@ -1,0 +1,1 @@
+"""`amqpg serve` freezes objects for good, so none of them may die in a cycle."""
