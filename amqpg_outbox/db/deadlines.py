@@ -31,6 +31,9 @@ SECONDS = 10.0
 _TICK = 0.2
 _CALLS_ON_A_CURSOR = ("do_execute", "do_executemany", "do_execute_no_params")
 _CALLS_ON_A_CONNECTION = ("do_ping", "do_commit", "do_rollback", "set_isolation_level")
+_SOCKET = "amqpg_outbox_socket"
+# With these drivers, only a limit on every read ends the wait for the server's greeting.
+_READ_TIMEOUTS = {"pymysql": "read_timeout", "pg8000": "timeout"}
 
 _current: ContextVar[_Deadline | None] = ContextVar("amqpg_outbox.deadline", default=None)
 
@@ -73,6 +76,10 @@ def install(dialect: Any, is_unavailable: Callable[[BaseException], bool]) -> No
             raw = connect(*arguments, **parameters)
         if dialect.driver == "pymysql":
             raw._read_timeout = parameters["read_timeout"]
+        elif dialect.driver == "pg8000":
+            raw._usock.settimeout(parameters["timeout"])
+        elif dialect.driver == "mysqldb":
+            _note_socket(raw)
         _watchdog.watch(limit, raw)  # until the next call, for what `connect` listeners send
         return raw
 
@@ -87,12 +94,17 @@ def install(dialect: Any, is_unavailable: Callable[[BaseException], bool]) -> No
 
 def _limited(dialect: Any, name: str) -> Callable[..., Any]:
     call, takes_cursor = getattr(dialect, name), name in _CALLS_ON_A_CURSOR
+    owner = "_c" if dialect.driver == "pg8000" else "connection"  # at which pg8000 would warn
+    hides_socket = dialect.driver == "mysqldb"
 
     def limited(target: Any, *arguments: Any, **options: Any) -> Any:
         limit = _current.get()
         if limit is None:
             return call(target, *arguments, **options)
-        _watchdog.watch(limit, getattr(target, "connection", None) if takes_cursor else target)
+        raw = getattr(target, owner, None) if takes_cursor else target
+        if hides_socket:
+            _note_socket(raw)
+        _watchdog.watch(limit, raw)
         try:
             return call(target, *arguments, **options)
         except Exception as error:
@@ -110,11 +122,11 @@ def _connect_timeout(dialect: Any, parameters: dict[str, Any], seconds: float) -
     """There is no socket to watch yet, and only the driver can go on to the URL's next host."""
     if dialect.driver in ("psycopg", "psycopg2", "pymysql", "mysqldb"):
         seconds = float(parameters.setdefault("connect_timeout", math.ceil(seconds))) or seconds
-    if dialect.driver == "pymysql":  # its connect_timeout ends before the server's greeting
-        afterwards = parameters.get("read_timeout")
-        parameters["read_timeout"] = seconds
+    if option := _READ_TIMEOUTS.get(dialect.driver):
+        afterwards = parameters.get(option)
+        parameters[option] = seconds
         yield
-        parameters["read_timeout"] = afterwards
+        parameters[option] = afterwards
     elif dialect.driver == "psycopg2" and monkey.is_module_patched("socket"):
         with gevent.Timeout(seconds, _overdue(dialect, seconds)):  # psycogreen ignores the option
             yield
@@ -186,11 +198,22 @@ class _Watchdog:
 _watchdog = _Watchdog()
 
 
+def _note_socket(raw: Any) -> None:
+    """mysqlclient 2.3 refuses to name its socket while another thread waits for it."""
+    with contextlib.suppress(Exception):  # it is closed, or is PyMySQL under that name
+        number = raw.fileno()
+        setattr(raw.fileno.__self__, _SOCKET, (number, os.fstat(number).st_ino))  # past any proxy
+
+
 def _shut_down(raw: Any) -> None:
     """In another thread, the driver may close its socket, and the number be given out again."""
     with contextlib.suppress(Exception):  # it is closed, which each driver says in its own way
         holder = getattr(raw, "_usock", None) or getattr(raw, "_sock", raw)  # pg8000; PyMySQL
-        number = holder.fileno()
+        number, inode = getattr(raw, _SOCKET, None) or (holder.fileno(), None)
         with contextlib.closing(_socket.socket(fileno=_socket.dup(number))) as duplicate:
-            if holder.fileno() == number:
+            if inode is None:
+                is_same = holder.fileno() == number
+            else:
+                is_same = os.fstat(duplicate.fileno()).st_ino == inode
+            if is_same:
                 duplicate.shutdown(_socket.SHUT_RDWR)
