@@ -15,6 +15,10 @@ from amqpg_outbox.event import Event, Identifier, check_identifier
 from amqpg_outbox.router import Route, Router
 
 
+class NoHandler(InvalidEvent):
+    """In this process, that is. Another release may have one."""
+
+
 @dataclass(frozen=True, slots=True)
 class Decoding:
     router: Router
@@ -39,7 +43,7 @@ class Decoding:
         _, _, type = identity = message.identity_of(stored, id)
         route = self.router.route_for(type)
         if route is None:
-            raise InvalidEvent(f"there is no handler for the type {type!r}")
+            raise NoHandler(f"there is no handler for the type {type!r}")
         if self.decode is None:
             payload = route.decode(stored.body)
         else:

@@ -37,6 +37,7 @@ from amqpg_outbox.router import Route
 from amqpg_outbox.subscriber import poison
 from amqpg_outbox.subscriber.attempt import Attempts
 from amqpg_outbox.subscriber.claims import Claims, Turn
+from amqpg_outbox.subscriber.decoding import NoHandler
 from amqpg_outbox.subscriber.dedup import Fence
 from amqpg_outbox.subscriber.endings import Ending, Outcome
 from amqpg_outbox.subscriber.store import Store
@@ -51,6 +52,8 @@ _TROUBLE_SECONDS = 60.0
 _COPY_TIMEOUT = 5.0
 # How much later than its copy an event is due by its own row.
 _COPY_MARGIN = 2.0
+# How long an event waits for a process that has its handler.
+_DEPLOY_SECONDS = 900.0
 
 
 @dataclass(slots=True)
@@ -129,7 +132,8 @@ class Turns:
                     turn, row, *self.store.decoding.event_of(original, row)
                 )
             except InvalidEvent as invalid:
-                self._fail(turn, row, original, invalid, final=True)
+                if not (isinstance(invalid, NoHandler) and self._leave(turn, row, invalid)):
+                    self._fail(turn, row, original, invalid, final=True)
                 return False
             if ending in (Ending.DONE, Ending.DUPLICATE):
                 self.record("done" if ending is Ending.DONE else "duplicate")
@@ -170,6 +174,28 @@ class Turns:
                 self.note_no_outage()
                 break
         return Outcome(ending, error)
+
+    def _leave(self, turn: Turn, row: WaitingEvent, error: NoHandler) -> bool:
+        """A new release binds its types while the old one still runs. False once that is too long.
+
+        This uses no attempt. The longer the event has waited, the less often it is offered.
+        """
+        if self.stopping is None:
+            return False
+        since = sa.func.coalesce(self.store.tables.waiting.c.failed_ms, Now())
+        leaving = self._update(row).where(since > Now() - to_ms(_DEPLOY_SECONDS))
+        due = Now() + 1000 + (Now() - since) // 8
+        leaving = leaving.values(state=RETRYING, due_ms=due, failed_ms=since)
+
+        def leave(connection: sa.Connection) -> bool:
+            text = storable(connection, describe(error))
+            is_ours = self.claims.is_claimed(connection, turn)
+            return is_ours and bool(connection.execute(leaving, {"error": text}).rowcount)
+
+        is_left = self.store.write(leave)
+        if is_left and row.state is None:
+            log.warning("event %r waits for another release: %r", row.event_id, describe(error))
+        return is_left
 
     def _fail(
         self,
