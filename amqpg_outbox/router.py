@@ -57,6 +57,10 @@ class Router:
     def is_transactional(self) -> bool:
         return all(route.transaction for route in self._routes.values())
 
+    @property
+    def has_transactions(self) -> bool:
+        return any(route.transaction for route in self._routes.values())
+
     def on(
         self, *patterns: str, batch: int | None = None, transaction: bool = True
     ) -> Callable[[H], H]:

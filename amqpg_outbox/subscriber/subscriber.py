@@ -185,8 +185,9 @@ class Subscriber(Background):
         except BaseException:
             store.close()
             raise
-        # SQLite has one writer, and each handler is that from its first statement on.
-        concurrency = 1 if store.engine.name == "sqlite" else self._concurrency
+        # SQLite has one writer, and a handler in a transaction is that from its dedup row on.
+        is_serial = store.engine.name == "sqlite" and self._decoding.router.has_transactions
+        concurrency = 1 if is_serial else self._concurrency
         claims = Claims(store, self._lease, concurrency, Gathering(self._decoding))
         turns = self._turns(store, claims, channel, stopping)
         dispatcher = Dispatcher(

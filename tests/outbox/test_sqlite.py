@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 from gevent.event import Event
 
+from amqpg_outbox import Router
 from tests.outbox.conftest import on_our_broker, on_sqlite
 from tests.outbox.shop import Shop
 
@@ -114,3 +115,25 @@ def test_a_deadlock_is_reported_and_not_waited_out(shop, sink, make_engine, jour
         reader.rollback()
         writer.get()
     assert [event.payload for event in own.pending()] == ["writer"]
+
+
+@on_our_broker
+def test_a_hung_handler_without_a_transaction_holds_up_no_other_key(shop, bus, eventually):
+    router, entered, release = Router(), Event(), Event()
+
+    @router.on("#", transaction=False)
+    def handler(session, event):
+        if event.payload == "a0":
+            entered.set()
+            release.wait()
+        shop.record(session, event)
+
+    with shop.subscriber(bus, router):
+        try:
+            bus.send_keyed("a0", "a1")
+            assert entered.wait(30)
+            bus.send_keyed("b0", "b1")
+            eventually(lambda: shop.effects() == ["b0", "b1"])
+        finally:
+            release.set()
+        eventually(lambda: shop.effects() == ["b0", "b1", "a0", "a1"])
