@@ -62,6 +62,8 @@ def judge(error: BaseException, engine: sa.Engine, *, is_lost: bool, seconds: fl
                     is_lost = True
                 elif dialects.is_conflict(cause) or dialects.is_unavailable(cause):
                     return Outcome(Ending.INTERRUPTED, error)
+        if _is_from_connecting(cause, engine):  # as from a token service; the next run will tell
+            return Outcome(Ending.INTERRUPTED, error)
     if is_lost and not _outlasted_a_limit(error, engine, seconds):
         return Outcome(Ending.INTERRUPTED, error)
     return Outcome(Ending.FAILED, error)
@@ -98,6 +100,14 @@ def _is_from(error: BaseException, engine: sa.Engine) -> bool:
             if isinstance(source, sa.Engine | sa.Connection):
                 return source.dialect is engine.dialect
     return True
+
+
+def _is_from_connecting(error: BaseException, engine: sa.Engine) -> bool:
+    return any(
+        frame.f_code is sa.Engine.raw_connection.__code__
+        and frame.f_locals["self"].dialect is engine.dialect
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _outlasted_a_limit(error: BaseException, engine: sa.Engine, seconds: float) -> bool:

@@ -24,7 +24,9 @@ SessionFactory = Callable[[], Session | scoped_session[Any]]
 
 _ENDING_METHODS = ("commit", "rollback", "close", "reset", "invalidate")
 _WRITES = re.compile(
-    r"\s*(/\*.*?\*/\s*)*(insert|update|delete|replace|merge|create|alter|drop|truncate|call)\b",
+    r"(?:\s|/\*(?:[^*]|\*(?!/))*\*/|(?:--|#)[^\n]*\n)*"
+    r"(?:insert|update|delete|replace|merge|create|alter|drop|truncate|call|load"
+    r"|with\b.*\)\s*(?:insert|update|delete))\b",
     re.IGNORECASE | re.DOTALL,
 )
 

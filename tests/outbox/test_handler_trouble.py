@@ -12,8 +12,9 @@ from gevent.event import Event
 from sqlalchemy.orm import registry, scoped_session, sessionmaker
 
 import amqpg
+from amqpg_outbox import Router
 from amqpg_outbox.subscriber import attempt, subscriber
-from tests.outbox.conftest import on_our_broker, on_postgresql, on_servers, on_sqlite
+from tests.outbox.conftest import on_mariadb, on_our_broker, on_postgresql, on_servers, on_sqlite
 from tests.support.processes import reserved_port
 
 pytestmark = on_our_broker
@@ -67,6 +68,27 @@ def test_writes_through_the_applications_own_session_are_not_lost(
     assert (shop.effects(), engine.pool.checkedout()) == ([], 0)
     assert drained(shop, bus, handler, "third", engine=engine, session_factory=own) == []
     assert len(shop.effects()) == 1
+
+
+WRITES = {
+    "comment": "-- why\nINSERT INTO effects (value) VALUES ('a')",
+    "with": "WITH one AS (SELECT 1)\nUPDATE effects SET value = 'a'",
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+@on_mariadb
+def test_such_a_write_is_noticed_however_it_begins(shop, bus, way):
+    own = scoped_session(sessionmaker(shop.engine))
+
+    def handler(session, event):
+        own.execute(sa.text("-- delete nothing\nWITH one AS (SELECT 1) SELECT * FROM one"))
+        if event.payload == "writes":
+            with contextlib.suppress(sa.exc.ProgrammingError):  # only MySQL has WITH ... UPDATE
+                own.execute(sa.text(WRITES[way]))
+
+    [error] = drained(shop, bus, handler, "reads", "writes")
+    assert "session_factory" in error
 
 
 @on_servers
@@ -133,6 +155,32 @@ def test_no_error_in_connecting_ends_the_subscriber(shop, bus, make_engine, even
         bus.send("a")
         eventually(shop.effects)
     assert (errors, bus.depth(bus.dead)) == ([], 0)
+
+
+@on_sqlite
+@pytest.mark.parametrize("whose", ["own", "another"])
+def test_such_an_error_uses_no_attempt_after_the_handler_has_begun(
+    shop, bus, make_engine, whose, eventually
+):
+    engine, router, errors, attempts = make_engine(poolclass=sa.NullPool), Router(), [], []
+    used = engine if whose == "own" else make_engine()
+
+    @sa.event.listens_for(used, "do_connect")
+    def get_token(*_):
+        if errors:
+            raise errors.pop()
+
+    @router.on("#", transaction=False)
+    def handler(event):
+        attempts.append(event.attempt)
+        if len(attempts) == 1:
+            errors.append(OSError("the token service is down"))
+            used.connect()
+
+    with shop.subscriber(bus, router, engine=engine, retry_delays=[0.01]):
+        bus.send("a")
+        eventually(lambda: len(attempts) == 2)
+    assert attempts == [1, 1 if whose == "own" else 2]
 
 
 @on_sqlite
