@@ -290,7 +290,7 @@ class Housekeeping:
             yield
             # By now, what was on its way when the queue was empty has arrived.
             is_through = (not depth and term.is_idle) or term.filed >= enough
-            may_end = is_through or (or_full and term.is_full)
+            may_end = is_through or (or_full and term.has_left_queue)
             if may_end and not self._depth(self._topology.released_queue):
                 return
             depth = self._depth(queue)

@@ -41,6 +41,7 @@ _BATCH = ROWS_PER_STATEMENT
 _ELECTION_MS = 1000
 _TICK = 0.25
 _SHORT_TICK = 0.02
+_CLOGGED_SECONDS = 2.0
 # An ack waits this long, or until this many later deliveries or bytes are filed,
 _HOLD_SECONDS, _HOLD_DELIVERIES, _HOLD_BYTES = 10.0, 1000, 32 * 2**20
 # and then for a standby, unless that stands still for this long.
@@ -220,6 +221,11 @@ class Term:
         self._work: amqpg.Batches | None = None
         self._released = self._consume(topology.released_queue)
 
+    @property
+    def has_left_queue(self) -> bool:
+        """Until then, a replay may be on its way behind deliveries that have no room."""
+        return self.is_full and self._work is None
+
     def file_next(self) -> int:
         """Return how many it filed. What operators release passes a full inbox's backlog."""
         source, deliveries = self._released, self._released.take(_BATCH)
@@ -320,7 +326,8 @@ class Term:
             return
         self.is_idle, self._next_look = False, now + _TICK
         # It raises if the queue has been deleted, of which only a consumer is told.
-        self._channel.declare_queue(self._topology.queue, passive=True)
+        # So it does if the answer is stuck behind large deliveries, as a replay would be.
+        self._channel.declare_queue(self._topology.queue, passive=True, timeout=_CLOGGED_SECONDS)
         if self._work is not None and now - self._full_since > _HOLD_SECONDS and not self._unacked:
             self._work.end()  # a broker does not let a consumer sit on its deliveries for ever
             self._work = None

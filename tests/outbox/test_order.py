@@ -293,6 +293,29 @@ def test_past_the_bound_events_stay_in_the_queue_and_a_replay_still_gets_in(
         eventually(lambda: shop.effects() == backlog)
 
 
+@on_sqlite
+@on_rabbitmq
+def test_a_replay_passes_more_bytes_than_a_full_inboxs_reader_will_hold(
+    shop, bus, url, dead, eventually
+):
+    parked(shop, bus, "a1", "a2")
+    for number in range(80):
+        bus.send("x" * 2**20, id=str(number), headers={"event-key": "a"})
+
+    def handler(session, event):
+        if len(event.payload) > 2:
+            raise PermanentFailure("so that the rest stay where they are")
+        shop.record(session, event)
+
+    with (
+        amqpg.Connection(url, timeout=1000) as patient,
+        shop.subscriber(bus, handler, connection=patient, max_waiting=3) as subscriber,
+    ):
+        eventually(lambda: "its inbox is full" in str(subscriber.health().reasons))
+        dead.replay()
+        eventually(lambda: shop.effects() == ["a1", "a2"], 60)
+
+
 @on_our_broker
 def test_a_large_event_is_stored_in_parts_and_parked_whole(shop, bus, dead):
     seen, body = [], json.dumps("\\'" * 3 * 2**20)  # escaped, this outgrows MariaDB's packets
