@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import sqlalchemy as sa
 
-from amqpg_outbox.db import dialects, upgrades
+from amqpg_outbox.db import deadlines, dialects, upgrades
 from amqpg_outbox.db.connections import connection_for
 from amqpg_outbox.db.inbox_tables import scope_of
 from amqpg_outbox.db.waiting import WaitingEvents
@@ -20,6 +21,7 @@ from amqpg_outbox.telemetry import InboxFigures
 T = TypeVar("T")
 
 _TRIES = 4
+_LONGEST_DEADLINE = 160.0
 
 
 class _FairLock:
@@ -37,6 +39,22 @@ class _FairLock:
 
     def __exit__(self, *error: object) -> None:
         self._held.release()
+
+
+class _Patience:
+    """A statement that was overdue may only have been slow, so for a while all get longer."""
+
+    def __init__(self) -> None:
+        self._seconds = self._until = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds if time.monotonic() < self._until else deadlines.SECONDS
+
+    def note(self, error: BaseException) -> None:
+        if deadlines.is_overdue(error):
+            self._seconds = min(2 * self.seconds, _LONGEST_DEADLINE)
+            self._until = time.monotonic() + 10 * self._seconds
 
 
 class Store:
@@ -59,6 +77,7 @@ class Store:
         self.database = connection_for(bind, max_freeze=lease / 3, by_index=True)
         #: Held around each use of `database`.
         self.lock = _FairLock()
+        self._patience = _Patience()
         self._is_checked = False
 
     def check_tables(self) -> None:
@@ -87,8 +106,12 @@ class Store:
         return InboxFigures(status.waiting, held)
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
-        with self.lock, self.database.read() as connection:
-            return work(connection)
+        try:
+            with self.lock, self.database.read(self._patience.seconds) as connection:
+                return work(connection)
+        except sa.exc.DBAPIError as error:
+            self._patience.note(error)
+            raise
 
     def write(self, work: Callable[[sa.Connection], T], *, durable: bool = True) -> T:
         """Run `work` as one transaction, and again if it loses a deadlock or a wait for a lock."""
@@ -105,5 +128,10 @@ class Store:
             self.database.close()
 
     def _write(self, work: Callable[[sa.Connection], T], durable: bool) -> T:
-        with self.lock, self.database.use(durable=durable) as connection:
-            return work(connection)
+        patience = self._patience
+        try:
+            with self.lock, self.database.use(patience.seconds, durable=durable) as connection:
+                return work(connection)
+        except sa.exc.DBAPIError as error:
+            patience.note(error)
+            raise

@@ -50,6 +50,7 @@ _MAX_INTERRUPTIONS = 5
 # Another process may have done the work since, and left this one nothing to show that it is well.
 _TROUBLE_SECONDS = 60.0
 _COPY_TIMEOUT = 5.0
+_SLOWEST_LINK = 16 * 2**10  # bytes a second
 # How much later than its copy an event is due by its own row.
 _COPY_MARGIN = 2.0
 # How long an event waits for a process that has its handler.
@@ -357,5 +358,5 @@ class _WithTicket(NamedTuple):
             routing_key,
             headers={**headers, **self.ours} if headers else None,
             drop_headers=(*drop_headers, message.TICKET),
-            timeout=_COPY_TIMEOUT,
+            timeout=_COPY_TIMEOUT + len(delivery.body) / _SLOWEST_LINK,
         )
