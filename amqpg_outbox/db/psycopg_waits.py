@@ -9,9 +9,7 @@ connection and for a while, so the rest of the process keeps psycopg's own way.
 from __future__ import annotations
 
 import functools
-import select
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import gevent
@@ -25,10 +23,9 @@ _READ, _WRITE = 1, 2  # to psycopg and to gevent alike
 
 # The hub says nothing of a socket that another greenlet has closed, so look this often.
 _LOOK_SECONDS = 0.5
-# How long a socket that is always ready may keep the other greenlets waiting.
-_BUSY_SECONDS = 0.005
-
-_native_poll: Callable[[], select.poll] = monkey.get_original("select", "poll")
+# A socket nearly always takes a write, and psycopg asks again if not. So it is told to try this
+# many times in a row, before it waits its turn and reads what has come.
+_HOPEFUL_WRITES = 64
 
 
 def quicken(connection: sa.Connection) -> object:
@@ -50,29 +47,19 @@ def _wait(raw: Any, steps: Generator[int, int, Any], *limits: Any, **options: An
     """`steps` yields what it waits for, and is told what is ready."""
     if limits or options:
         return type(raw).wait(raw, steps, *limits, **options)
-    busy_until = 0.0
+    writes = 0
     try:
         wanted = next(steps)
         while True:
-            ready = 0
-            if wanted & _WRITE:  # for which a socket is nearly always ready
-                now = time.monotonic()
-                busy_until = busy_until or now + _BUSY_SECONDS
-                if now < busy_until:
-                    ready = _ready_now(raw.pgconn.socket) & wanted
-            while not ready:
-                ready, busy_until = _await(raw.pgconn.socket, wanted), 0.0  # raises once closed
+            if wanted & _WRITE and writes < _HOPEFUL_WRITES:
+                ready, writes = _WRITE, writes + 1
+            else:
+                ready = writes = 0
+                while not ready:
+                    ready = _await(raw.pgconn.socket, wanted)  # raises once closed
             wanted = steps.send(ready)
     except StopIteration as end:
         return end.value
-
-
-def _ready_now(socket: int) -> int:
-    poll = _native_poll()
-    poll.register(socket)
-    for _, events in poll.poll(0):
-        return (events & select.POLLIN and _READ) | (events & select.POLLOUT and _WRITE)
-    return 0
 
 
 def _await(socket: int, wanted: int) -> int:
