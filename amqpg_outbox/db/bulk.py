@@ -7,6 +7,7 @@ and each length of a list is another statement to plan.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -38,10 +39,15 @@ def _compile_list(element: IsEach, compiler: Any, **options: Any) -> Any:
 @compiles(IsEach, "postgresql")
 def _compile_array(element: IsEach, compiler: Any, **options: Any) -> Any:
     [column] = element.clauses
-    array = sa.func.string_to_array(sa.bindparam("each", type_=_Joined()), sa.text("','"))
+    return compiler.process(is_listed(column, sa.bindparam("each", type_=_Joined())), **options)
+
+
+def is_listed(column: sa.ColumnElement[Any], text: sa.BindParameter[Any]) -> sa.ColumnElement[bool]:
+    """On PostgreSQL: the column has one of the values that commas part in the text."""
+    array = sa.func.string_to_array(text, sa.text("','"))
     if isinstance(column.type, sa.Integer):
         array = sa.cast(array, sa.ARRAY(sa.BigInteger))  # type: ignore[assignment]
-    return compiler.process(column == sa.any_(array), **options)
+    return column == sa.any_(array)
 
 
 class _Joined(sa.TypeDecorator[Sequence[object]]):
@@ -53,26 +59,46 @@ class _Joined(sa.TypeDecorator[Sequence[object]]):
 
 
 class BulkInsert:
-    """Inserts rows that have values for `names`. They all get the `common` values."""
+    """Inserts rows that have values for `names`. They all get the `common` values.
+
+    PostgreSQL gets them as JSON. It would be slow to read bytes from that, so one column may be
+    binary: its values go end to end in a parameter of their own, and each row says where.
+    """
 
     def __init__(self, table: sa.Table, names: Sequence[str], **common: Any) -> None:
         self._each = table.insert().values(common)
-        binary = {name for name in names if isinstance(table.c[name].type, sa.LargeBinary)}
-        columns = (sa.column(n, sa.Text if n in binary else table.c[n].type) for n in names)
+        types = {name: table.c[name].type for name in names}
+        self._binary = next((n for n in names if isinstance(types[n], sa.LargeBinary)), None)
+        if self._binary:
+            types[self._binary] = types["length"] = sa.Integer()
         document = sa.cast(sa.bindparam("rows", type_=sa.Text), sa.JSON)
-        records = sa.func.json_to_recordset(document).table_valued(*columns)
-        given = records.render_derived(with_types=True).c
-        values = sa.select(
-            *(sa.func.decode(given[n], "base64") if n in binary else given[n] for n in names),
-            *(sa.type_coerce(value, table.c[name].type) for name, value in common.items()),
+        records = sa.func.json_to_recordset(document).table_valued(
+            *starmap(sa.column, types.items())
         )
-        self._all = table.insert().from_select([*names, *common], values)
+        given = records.render_derived(with_types=True).c
+        values: dict[str, Any] = {name: given[name] for name in names}
+        if self._binary:
+            joined = sa.cast(sa.bindparam("bytes", type_=sa.LargeBinary), sa.LargeBinary)
+            values[self._binary] = sa.func.substr(joined, given[self._binary], given.length)
+        values |= {n: sa.type_coerce(value, table.c[n].type) for n, value in common.items()}
+        self._all = table.insert().from_select([*values], sa.select(*values.values()))
 
     def execute(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         for chunk in chunks(rows):
             if connection.dialect.name == "postgresql":
-                import msgspec  # many times quicker than json, and loaded once it is needed
-
-                connection.execute(self._all, {"rows": msgspec.json.encode(chunk).decode()})
+                connection.execute(self._all, self._parameters(chunk))
             else:
                 connection.execute(self._each, chunk)
+
+    def _parameters(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+        import msgspec  # many times quicker than json, and loaded once it is needed
+
+        if (name := self._binary) is None:
+            return {"rows": msgspec.json.encode(rows).decode()}
+        joined, placed = bytearray(), []
+        for row in rows:
+            if (value := row[name]) is not None:
+                row = {**row, name: len(joined) + 1, "length": len(value)}
+                joined += value
+            placed.append(row)
+        return {"rows": msgspec.json.encode(placed).decode(), "bytes": bytes(joined)}

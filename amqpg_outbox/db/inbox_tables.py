@@ -88,7 +88,12 @@ def define_inbox(metadata: sa.MetaData, name: str) -> InboxTables:
         sa.Column("error", sa.Text),
         sa.Column("ticket", TOKEN),  # its latest copy in a retry or dead queue carries this
         sa.Index(conv(f"ix_{name}_waiting_lane"), "lane", "position"),
-        sa.Index(conv(f"ix_{name}_waiting_state"), "state", "failed_ms"),
+        sa.Index(
+            conv(f"ix_{name}_waiting_state"),
+            "state",
+            "failed_ms",
+            postgresql_where=sa.text("state IS NOT NULL"),  # which spares nearly every row
+        ),
     )
     parts = define_table(
         metadata,

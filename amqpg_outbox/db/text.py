@@ -27,6 +27,8 @@ def storable(connection: sa.Connection, text: str) -> str:
 
 
 def storable_field(connection: sa.Connection, value: object) -> str | None:
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value[:MAX_FIELD_BYTES]
     return None if value is None else storable(connection, str(value))[:MAX_FIELD_BYTES]
 
 

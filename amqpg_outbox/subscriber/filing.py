@@ -114,20 +114,21 @@ class Filing:
 
     def confirm(self) -> Replication | None:
         """Raise `Superseded` unless the database still has all that was filed, on its disk."""
-        if not self._is_on_disk:  # a durable commit takes all earlier ones along, if it has written
-            same = {"last": self._position, "position": self._position}
-            self._require(self._store.write(lambda c: c.execute(self._advancing, same).rowcount))
-            self._is_on_disk = True
 
         def look(connection: sa.Connection) -> Replication | None:
             finding = sa.select(sa.func.count()).where(self._is_current)
             self._require(connection.scalar(finding, {"last": self._position}))
-            if connection.dialect.name != "postgresql":
-                return None
-            standby, primary = connection.execute(_STANDBY).one()
-            return None if standby is None else Replication(int(standby), int(primary))
+            return _replication(connection)
 
-        return self._store.read(look)
+        def flush(connection: sa.Connection) -> Replication | None:
+            """A durable commit takes all earlier ones along, if it has written."""
+            same = {"last": self._position, "position": self._position}
+            self._require(connection.execute(self._advancing, same).rowcount)
+            return _replication(connection)
+
+        replication = self._store.read(look) if self._is_on_disk else self._store.write(flush)
+        self._is_on_disk = True
+        return replication
 
     def _begin(self, connection: sa.Connection) -> int:
         subscribers = self._store.tables.subscribers
@@ -222,6 +223,13 @@ class Filing:
         is_that_event = (events.is_ours, waiting.c.fingerprint == row.fingerprint)
         connection.execute(waiting.update().where(*is_that_event).values(values))
         events.refresh(connection, [row.lane])
+
+
+def _replication(connection: sa.Connection) -> Replication | None:
+    if connection.dialect.name != "postgresql":
+        return None
+    standby, primary = connection.execute(_STANDBY).one()
+    return None if standby is None else Replication(int(standby), int(primary))
 
 
 def _is_awaited(arrival: _Arrival, row: sa.Row[Any]) -> bool:
