@@ -15,9 +15,10 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from amqpg_outbox.db import commits, dialects, driver, marks, round_trips
-from amqpg_outbox.db.bulk import BulkInsert
+from amqpg_outbox.db.bulk import BulkInsert, is_listed
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.inbox_tables import InboxTables
+from amqpg_outbox.db.plans import Planned
 from amqpg_outbox.db.statements import is_in
 from amqpg_outbox.db.text import storable_field
 from amqpg_outbox.errors import TransactionEnded
@@ -70,13 +71,14 @@ class DedupRows:
         ]
         if connection.dialect.name in dialects.MYSQL and not marks.take_on_mysql(connection, mark):
             return Ending.BLOCKED
-        inserting = self._statements.inserting
-        text, values = inserting.text, inserting.values({**first, "mark": mark})
+        inserting, trips = self._statements.inserting, self._round_trips
+        values = inserting.values({**first, "mark": mark})
         try:
-            if self._round_trips is None:
-                count = driver.execute(connection, "amqpg_outbox.dedup", text, values).rowcount
+            if trips is None:
+                cursor = driver.execute(connection, "amqpg_outbox.dedup", inserting.text, values)
+                count = cursor.rowcount
             else:
-                count = self._round_trips.begin_with(text, values)
+                count = trips.begin_with(self._statements.beginning.text_for(trips), values)
             if not count:
                 return Ending.BLOCKED
             if others:
@@ -106,7 +108,7 @@ class DedupRows:
         writes. After a deadlock this check would not do, as the row that it finds may be another
         copy's, so `dialects.rollbacks_raised` is needed too.
         """
-        if is_ours and len(self._fences) == 1 and self._round_trips is not None:
+        if is_ours and self._round_trips is not None:
             return self._check_in_commit(session, self._round_trips)
         is_held, is_in_turn = self._check()
         if not is_held:
@@ -117,12 +119,18 @@ class DedupRows:
         return Ending.DONE
 
     def _check_in_commit(self, session: Session, trips: round_trips.RoundTrips) -> Ending:
-        pooled, text = self._connection.connection, self._statements.insisting.text
-        values = self._fences[0]._asdict()
+        fences, pooled = self._fences, self._connection.connection
+        if len(fences) == 1:
+            insisting, values = self._statements.insisting, fences[0]._asdict()
+        else:
+            insisting, needs = self._statements.insisting_on_many, _Needs.of(fences)
+            values = {name: ",".join(map(str, each)) for name, each in needs._asdict().items()}
+            values["fingerprint"] = fences[0].fingerprint
+            values["count"] = len(needs.before) + len(needs.lanes)
 
         def commit() -> None:
             del commits.substitutes[pooled]  # a pool may commit again when it takes it back
-            trips.commit_with(text, values)
+            trips.commit_with(insisting.text_for(trips), values)
 
         commits.substitutes[pooled] = commit
         try:
@@ -143,9 +151,7 @@ class DedupRows:
         if len(fences) == 1:
             is_held, follows, is_claimed = self._look(fences[0])
             return is_held, follows and is_claimed
-        # The batch's other rows share the fate of its first.
-        before = {f.previous for f in fences} - {f.fingerprint for f in fences}
-        lanes, claims = {f.lane for f in fences}, {f.claim for f in fences}
+        before, lanes, claims = _Needs.of(fences)
         count = sa.select(sa.func.count())
         checking = sa.select(
             sa.exists().where(processed.c.fingerprint == fences[0].fingerprint),
@@ -162,42 +168,73 @@ class DedupRows:
         return driver.execute(self._connection, "amqpg_outbox.fence", text, values).fetchall()[0]
 
 
-class _Statements(NamedTuple):
-    inserting_many: BulkInsert
-    inserting: driver.Statement
-    looking: driver.Statement
-    insisting: driver.Statement
+class _Needs(NamedTuple):
+    """What must be there for a batch to commit. Its own dedup rows share the fate of its first."""
+
+    before: set[str]
+    lanes: set[int]
+    claims: set[str]
+
+    @classmethod
+    def of(cls, fences: Sequence[Fence]) -> _Needs:
+        own, previous, lanes, claims, _ = map(set, zip(*fences, strict=True))
+        return cls(previous - own, lanes, claims)
 
 
-@functools.lru_cache(256)
-def _compile(
-    processed: sa.Table, keys: sa.Table, dialect: sa.Dialect, schema: str | None
-) -> _Statements:
-    rows, claims = (
-        sa.table(table.name, *(sa.column(c.name, c.type) for c in table.c), schema=schema)
-        for table in (processed, keys)
-    )
-    row: dict[str, Any] = {name: sa.bindparam(name, type_=rows.c[name].type) for name in _COLUMNS}
-    row["processed_ms"] = Now()
-    if dialect.name == "postgresql":
-        marking = sa.select(*row.values()).where(marks.TAKEN_ON_POSTGRESQL)
-        inserting = rows.insert().from_select([*row], marking)
-    else:
-        inserting = rows.insert().values(row)
-    conditions = (
-        rows.c.fingerprint == sa.bindparam("fingerprint"),
-        rows.c.fingerprint == sa.bindparam("previous"),
-        (claims.c.lane == sa.bindparam("lane")) & (claims.c.claim == sa.bindparam("claim")),
-    )
-    one = sa.select(sa.literal_column("1", sa.Integer))
-    is_held, follows, is_claimed = (one.where(each).exists() for each in conditions)
-    objection = sa.case(
-        (~is_held, sa.literal_column(f"'{_NOT_HELD}'")),
-        (~(follows & is_claimed), sa.literal_column(f"'{_OUT_OF_TURN}'")),
-    )
-    looking = sa.select(is_held, follows, is_claimed)
-    insisting = sa.select(sa.cast(objection, sa.Integer))
-    return _Statements(
-        BulkInsert(processed, _COLUMNS, processed_ms=Now()),
-        *(driver.Statement(each, dialect) for each in (inserting, looking, insisting)),
-    )
+class _Statements:
+    """For one dialect and schema. Those that are `Planned` are for `RoundTrips` alone."""
+
+    def __init__(
+        self, processed: sa.Table, keys: sa.Table, dialect: sa.Dialect, schema: str | None
+    ) -> None:
+        self._dialect = dialect
+        self._rows, self._keys = rows, claims = [
+            sa.table(table.name, *(sa.column(c.name, c.type) for c in table.c), schema=schema)
+            for table in (processed, keys)
+        ]
+        row: dict[str, Any] = {n: sa.bindparam(n, type_=rows.c[n].type) for n in _COLUMNS}
+        row["processed_ms"] = Now()
+        if dialect.name == "postgresql":
+            marking = sa.select(*row.values()).where(marks.TAKEN_ON_POSTGRESQL)
+            inserting = rows.insert().from_select([*row], marking)
+        else:
+            inserting = rows.insert().values(row)
+        conditions = (
+            rows.c.fingerprint == sa.bindparam("fingerprint"),
+            rows.c.fingerprint == sa.bindparam("previous"),
+            (claims.c.lane == sa.bindparam("lane")) & (claims.c.claim == sa.bindparam("claim")),
+        )
+        one = sa.select(sa.literal_column("1", sa.Integer))
+        is_held, follows, is_claimed = (one.where(each).exists() for each in conditions)
+        self._is_held, self._is_in_turn = is_held, follows & is_claimed
+        self.inserting = driver.Statement(inserting, dialect)
+        self.inserting_many = BulkInsert(processed, _COLUMNS, processed_ms=Now())
+        self.looking = driver.Statement(sa.select(is_held, follows, is_claimed), dialect)
+
+    @functools.cached_property
+    def beginning(self) -> Planned:
+        return Planned(self.inserting.text)
+
+    @functools.cached_property
+    def insisting(self) -> Planned:
+        return self._insist_on(self._is_in_turn)
+
+    @functools.cached_property
+    def insisting_on_many(self) -> Planned:
+        rows, keys, count = self._rows.c, self._keys.c, sa.select(sa.func.count())
+        before, lanes, claims = (sa.bindparam(n, type_=sa.Text) for n in _Needs._fields)
+        followed = count.where(is_listed(rows.fingerprint, before))
+        claimed = count.where(is_listed(keys.lane, lanes), is_listed(keys.claim, claims))
+        found = followed.scalar_subquery() + claimed.scalar_subquery()
+        return self._insist_on(found == sa.bindparam("count"))
+
+    def _insist_on(self, is_in_turn: sa.ColumnElement[bool]) -> Planned:
+        objection = sa.case(
+            (~self._is_held, sa.literal_column(f"'{_NOT_HELD}'")),
+            (~is_in_turn, sa.literal_column(f"'{_OUT_OF_TURN}'")),
+        )
+        insisting = driver.Statement(sa.select(sa.cast(objection, sa.Integer)), self._dialect)
+        return Planned(insisting.text, by_index=True)
+
+
+_compile = functools.lru_cache(256)(_Statements)

@@ -6,10 +6,14 @@ import gevent
 import psycopg
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
-from amqpg_outbox import Router
-from amqpg_outbox.db import psycopg_waits
+from amqpg_outbox import Event, Router
+from amqpg_outbox.db import commits, psycopg_waits
 from amqpg_outbox.db.round_trips import RoundTrips
+from amqpg_outbox.db.waiting import SMALL_MESSAGE
+from amqpg_outbox.subscriber.dedup import DedupRows, Fence
+from amqpg_outbox.subscriber.endings import Ending
 from amqpg_outbox.subscriber.reader import Term
 from tests.outbox.conftest import on_our_broker, on_postgresql
 from tests.outbox.shop import Shop
@@ -86,6 +90,80 @@ def test_nothing_commits_once_the_claim_has_gone(shop, bus, make_engine, batch, 
         assert connection.scalar(sa.select(1)) == 1
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("loss", [None, "claim", "event before"])
+def test_a_prepared_check_lets_only_events_in_turn_commit(shop, make_engine, count, loss):
+    tables, engine = shop.inbox.tables, make_engine(connect_args={"prepare_threshold": 0})
+    commits.install(engine.dialect)
+    fences = [Fence(f"own{lane}", f"before{lane}", lane, "ours", lane) for lane in range(count)]
+    with engine.begin() as connection:
+        for fence in fences:
+            lost = loss if fence is fences[-1] else None
+            key = {"lane": fence.lane, "scope": 0, "position": 0, "mark": fence.mark}
+            claim = "another's" if lost == "claim" else fence.claim
+            connection.execute(tables.keys.insert().values(**key, claim=claim))
+            if lost != "event before":
+                row = {"subscriber": "s", "event_id": "before", "processed_ms": 0}
+                connection.execute(tables.processed.insert(), row | {"fingerprint": fence.previous})
+    before = shop.count(tables.processed)
+    with Session(engine) as session:
+        rows = DedupRows(session.connection(), tables, fences)
+        assert rows.insert("s", [Event("own", "type", None)] * count) is None
+        assert rows.commit(session, is_ours=True) is (Ending.OUT_OF_TURN if loss else Ending.DONE)
+    assert shop.count(tables.processed) - before == (0 if loss else count)
+
+
+@pytest.mark.parametrize("threshold", [0, 2, None])
+@on_our_broker
+def test_our_statements_are_prepared_as_psycopg_is_set_to(shop, bus, make_engine, threshold):
+    """A rollback, even to a savepoint, makes psycopg drop all that is prepared."""
+    counts = []
+
+    def handler(session, event):
+        shop.record(session, event)
+        if event.payload == 4:
+            session.connection().begin_nested().rollback()
+        if event.payload == 8:
+            raise ValueError
+        counting = "SELECT count(*) FROM pg_prepared_statements WHERE from_sql"
+        counts.append(session.scalar(sa.text(counting)))
+
+    engine = make_engine(connect_args={"prepare_threshold": threshold})
+    subscriber = shop.subscriber(bus, handler, engine=engine)
+    subscriber.declare()
+    for number in range(14):
+        bus.send(number)
+    subscriber.drain()
+    assert shop.effects() == [str(number) for number in range(14) if number != 8]
+    assert (counts[4], counts[-1]) == (0, 0 if threshold is None else 2)
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+@on_our_broker
+def test_a_check_that_was_planned_for_empty_tables_goes_by_index(shop, bus, make_engine, batch):
+    with shop.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql(
+            """CREATE TABLE commits (scans bigint, seqscan text);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                INSERT INTO commits VALUES (
+                    pg_stat_get_xact_numscans('processed_events'::regclass)
+                    + pg_stat_get_xact_numscans('inbox_waiting_keys'::regclass),
+                    current_setting('enable_seqscan'));
+                RETURN NULL;
+            END $$;
+            CREATE CONSTRAINT TRIGGER note AFTER INSERT ON effects INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION note()"""
+        )
+        connection.exec_driver_sql("VACUUM ANALYZE")
+    engine = make_engine(connect_args={"prepare_threshold": 0})
+    subscriber = shop.subscriber(bus, routed(shop, batch), engine=engine)
+    subscriber.declare()
+    bus.send_keyed("a0", "a1", "a2", "a3")
+    subscriber.drain(raise_errors=True)
+    with shop.engine.connect() as connection:
+        assert connection.exec_driver_sql("SELECT * FROM commits").all() == [(0, "on")] * 4
+
+
 @on_our_broker
 def test_a_second_connection_of_the_session_waits_for_the_check(shop, bus, eventually):
     """A session commits its connections in no fixed order, so this takes several tries."""
@@ -102,6 +180,24 @@ def test_a_second_connection_of_the_session_waits_for_the_check(shop, bus, event
             bus.send(number)
         eventually(lambda: len(runs) >= 20)
     assert shop.effects() == []
+
+
+@on_our_broker
+def test_messages_that_are_filed_together_keep_their_bytes(shop, bus):
+    bodies = [bytes(range(256)), b"", b"x" * 2 * SMALL_MESSAGE, b"\\x00", b"\0"]
+    router, seen = Router(), []
+
+    @router.on("#", batch=len(bodies))
+    def handler(session, events: list[Event[bytes]]):
+        seen.extend(event.payload for event in events)
+
+    subscriber = shop.subscriber(bus, router)
+    subscriber.declare()
+    for id, body in enumerate(bodies):
+        options = {"message_id": str(id), "headers": {"event-key": "a"}}
+        bus.channel.publish(bus.exchange, "order.sent", body, **options)
+    subscriber.drain(raise_errors=True)
+    assert seen == bodies
 
 
 @on_our_broker
