@@ -12,6 +12,7 @@ attempt        one run of the handler, in the transaction that holds the dedup r
 dedup          that row, and the check that it is the event's turn
 endings        what an attempt's error means: the event's fault, or the database's
 sessions       the guards that keep a handler's writes in that transaction
+keeping        a worker's connection, from one event to the next
 poison         finds the event that kills the process
 housekeeping   the dead queue against the held keys, and the purge of dedup rows
 queues         the queues, and `DeadQueue`

@@ -37,6 +37,7 @@ from amqpg_outbox.router import PLAIN_FUNCTION, Route
 from amqpg_outbox.subscriber import endings
 from amqpg_outbox.subscriber.dedup import DedupRows, Fence
 from amqpg_outbox.subscriber.endings import Ending, Outcome
+from amqpg_outbox.subscriber.keeping import Keeper
 from amqpg_outbox.subscriber.sessions import KeptOpen, SessionFactory, Sessions
 from amqpg_outbox.subscriber.store import Store
 
@@ -211,9 +212,10 @@ class Attempts:
                 try:
                     session = sessions.lend(bind, self._session_factory)
                     is_ours = self._session_factory is None and isinstance(bind, sa.Engine)
-                    ending = self._transact(session, run, is_ours=is_ours)
+                    keeper = Keeper.of(bind) if is_ours else None
+                    ending = self._transact(session, run, keeper, is_ours=is_ours)
                 finally:
-                    sessions.take_back()
+                    sessions.take_back(has_committed=ending is Ending.DONE)
             if ending is None:  # which must not pass for success
                 raise SetupError("context() swallowed an exception")
             return Outcome(ending)
@@ -228,10 +230,14 @@ class Attempts:
         finally:
             self._running.discard(run)
 
-    def _transact(self, session: Session, run: Run, *, is_ours: bool) -> Ending:
+    def _transact(
+        self, session: Session, run: Run, keeper: Keeper | None, *, is_ours: bool
+    ) -> Ending:
         if not run.route.transaction and (refusal := self._call_outside(session, run)):
             return refusal
         with deadlines.deadline():
+            if keeper is not None:
+                run.sessions.connect_through(keeper)
             run.sessions.hold(connection := self._connection(session))
             rows = DedupRows(connection, self._tables, run.fences)
             if refusal := rows.insert(self._subscriber, run.events):

@@ -7,6 +7,7 @@ can use an attempt, and a key stops at its first that fails.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from amqpg_outbox.subscriber import poison
 from amqpg_outbox.subscriber.claims import Turn
 from amqpg_outbox.subscriber.decoding import Decoding
 from amqpg_outbox.subscriber.endings import Ending
+from amqpg_outbox.subscriber.keeping import Keeper
 from amqpg_outbox.subscriber.turn import Turns, fence_of
 
 # Whose events the next keys have shows only once they are claimed, so they are taken in steps.
@@ -89,6 +91,12 @@ class Batches:
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
+
+    def keeper(self) -> Keeper | contextlib.nullcontext[None]:
+        """For a worker to enter. A handler with `transaction=False` is to find none in use."""
+        store = self._turns.store
+        may_keep = store.decoding.router.is_transactional
+        return Keeper(store.engine) if may_keep else contextlib.nullcontext()
 
     def take(self, leader: Turn) -> None:
         if not leader.is_batched:

@@ -146,8 +146,9 @@ class Dispatcher:
     def _start_worker(self, stopping: amqpg.Signal) -> None:
         def work() -> None:
             try:
-                while not stopping.is_set() and (turn := self._next_waiting()) is not None:
-                    self._take(turn)
+                with self._turns.keeper():
+                    while not stopping.is_set() and (turn := self._next_waiting()) is not None:
+                        self._take(turn)
             finally:
                 self._workers.discard(work)
                 self.sleeper.wake()

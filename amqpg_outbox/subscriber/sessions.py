@@ -19,6 +19,7 @@ from amqpg_outbox.db import commits, psycopg_waits
 from amqpg_outbox.db.deadlines import deadline
 from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.errors import SetupError, TransactionEnded
+from amqpg_outbox.subscriber.keeping import Keeper
 
 SessionFactory = Callable[[], Session | scoped_session[Any]]
 
@@ -47,6 +48,7 @@ class Sessions:
         self.is_lost = False
         self._lent: Session | None = None
         self._lent_connections: set[sa.Connection] = set()
+        self._keeper: Keeper | None = None  # if that has made the connection
         self._quickened: object = None
         self._others: dict[Session, list[sa.Connection]] = {}
         self._writers: set[sa.Connection] = set()
@@ -109,14 +111,21 @@ class Sessions:
             session.begin()
         return session
 
-    def take_back(self) -> None:
+    def connect_through(self, keeper: Keeper) -> None:
+        """The lent session is still bound to the engine, and finds this connection for it."""
+        assert self._lent is not None
+        if (connection := keeper.connect()) is not None:
+            self._keeper, self.connection = keeper, connection
+            self._lent.connection(bind_arguments={"bind": connection})
+
+    def take_back(self, *, has_committed: bool) -> None:
         if (session := self._lent) is None:
             return
         try:
             if os.getpid() == self._pid:
-                self._close(session)
+                self._close(session, has_committed)
             else:
-                inherited.append(session)
+                inherited.append((session, self.connection))
         finally:
             del _sessions_in_use[session]
             psycopg_waits.restore(self._quickened)
@@ -153,7 +162,14 @@ class Sessions:
         is_postgresql = connection.dialect.name == "postgresql"
         return is_postgresql and connection.exec_driver_sql(asking).scalar() is not None
 
-    def _close(self, session: Session) -> None:
+    def _close(self, session: Session, has_committed: bool) -> None:
+        try:
+            self._close_session(session)
+        finally:
+            if self._keeper is not None and self.connection is not None:
+                self._keeper.close(self.connection, has_committed=has_committed)
+
+    def _close_session(self, session: Session) -> None:
         self.is_lost = self.connection is not None and self.connection.invalidated
         if session.in_transaction():
             # After a failed commit, close() alone would pool the connection with its work in it.
