@@ -16,4 +16,4 @@ cdef class Commit:
 
 
 @cython.locals(message=Message)
-cdef list _join(list parts, list messages, list records)
+cdef tuple _join(list parts, list messages, list records, checksum)

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
 from amqpg.broker.model.message import Entry, Message
 from amqpg.broker.store import framing
 from amqpg.broker.store.messages import encode_message
@@ -58,14 +60,18 @@ class Commit:
     def size(self) -> int:
         return self.first_message - self.offset + self.messages_size + sum(map(len, self.records))
 
-    def payload(self) -> Iterator[list[bytes]]:
-        """In few pieces, of which each large body is one, uncopied."""
-        parts = [framing.messages_header(self.messages_size)]
+    def encode(self, mark: bytes) -> Iterator[list[bytes]]:
+        """The payload in few pieces, of which each large body is one, uncopied; last the header."""
+        size = self.size() - framing.COMMIT_HEADER_SIZE
+        fields = framing.commit_fields(mark, self.offset, size)
+        parts, checksum = [framing.messages_header(self.messages_size)], crc32(fields)
         messages = iter(self.messages)
         for _ in range(len(self.messages) // _MESSAGES_AT_ONCE):
-            yield _join(parts, list(islice(messages, _MESSAGES_AT_ONCE)), [])
+            pieces, checksum = _join(parts, list(islice(messages, _MESSAGES_AT_ONCE)), [], checksum)
+            yield pieces
             parts = []
-        yield _join(parts, list(messages), self.records)
+        pieces, checksum = _join(parts, list(messages), self.records, checksum)
+        yield [*pieces, fields + framing.CHECKSUM.pack(checksum)]
 
     def let_go(self) -> Steps:
         """It is on the disk, so its messages need no longer be in memory."""
@@ -79,11 +85,18 @@ class Commit:
             yield None
 
 
-def _join(parts: list[bytes], messages: list[Message], records: list[bytes]) -> list[bytes]:
+def _join(
+    parts: list[bytes], messages: list[Message], records: list[bytes], checksum: int
+) -> tuple[list[bytes], int]:
     pieces = []
     for message in messages:
-        encode_message(message, parts)
+        its_own = encode_message(message, parts)
         if len(message.body) >= _LARGE_BODY:
-            pieces += [b"".join(parts[:-1]), message.body]
+            body, front = parts.pop(), parts.pop()
+            before = b"".join(parts)
+            pieces += [before + front, body]
+            # This equals a second pass over the front and the body.
+            checksum = crc32_combine(crc32(before, checksum), its_own, len(front) + len(body))
             parts = []
-    return [*pieces, b"".join(parts + records)]
+    rest = b"".join(parts + records)
+    return [*pieces, rest], crc32(rest, checksum)

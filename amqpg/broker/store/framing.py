@@ -81,9 +81,14 @@ def commit_header(mark: bytes, offset: int, *payload: bytes) -> bytes:
     return header_of(mark, offset, sum(map(len, payload)), payload)
 
 
+def commit_fields(mark: bytes, offset: int, size: int) -> bytes:
+    """A commit's header up to its checksum, which covers these and the payload."""
+    return _COMMIT.pack(mark, offset, size)
+
+
 def header_of(mark: bytes, offset: int, size: int, payload: Iterable[bytes]) -> bytes:
     """The header of a commit whose payload need not be in memory all at once."""
-    fields = _COMMIT.pack(mark, offset, size)
+    fields = commit_fields(mark, offset, size)
     checksum = crc32(fields)
     for piece in payload:
         checksum = crc32(piece, checksum)

@@ -24,7 +24,8 @@ def stored_length(message: Message) -> int:
     )
 
 
-def encode_message(message: Message, parts: list[bytes]) -> None:
+def encode_message(message: Message, parts: list[bytes]) -> int:
+    """Append three parts: the checksum, the front and the body. Return that checksum."""
     address, header, blind_keys = message.address, message.header, message.blind_keys
     fields = _MESSAGE.pack(
         message.arrived,
@@ -36,9 +37,11 @@ def encode_message(message: Message, parts: list[bytes]) -> None:
         len(blind_keys),
     )
     front = b"".join((fields, address, header, blind_keys))
-    parts.append(CHECKSUM.pack(crc32(message.body, crc32(front))))
+    checksum = crc32(message.body, crc32(front))
+    parts.append(CHECKSUM.pack(checksum))
     parts.append(front)
     parts.append(message.body)
+    return checksum
 
 
 def is_sound(stored: memoryview) -> bool:

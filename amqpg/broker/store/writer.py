@@ -30,9 +30,9 @@ class Writer:
         assert self._head is not None
         # Compiled code never gives up the GIL by itself. This loop does, between two pieces.
         payload = []
-        for pieces in commit.payload():
+        for pieces in commit.encode(self._mark):
             payload += pieces
-        header = framing.commit_header(self._mark, commit.offset, *payload)
+        header = payload.pop()
         self._space.with_reserve(partial(self._head.write, commit.offset, header, *payload))
         self._head.sync()
         size = sum(map(len, payload))
