@@ -98,6 +98,16 @@ class AccessControl:
             return True
         return self._matches(patterns[access.action], access.name, access)
 
+    def allows_all(self, username: str, vhost: str) -> bool:
+        """Whether the definitions show that `allows` would say yes to anything there."""
+        user = self.registry.entry("users", username)
+        if self._authorizer is not None or not user:
+            return False
+        patterns = self.registry.entry("permissions", vhost, username)
+        if not patterns:
+            return bool(user.get("unrestricted"))
+        return all(patterns[action] == ".*" for action in ("configure", "write", "read"))
+
     def allows_key(self, access: Access, key: str) -> bool:
         """Whether the user's topic permission on the exchange, which must exist, allows a key."""
         entry = self.registry.entry("topic_permissions", access.vhost, access.username, access.name)

@@ -11,21 +11,23 @@ _MOST_REMEMBERED = 1024
 
 
 class Permits:
-    __slots__ = ("_access", "_allowed", "_revision", "_user", "_vhost")
+    __slots__ = ("_access", "_allowed", "_allows_all", "_revision", "_user", "_vhost")
 
     def __init__(self, access: AccessControl, user: str, vhost: str) -> None:
         self._access = access
         self._user = user
         self._vhost = vhost
         self._allowed: set[tuple[Action, Resource, str]] = set()
-        self._revision = access.registry.revision
+        self._allows_all = False
+        self._revision = -1
 
     def has(self, action: Action, kind: Resource, name: str) -> bool:
         """Whether it is known to be allowed, so that `check` would not have to ask."""
         if self._revision != self._access.registry.revision:
             self._revision = self._access.registry.revision
             self._allowed.clear()
-        return (action, kind, name) in self._allowed
+            self._allows_all = self._access.allows_all(self._user, self._vhost)
+        return self._allows_all or (action, kind, name) in self._allowed
 
     def check(self, action: Action, kind: Resource, name: str) -> None:
         """Refuse what the user may not do. It may yield, so ask before looking into the model."""

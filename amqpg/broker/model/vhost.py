@@ -255,7 +255,8 @@ class VirtualHost:
     def remove_queue(self, queue: Queue) -> None:
         del self.queues[queue.spec.name]
         self._exclusive.get(queue.owner, set()).discard(queue)
-        self._deleted.append(queue)
+        if queue.incoming:
+            self._deleted.append(queue)
         self._after_removal()
         queue.destroy()
         if queue.dying:
