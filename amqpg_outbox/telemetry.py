@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 from opentelemetry import metrics, propagate, trace
@@ -19,7 +19,6 @@ T = TypeVar("T")
 
 _tracer = trace.get_tracer("amqpg_outbox")
 _meter = metrics.get_meter("amqpg_outbox")
-_NO_TRACE = nullcontext()
 
 
 class InboxFigures(NamedTuple):
@@ -71,8 +70,6 @@ def end_relay_span(span: trace.Span, verdict: Exception | None) -> None:
 
 def inside_trace(envelope: Envelope) -> AbstractContextManager[object]:
     """Makes the spans of a publish children of the event's own."""
-    if not envelope.headers:
-        return _NO_TRACE
     return trace.use_span(trace.get_current_span(propagate.extract(envelope.headers)))
 
 

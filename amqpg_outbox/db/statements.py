@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
 
 from amqpg_outbox.db.clock import Now
 from amqpg_outbox.db.dialects import MYSQL
@@ -31,6 +32,10 @@ class Identity(NamedTuple):
     id: int
     created_ms: int
     event_id: str
+
+
+#: An `Identity`'s values. A plain tuple is quicker to make, and cheaper for the cycle collector.
+Identified = tuple[int, int, str]
 
 
 def chunks(values: Sequence[T], size: int = ROWS_PER_STATEMENT) -> Iterator[Sequence[T]]:
@@ -55,25 +60,23 @@ def is_in(column: sa.ColumnElement[int], numbers: Sequence[int]) -> sa.ColumnEle
     That is several times faster than a parameter each, and PostgreSQL cannot reuse a plan
     that it made while the table was empty, which would be to read all of it.
     """
-    return column.op("IN", is_comparison=True)(
-        sa.bindparam(None, numbers, _IdList(), literal_execute=True)
-    )
+    return _IsIn(column, sa.bindparam(None, numbers, _IdList(), literal_execute=True))
 
 
 def is_one_of(
-    connection: sa.Connection, table: sa.Table, events: Sequence[Identity]
+    connection: sa.Connection, table: sa.Table, events: Sequence[Identified]
 ) -> sa.ColumnElement[bool]:
-    ids = [event.id for event in events]
+    ids = [id for id, _, _ in events]
     return has_id_in(table, ids) & _has_identity_in(connection, table, events)
 
 
-def delete_events(connection: sa.Connection, table: sa.Table, events: Sequence[Identity]) -> int:
-    ids = sorted({event.id for event in events})
+def delete_events(connection: sa.Connection, table: sa.Table, events: Sequence[Identified]) -> int:
+    ids = sorted({id for id, _, _ in events})
     return delete_by_key(connection, table, ids, _has_identity_in(connection, table, events))
 
 
 def _has_identity_in(
-    connection: sa.Connection, table: sa.Table, events: Sequence[Identity]
+    connection: sa.Connection, table: sa.Table, events: Sequence[Identified]
 ) -> sa.ColumnElement[bool]:
     """As one text each, which no planner can make a join of."""
     identity = (
@@ -96,7 +99,20 @@ class _IdList(sa.TypeDecorator[Sequence[int]]):
     cache_ok = True
 
     def literal_processor(self, dialect: sa.Dialect) -> Callable[[Sequence[int]], str]:
-        return lambda ids: f"({','.join([f'{id:d}' for id in ids])})"
+        return lambda ids: ",".join(map(int.__repr__, ids))  # which takes nothing but integers
+
+
+class _IsIn(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_IsIn)
+def _compile_is_in(element: _IsIn, compiler: Any, **options: Any) -> str:
+    """PostgreSQL reads an array far quicker than a list, whose every item is an expression."""
+    column, numbers = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "postgresql":
+        return f"({column} = ANY(CAST('{{{numbers}}}' AS BIGINT[])))"
+    return f"({column} IN ({numbers}))"
 
 
 def delete_by_key(
@@ -133,7 +149,7 @@ def _compile_joined_delete(delete: _JoinedDelete, compiler: Any, **options: Any)
 
 
 def bury(
-    connection: sa.Connection, tables: OutboxTables, chosen: Sequence[Identity], error: str
+    connection: sa.Connection, tables: OutboxTables, chosen: Sequence[Identified], error: str
 ) -> int:
     """Move events to the dead table, and return how many were still there."""
     events, dead = tables.events, tables.dead

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from amqpg_outbox.db.clock import to_datetime
 from amqpg_outbox.db.dialects import MYSQL
-from amqpg_outbox.db.statements import Identity, is_one_of
+from amqpg_outbox.db.statements import Identified, is_one_of
 from amqpg_outbox.event import Envelope
 
 _LARGE_PAYLOAD = 16 * 2**10
@@ -57,11 +57,11 @@ class Row:
             self.payload,
         ) = values
 
-    def identity(self) -> Identity:
-        return Identity(self.id, self.created_ms, self.event_id)
+    def identity(self) -> Identified:
+        return self.id, self.created_ms, self.event_id
 
     def envelope(self) -> Envelope:
-        return Envelope(
+        values = (
             self.event_id,
             self.event_type,
             self.payload.encode(),
@@ -70,6 +70,7 @@ class Row:
             to_datetime(self.created_ms),
             json.loads(self.headers) if self.headers else {},
         )
+        return tuple.__new__(Envelope, values)  # in half the time of its constructor
 
 
 def _select_rows(events: sa.Table, dialect: str) -> sa.Select[Any]:

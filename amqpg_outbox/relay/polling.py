@@ -140,6 +140,8 @@ class Poller:
         limit, are_long = depth, False
         deadline = time.monotonic() + MAX_SECONDS
         while self._ahead and len(lanes) < width and rows < MAX_ROWS and size < self._budget.bytes:
+            if known is not None and self._can_jump:  # so no lane is read too deep
+                limit = MAX_PAGE
             limit = min(limit, self._rows_that_fit)
             if known is not None:
                 page = self._next_known(connection, known, limit, width - len(lanes), depth)
@@ -234,13 +236,11 @@ class Poller:
 
 def _due_lanes(connection: sa.Connection, page: list[Row], depth: int) -> Iterator[Lane]:
     """An event that is backing off ends its lane."""
-    backing_off = any(row.retry_ms for row in page)
+    backing_off = any(map(attrgetter("retry_ms"), page))
     now = connection.execute(sa.select(Now())).scalar_one() if backing_off else 0
     for _, rows in itertools.groupby(page, attrgetter("lane")):
-        lane: Lane = deque()
-        for row in itertools.islice(rows, depth):
-            if row.retry_ms and row.retry_ms > now:
-                break
-            lane.append(row)
-        if lane:
+        front: Iterator[Row] = itertools.islice(rows, depth)
+        if backing_off:
+            front = itertools.takewhile(lambda row: (row.retry_ms or 0) <= now, front)
+        if lane := deque(front):
             yield lane

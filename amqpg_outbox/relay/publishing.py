@@ -31,7 +31,7 @@ from amqpg_outbox.db.connections import PrivateConnection, connection_for
 from amqpg_outbox.db.dialects import Bind
 from amqpg_outbox.db.leases import Leases
 from amqpg_outbox.db.statements import (
-    Identity,
+    Identified,
     bury,
     chunks,
     delete_events,
@@ -264,9 +264,9 @@ class Outcomes:
         self._tables = tables
         self._database = database
         self._retry_delays = retry_delays
-        self._finished: list[Identity] = []
-        self._dead: defaultdict[str, list[Identity]] = defaultdict(list)
-        self._refused: defaultdict[tuple[int, str], list[Identity]] = defaultdict(list)
+        self._finished: list[Identified] = []
+        self._dead: defaultdict[str, list[Identified]] = defaultdict(list)
+        self._refused: defaultdict[tuple[int, str], list[Identified]] = defaultdict(list)
         self._retries: list[float] = []  # a heap
 
     @property
@@ -323,7 +323,7 @@ def _checked(verdicts: object, count: int) -> list[Exception | None]:
     if (
         isinstance(verdicts, Sequence)
         and len(verdicts) == count
-        and all(verdict is None or isinstance(verdict, Exception) for verdict in verdicts)
+        and all(isinstance(verdict, Exception) for verdict in verdicts if verdict is not None)
     ):
         return list(verdicts)
     raise TypeError(

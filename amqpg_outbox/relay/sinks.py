@@ -18,6 +18,7 @@ from amqpg_outbox.message import declare_topic_exchange
 _Answer = amqpg.Error | None
 
 _CONNECTING_SLICE = 0.25
+_HEAD_START = 8  # messages, on which the broker works while the rest of a wide wave is encoded
 _SLOWEST_LINK = 16 * 2**10  # bytes a second
 
 
@@ -84,6 +85,8 @@ class AmqpSink(Sink):
 
     def publish(self, envelopes: Sequence[Envelope]) -> list[Exception | None]:
         answers = self._publish_together(envelopes)
+        if answers.count(None) == len(answers):
+            return [None] * len(answers)
         # A message that is too large, or has a forbidden routing key, makes the broker close the
         # channel on all that were in flight. Only sending them singly shows which one it was.
         verdicts = [_verdict(answer) for answer in answers]
@@ -144,29 +147,38 @@ class AmqpSink(Sink):
         channel = self._open_channel()
         largest = max([len(envelope.body) for envelope in envelopes], default=0)
         deadline = time.monotonic() + self._timeout + largest / _SLOWEST_LINK
-        sent = [self._send(channel, envelope, deadline) for envelope in envelopes]
+        sent: list[amqpg.Confirmation | amqpg.Error] = []
+        for number, envelope in enumerate(envelopes):
+            if number == _HEAD_START and len(envelopes) > 4 * _HEAD_START:
+                time.sleep(1e-9)  # for the hub to write; after sleep(0), it would not have yet
+            try:
+                if envelope.headers:
+                    with telemetry.inside_trace(envelope):
+                        sent.append(self._send(channel, envelope, deadline))
+                else:
+                    sent.append(self._send(channel, envelope, deadline))
+            except amqpg.Error as error:
+                sent.append(error)
         # The last is usually confirmed last, so waiting for it first takes a single wake-up.
         return [_await(confirmation) for confirmation in reversed(sent)][::-1]
 
     def _send(
         self, channel: amqpg.Channel, envelope: Envelope, deadline: float
-    ) -> amqpg.Confirmation | amqpg.Error:
-        try:
-            with telemetry.inside_trace(envelope):
-                return channel.publish_nowait(
-                    self._exchange,
-                    envelope.type,
-                    envelope.body,
-                    message_id=envelope.id,
-                    correlation_id=envelope.headers.get(CORRELATION),
-                    type=envelope.type,
-                    timestamp=envelope.created_at,
-                    content_type="application/json",
-                    headers=message.headers_of(envelope) or None,
-                    timeout=max(0.0, deadline - time.monotonic()),
-                )
-        except amqpg.Error as error:
-            return error
+    ) -> amqpg.Confirmation:
+        id, type, body, _, _, created_at, headers = envelope
+        left = deadline - time.monotonic()
+        return channel.publish_nowait(
+            self._exchange,
+            type,
+            body,
+            message_id=id,
+            correlation_id=headers.get(CORRELATION),
+            type=type,
+            timestamp=created_at,
+            content_type="application/json",
+            headers=message.headers_of(envelope) or None,
+            timeout=left if left > 0 else 0.0,
+        )
 
     def _open_channel(self) -> amqpg.Channel:
         if self._channel is None:

@@ -1,5 +1,7 @@
 """A schema's name may hold what drivers, SQLAlchemy and SQL itself give a meaning."""
 
+import uuid
+
 import psycopg2.extensions
 import pytest
 import sqlalchemy as sa
@@ -24,15 +26,21 @@ def driver():
 
 
 @pytest.fixture
-def engine(make_engine, database_url, driver, request):
+def schema():
+    """On MariaDB it is a database, and other tests may share the server."""
+    return NAME + uuid.uuid4().hex[:12]
+
+
+@pytest.fixture
+def engine(make_engine, database_url, driver, schema, request):
     patch_psycopg()
     request.addfinalizer(lambda: psycopg2.extensions.set_wait_callback(None))
     engine = make_engine(database_url.replace("psycopg", driver))
     with engine.begin() as connection:
-        connection.execute(sa.schema.CreateSchema(NAME))
-    yield engine.execution_options(schema_translate_map={None: NAME})
+        connection.execute(sa.schema.CreateSchema(schema))
+    yield engine.execution_options(schema_translate_map={None: schema})
     with engine.begin() as connection:
-        connection.execute(sa.schema.DropSchema(NAME, cascade=engine.name == "postgresql"))
+        connection.execute(sa.schema.DropSchema(schema, cascade=engine.name == "postgresql"))
 
 
 @on_drivers
@@ -84,8 +92,8 @@ ASYNC = """
 
 @on_postgresql
 @on_our_broker
-def test_an_overtaken_commit_finds_the_table_through_asyncpg(shop, script):
-    with script(ASYNC.format(NAME), mode="unpatched") as program:
+def test_an_overtaken_commit_finds_the_table_through_asyncpg(shop, schema, script):
+    with script(ASYNC.format(schema), mode="unpatched") as program:
         program.finish()
     expected = [payload for rows in (1, 2, 20) for payload in ["quick", *["slow"] * rows]]
     assert [event.payload for event in shop.pending()] == expected
