@@ -51,6 +51,7 @@ class PrivateConnection:
         self._max_freeze = max(1.0, max_freeze)
         self._settings = {"lock_timeout": f"{_LOCK_SECONDS}s", **(_BY_INDEX if by_index else {})}
         self._connection: sa.Connection | None = None
+        self._quickened: object = None
         self._connected_at = 0.0
         self._pool_then = engine.pool
 
@@ -117,6 +118,7 @@ class PrivateConnection:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        psycopg_waits.restore(self._quickened)
         with deadline():
             if connection is not None:
                 with contextlib.suppress(sa.exc.SQLAlchemyError):
@@ -149,7 +151,7 @@ class PrivateConnection:
         self._connection = connection = self._engine.connect()
         if connection.dialect.name == "sqlite":
             return connection
-        psycopg_waits.quicken(connection)
+        self._quickened = psycopg_waits.quicken(connection)
         connection.commit()  # whatever an `engine_connect` listener has begun
         # MariaDB's default level locks the gaps between rows, and so holds up inserts.
         connection.execution_options(isolation_level="READ COMMITTED")

@@ -15,6 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from amqpg_outbox.background import inherited
+from amqpg_outbox.db import psycopg_waits
 from amqpg_outbox.db.deadlines import deadline
 
 # How long the pool may go without a chance to recycle a connection.
@@ -29,6 +30,7 @@ class Keeper:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         self._kept: Any = None
+        self._quickened: object = None
         self._until = 0.0
         self._pool = engine.pool
         self._pid = os.getpid()
@@ -56,21 +58,24 @@ class Keeper:
         self._until, self._pool = now + _MOST_SECONDS, engine.pool
         return engine.connect() if _may_keep(engine) else None
 
-    def close(self, connection: sa.Connection, *, has_committed: bool) -> None:
-        """For what `connect` has returned. The pool counts its checkouts, so we add one."""
+    def close(self, connection: sa.Connection, *, has_committed: bool) -> bool:
+        """For what `connect` has made. Return whether it is kept, which is as one more checkout."""
         is_sound = has_committed and not (connection.closed or connection.invalidated)
         if is_sound and _has_another(self._pool):
             self._kept = connection.connection._checkout_existing()
+            self._quickened = psycopg_waits.quicken(connection)
             connection.close()
-        else:
-            with deadline():
-                connection.close()
+            return True
+        with deadline():
+            connection.close()
+        return False
 
     def release(self) -> None:
         pooled, self._kept = self._kept, None
         if pooled is None:
             return
         if os.getpid() == self._pid:
+            psycopg_waits.restore(self._quickened)
             with deadline():
                 pooled.close()
         else:

@@ -166,8 +166,9 @@ class Sessions:
         try:
             self._close_session(session)
         finally:
-            if self._keeper is not None and self.connection is not None:
-                self._keeper.close(self.connection, has_committed=has_committed)
+            keeper, connection = self._keeper, self.connection
+            if keeper and connection and keeper.close(connection, has_committed=has_committed):
+                self._quickened = None  # the keeper restores it
 
     def _close_session(self, session: Session) -> None:
         self.is_lost = self.connection is not None and self.connection.invalidated

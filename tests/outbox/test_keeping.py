@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 
@@ -32,6 +33,8 @@ def run(shop, bus, make_engine, monkeypatch, eventually):
         with subscriber:
             eventually(lambda: shop.effects() == PAYLOADS)
         assert engine.pool.checkedout() == 0
+        with engine.connect() as connection:
+            assert connection.connection.driver_connection.wait.__func__ is psycopg.Connection.wait
         return checkouts
 
     return run

@@ -215,7 +215,7 @@ def test_a_pool_that_commits_on_return_is_sent_the_check_once(shop, bus, make_en
 def test_a_psycopg_whose_insides_we_do_not_know_is_used_plainly(shop, bus, monkeypatch):
     monkeypatch.setattr(psycopg, "__version__", "3.40.0")
     monkeypatch.delattr(RoundTrips, "execute")
-    monkeypatch.delattr(psycopg_waits, "_wait")
+    monkeypatch.delattr(psycopg_waits._Waits, "__call__")
     subscriber = shop.subscriber(bus)
     subscriber.declare()
     bus.send_keyed("a0", "a1", "a0")
@@ -345,6 +345,14 @@ def test_plans_made_for_an_empty_inbox_do_not_read_all_of_a_full_one(shop, bus, 
             bus.send(number)
             eventually(lambda count=number + 1: len(shop.effects()) == count)
     assert set(scans) == {0}
+
+
+def test_a_quickened_connection_gets_its_answer_on_a_hub_that_is_always_late(engine, monkeypatch):
+    monkeypatch.setattr(psycopg_waits, "_LOOK_SECONDS", 1e-6)
+    with engine.connect() as connection:
+        raw = psycopg_waits.quicken(connection)
+        assert raw.execute("SELECT 1").fetchone() == (1,)
+        psycopg_waits.restore(raw)
 
 
 def test_a_quickened_connection_lets_others_run_and_notices_being_closed(engine, monkeypatch):
