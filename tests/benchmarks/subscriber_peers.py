@@ -1,8 +1,8 @@
-"""A plain SQLAlchemy loop, and FastStream on uvloop and asyncpg.
+"""A plain SQLAlchemy loop, the subscriber's ceiling, and FastStream on uvloop and asyncpg.
 
 Each reports when it has connected, and then commits a dedup row with the handler's row for every
-event. Unless their names say otherwise, they use a `Connection`, which costs less than the
-`Session` that our handlers get.
+event. Unless they say otherwise, they use a `Connection`, which costs less than the `Session`
+that our handlers get.
 """
 
 import asyncio
@@ -15,8 +15,10 @@ import sqlalchemy as sa
 import uvloop
 from faststream.rabbit import Channel, RabbitBroker, RabbitQueue
 from sqlalchemy.ext.asyncio import create_async_engine
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
 
+from amqpg_outbox.db import commits, driver, psycopg_waits, round_trips
+from amqpg_outbox.db.plans import Planned
 from tests.benchmarks.programs import PATIENCE, report
 from tests.benchmarks.relay_work import Events
 from tests.benchmarks.subscriber_work import BATCH, INSERT_DEDUP, QUEUE, Handler, dedup_row
@@ -36,31 +38,59 @@ def loop_on_sessions(database_url, broker_url, events):
     _loop(sa.create_engine(database_url), events, sessions=True)
 
 
-def greenlets_on_sessions(database_url, broker_url, events):
-    """For a patched process, whose threads are greenlets."""
+def _loop(engine, events, *, batch=1, sessions=False):
+    handle, ids, payloads = _work(events)
+    begin = sessionmaker(engine).begin if sessions else engine.begin
+    engine.connect().close()
+    report("connected")
+    for at in range(0, len(ids), batch):
+        with begin() as database:
+            _process(database, handle, ids[at : at + batch], payloads[at : at + batch])
+    time.sleep(PATIENCE)
+
+
+def ceiling(database_url, broker_url, events):
+    """The least that a patched process must do, to give each event a `Session` and a dedup row.
+
+    Each greenlet keeps one connection, and uses the subscriber's shortcuts. Beside the handler's
+    round trip it makes only one, which commits an event and begins the next with its dedup row.
+    """
     engine = sa.create_engine(database_url, pool_size=CONCURRENCY)
-    _loop(engine, events, sessions=True, workers=CONCURRENCY)
-
-
-def _loop(engine, events, *, batch=1, sessions=False, workers=1):
-    """It has no broker: its events are in a list. A key's events all go to one worker."""
-    events = Events(*events)
-    ids = [str(uuid.uuid4()) for _ in range(events.count)]
-    payloads = list(map(events.payload, range(events.count)))
-    handle, begin = Handler(events.count), sessionmaker(engine).begin if sessions else engine.begin
+    commits.install(engine.dialect)
+    (handle, ids, payloads), keys = _work(events), Events(*events).keys
+    inserting = Planned(driver.Statement(INSERT_DEDUP, engine.dialect).text)
 
     def work(worker):
-        for at in range(0, events.count, batch):
-            if at % events.keys % workers == worker:
-                with begin() as database:
-                    _process(database, handle, ids[at : at + batch], payloads[at : at + batch])
+        ours = [at for at in range(len(ids)) if at % keys % CONCURRENCY == worker]
+        rows = (dedup_row(ids[at]) for at in ours)
+        connection = engine.connect()
+        psycopg_waits.quicken(connection)
+        trips = round_trips.of(connection)
+
+        def commit():
+            row = next(rows, {})
+            beginning = f"BEGIN; {inserting.text_for(trips)}" if row else ""
+            trips.execute(f"COMMIT; {beginning}", row)
+
+        trips.begin_with(inserting.text_for(trips), next(rows))
+        commits.substitutes[connection.connection] = commit
+        for at in ours:
+            with Session(connection) as session:
+                handle(session, [payloads[at]])
+                session.commit()
 
     engine.connect().close()
     report("connected")
-    for worker in range(1, workers):
+    for worker in range(CONCURRENCY):
         threading.Thread(target=work, args=[worker]).start()
-    work(0)
     time.sleep(PATIENCE)
+
+
+def _work(events):
+    """For those that have no broker, the events are in lists."""
+    events = Events(*events)
+    ids = [str(uuid.uuid4()) for _ in range(events.count)]
+    return Handler(events.count), ids, list(map(events.payload, range(events.count)))
 
 
 def with_faststream(database_url, broker_url, events):

@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 KEYS = 500
 SINGLY, IN_BATCHES = "subscriber_ours.singly", "subscriber_ours.in_batches"
 LOOP, LOOP_IN_BATCHES = "subscriber_peers.loop", "subscriber_peers.loop_in_batches"
-SESSIONS, CEILING = "subscriber_peers.loop_on_sessions", "subscriber_peers.greenlets_on_sessions"
+SESSIONS, CEILING = "subscriber_peers.loop_on_sessions", "subscriber_peers.ceiling"
 FASTSTREAM = "subscriber_peers.with_faststream"  # which has no keys, and so no order to check
 EVENTS = {SINGLY: 4000, LOOP: 5000, FASTSTREAM: 3000, IN_BATCHES: 20_000, LOOP_IN_BATCHES: 20_000}
 EVENTS |= {SESSIONS: 5000, CEILING: 4000}
@@ -34,7 +34,7 @@ def on_backlog(rig, *, fsync):
     for work, ours, name, peer, target in [
         ("one event a transaction", SINGLY, "a plain loop", LOOP, 0.7),
         ("the same, beside a loop on a `Session`", SINGLY, "that loop", SESSIONS, None),
-        ("the same, beside its ceiling", SINGLY, "ten greenlets on bare sessions", CEILING, None),
+        ("the same, beside its ceiling", SINGLY, "sessions and dedup rows alone", CEILING, None),
         ("the same, beside a framework", SINGLY, "FastStream, unordered", FASTSTREAM, None),
         (f"`batch={BATCH}`", IN_BATCHES, "a plain loop", LOOP, 3),
         ("the same, beside a loop that batches", IN_BATCHES, "that loop", LOOP_IN_BATCHES, None),
