@@ -1,6 +1,8 @@
 cimport cython
 
-from amqpg.codec.tables cimport decode_table, encode_short_string, short_string_end, sized_end
+from amqpg.codec.tables cimport (
+    decode_table, encode_short_string, encode_table, short_string_end, sized_end
+)
 
 cdef object _pack_header_start, _pack_start, _pack_next, _pack_ack
 cdef bytes _PUBLISH, _ACK

@@ -6,9 +6,12 @@ cdef tuple _OCTETS
 cdef dict _NUMBERS
 cdef object _pack_size, _pack_sized, _pack_int32, _pack_int64, _pack_double
 
+@cython.locals(text=str)
 cpdef bytes encode_text(value, name)
 @cython.locals(data=bytes)
 cpdef bytes encode_short_string(value, name)
+@cython.locals(data=bytes)
+cpdef bytes encode_table(table, name=*)
 cdef bytes _encode_fields(table, int depth)
 cdef bytes _encode_items(items, int depth)
 @cython.locals(data=bytes)

@@ -78,6 +78,9 @@ def encode_text(value: Any, name: str) -> bytes:
     if not isinstance(value, str):
         raise EncodeError(f"{name} must be a str, not {type(value).__name__}")
     try:
+        if type(value) is str:
+            text = value  # compiled, this is encoded with no look-up, but cannot be of a subclass
+            return text.encode("utf-8", "surrogateescape")
         return value.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError as error:
         raise EncodeError(f"{name} has no UTF-8 form: {error.reason}") from None

@@ -154,3 +154,11 @@ def test_a_table_that_holds_itself_is_refused():
     table["self"] = table
     with pytest.raises(EncodeError, match="nested"):
         encode_table(table)
+
+
+def test_a_subclass_of_str_is_encoded_as_its_text():
+    class Name(str):
+        pass
+
+    text = "caf\u00e9 \udcff"
+    assert encode_table({Name(text): Name(text)}) == encode_table({text: text})
