@@ -5,8 +5,8 @@ cdef long long _LIMIT
 
 @cython.final
 cdef class Burials:
-    cdef public long long waiting
-    cdef long long _done, _credit
+    cdef public long long waiting, done
+    cdef long long _credit
 
     cpdef bint are_many(self) except -1
     cpdef bint hold_up_publishers(self) except -1

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from amqpg.broker.model.scheduler import BLOCKED, Task
-from amqpg.broker.model.services import Services
-
 #: With more dead letters waiting than this, a queue takes one publish for every two that leave.
 _LIMIT = 1000
 
 
 class Burials:
-    __slots__ = ("_credit", "_done", "waiting")
+    __slots__ = ("_credit", "done", "waiting")
 
     def __init__(self) -> None:
         self.waiting = 0
-        self._done = 0
+        self.done = 0
         self._credit = 0
 
     def are_many(self) -> bool:
@@ -34,12 +31,6 @@ class Burials:
     def count_one(self) -> bool:
         """One has been dead-lettered. True means that just now they have become few again."""
         self.waiting -= 1
-        self._done += 1
+        self.done += 1
         self._credit = min(self._credit + 1, _LIMIT)
         return self.waiting == _LIMIT // 2
-
-    def finishing(self, services: Services) -> Task:
-        """End once those that wait now are dead-lettered, or the store has no room for them."""
-        total = self._done + self.waiting
-        while self._done < total and services.store.refusal is None:
-            yield BLOCKED

@@ -9,7 +9,7 @@ due take the same way.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -17,7 +17,7 @@ from itertools import chain
 from amqpg.broker.model.delays import released
 from amqpg.broker.model.events import Kind
 from amqpg.broker.model.message import Entry, Message
-from amqpg.broker.model.pausing import as_task
+from amqpg.broker.model.pausing import Pause, as_task, paced
 from amqpg.broker.model.queue import OFFERS_AT_ONCE, Queue
 from amqpg.broker.model.router import Router, routing_keys
 from amqpg.broker.model.scheduler import BLOCKED, Task
@@ -38,6 +38,14 @@ _BATCH_READS = 12
 #: Rewriting a header is worth about this many deliveries.
 _STEPS = 8
 _REST_MILLISECONDS = 100
+
+# A request that waits for moves is as patient with a slow disk as any other. But on a full one they
+# may never end, nor in a cycle that multiplies them. So its patience grows with each move that it
+# waits for, up to where it began, and shrinks with each setback.
+_PATIENCE = 3000
+_MOVE = 100
+_DEATH_ON_ARRIVAL = 1
+_REST_OR_NO_ROOM = 200
 
 #: Many messages wait for the same cause, and need not have a copy each.
 _cause = lru_cache(256)(Cause)
@@ -98,6 +106,7 @@ class DeadLetters:
         self._letter: Message | None = None
         #: It has gone to several queues, of which one is far behind with its own dead letters.
         self._overwhelms = False
+        self._setbacks = 0
 
     def post(self, queue: Queue, entry: Entry, reason: str) -> None:
         options = queue.options
@@ -107,6 +116,7 @@ class DeadLetters:
             # It died on arrival. Following it depth first keeps a cycle that multiplies messages,
             # as through a fanout, from holding a whole generation of them.
             self._waiting[self._turns[0]].appendleft(discarded)
+            self._setbacks += _DEATH_ON_ARRIVAL
             if queue is not self._turns[0]:
                 self._strays.setdefault(queue, {})[entry.subqueue, entry.position] = discarded
             return
@@ -143,10 +153,27 @@ class DeadLetters:
         )
         self._turns.append(queue)
 
-    def is_using(self, queue: Queue, exchange: str) -> bool:
-        """Whether the next or the last in the queue's line goes to this exchange."""
-        parts = self._in_hand.get(queue), self._waiting.get(queue)
-        return any(part[at].cause.exchange == exchange for part in parts if part for at in (0, -1))
+    def are_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def bound_for(self, exchanges: set[str], pause: Pause) -> list[Queue]:
+        """The queues in whose line the next or the last goes to one of these exchanges."""
+        found = []
+        for queue in paced(self._waiting, pause):
+            parts = self._in_hand.get(queue), self._waiting.get(queue)
+            if any(p[at].cause.exchange in exchanges for p in parts if p for at in (0, -1)):
+                found.append(queue)
+        return found
+
+    def finishing(self, queues: Iterable[Queue]) -> Task:
+        """End once those that these queues have waiting now have moved, or make no headway."""
+        goals = {queue: queue.buried + queue.dying for queue in queues}
+        patience, left, setbacks = _PATIENCE, _still_to_move(goals), self._setbacks
+        while left and patience > 0 and self._services.store.failure is None:
+            yield BLOCKED
+            moved = left - _still_to_move(goals)
+            patience = min(patience + _MOVE * moved - (self._setbacks - setbacks), _PATIENCE)
+            left, setbacks = left - moved, self._setbacks
 
     def would_lose_some(self) -> bool:
         """Whether any come from a queue whose messages are in no log."""
@@ -194,6 +221,7 @@ class DeadLetters:
             # One that no queue takes needs no room, so deleting its target frees a full disk.
             if targets and not services.store.has_room_for(size):
                 self._waiting[queue].appendleft(discarded)
+                self._setbacks += 0 if services.store.congested else _REST_OR_NO_ROOM
                 return False
             self._count(discarded, message, bool(targets))
             offering = self._offer(discarded, letter, targets)
@@ -214,6 +242,7 @@ class DeadLetters:
                 timers = self._services.timers
                 Timer(timers, self._end_rest).set_by(timers.clock() + _REST_MILLISECONDS)
             self._resting.append(queue)
+            self._setbacks += _REST_OR_NO_ROOM
         else:
             del self._waiting[queue]
         self._readers.discard(queue)
@@ -310,6 +339,10 @@ class DeadLetters:
 
     def _report(self, kind: Kind, queue: Queue, message: Message, reason: str | None) -> None:
         self._services.report(kind, queue.spec.vhost, message, queue=queue.spec.name, reason=reason)
+
+
+def _still_to_move(goals: dict[Queue, int]) -> int:
+    return sum([max(0, goal - queue.buried) for queue, goal in goals.items()])
 
 
 def _shelve(discarded: _Discarded) -> _Shelved:

@@ -18,6 +18,7 @@ cdef class Queue:
     cdef readonly Traffic traffic
     cdef readonly long long count, size, unacked, published, delivered, acked
     cdef public int getters, paused
+    cdef public bint abandoned
     cdef object _vhost, _backlog, _priorities, _front_timer, _idle_timer, _used_at
     cdef Services _services
     cdef Burials _burials

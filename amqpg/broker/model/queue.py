@@ -72,6 +72,8 @@ class Queue:
         #: The connection to which it is exclusive, or None.
         self.owner = owner
         self.deleted = False
+        #: Its last consumer or its owner has left, and it goes once it has discarded the overdue.
+        self.abandoned = False
         self.consumers = Consumers(options.single_active_consumer)
         #: The bindings that lead to it.
         self.incoming: set[Binding] = set()
@@ -126,6 +128,11 @@ class Queue:
     def dying(self) -> int:
         """Discarded messages that are yet to be dead-lettered."""
         return 0 if self._burials is None else self._burials.waiting
+
+    @property
+    def buried(self) -> int:
+        """How many have ceased to be `dying`."""
+        return 0 if self._burials is None else self._burials.done
 
     def set_options(self, options: QueueOptions) -> None:
         """New limits hold from the next `advance` on, for the messages that wait too."""
@@ -251,9 +258,7 @@ class Queue:
         return self.getters > 0 or self.consumers.any_has_room()
 
     def _may_put_off_expiry(self) -> bool:
-        if self._burials is None or not self._burials.are_many() or self._is_wanted():
-            return False
-        return not (self.spec.auto_delete or self.spec.exclusive)  # which may go at any moment
+        return self._burials is not None and self._burials.are_many() and not self._is_wanted()
 
     def _read_front(self, subqueue: Subqueue, is_known: bool) -> None:
         """Read the front if someone waits for it, or to learn its size and its deadline."""
@@ -436,22 +441,21 @@ class Queue:
         if self.deleted and not self._burials.waiting:
             self._vhost.end_remainder(self)
 
-    def await_burials(self) -> Task:
-        return iter(()) if self._burials is None else self._burials.finishing(self._services)
-
     def discard_overdue(self) -> Task:
-        """Catch up with expiry as for a `get`, so that a deletion does not take dead letters."""
+        """Catch up with expiry, even if `paused`, so that no deletion or purge drops a letter."""
         if self.options.dead_letter_exchange is None:
             return
-        self.getters += 1
-        try:
-            self.advance()
-            while self._is_expiring() and self._services.store.failure is None:
-                yield BLOCKED
-                self.advance()
-        finally:
-            self.getters -= 1
-            self.advance()
+        left = self.count
+        while left and self._is_expiring() and self._services.store.failure is None:
+            subqueue = self._front_subqueue()
+            entry = subqueue.front()
+            if entry is None:
+                subqueue.load()
+            elif reason := self._reason_to_discard(entry):
+                self._discard(self._take(subqueue, False), reason)
+                left -= 1
+            yield BLOCKED if entry is None else None
+        self.advance()
 
     def _report(self, kind: Kind, message: Message, reason: str | None) -> None:
         self._services.report(kind, self.spec.vhost, message, queue=self.spec.name, reason=reason)
@@ -466,14 +470,23 @@ class Queue:
         if consumer.exclusive and self.options.single_active_consumer:
             raise Refusal(Reply.ACCESS_REFUSED, f"{self} in exclusive use")
         self.consumers.add(consumer)
+        self.abandoned = False
 
-    def remove_consumer(self, consumer: Consumer) -> None:
-        """Call `advance` afterwards: a single active consumer may have a successor."""
+    def remove_consumer(self, consumer: Consumer) -> Task:
+        """Run the task, and call `advance`: a single active consumer may have a successor."""
         self.consumers.remove(consumer)
+        self.renew()
         if self.spec.auto_delete and not self.consumers.all:
+            return self.abandon()
+        # It may be about to go too, and what the consumer gives back would hide the overdue.
+        return self.discard_overdue() if self.spec.exclusive else iter(())
+
+    def abandon(self) -> Task:
+        """Delete it, unless it is declared or consumed again before it has caught up."""
+        self.abandoned = True
+        yield from self.discard_overdue()
+        if self.abandoned and not self.deleted:
             self._vhost.remove_queue(self)
-        else:
-            self.renew()
 
     def wake(self, consumer: Consumer) -> None:
         """The consumer may have room again."""

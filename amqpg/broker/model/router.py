@@ -7,7 +7,7 @@ from typing import Any
 from amqpg.broker.model.delays import delay_of
 from amqpg.broker.model.exchange import Exchange
 from amqpg.broker.model.message import Message
-from amqpg.broker.model.pausing import Pause, no_pause
+from amqpg.broker.model.pausing import Pause, no_pause, paced
 from amqpg.broker.model.queue import Queue
 from amqpg.codec.properties import Properties, decode_header
 from amqpg.codec.tables import Encoded
@@ -144,6 +144,21 @@ class Router:
             return []
         route = _new_route(message.address, exchange, -1)
         return self.find(route, message, more_keys, pause)
+
+    def leading_to(self, name: str, pause: Pause) -> set[str]:
+        """This exchange, and all from which bindings or alternates may take a message to it."""
+        falling_back: dict[str, list[str]] = {}
+        for exchange in paced(self._exchanges.values(), pause):
+            if exchange.alternate is not None:
+                falling_back.setdefault(exchange.alternate, []).append(exchange.spec.name)
+        found, names = set(), [name]
+        for each in names:  # grows as sources turn up
+            if each not in found and each in self._exchanges:
+                found.add(each)
+                names += falling_back.get(each, ())
+                names += [b.spec.source for b in paced(self._exchanges[each].incoming, pause)]
+            pause()
+        return found
 
     def _destinations(
         self,

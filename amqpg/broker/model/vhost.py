@@ -21,7 +21,7 @@ from amqpg.broker.model.queue import Queue
 from amqpg.broker.model.refusal import Refusal, describe
 from amqpg.broker.model.registry import Registry
 from amqpg.broker.model.router import Router
-from amqpg.broker.model.scheduler import BLOCKED, Task
+from amqpg.broker.model.scheduler import STEPS_PER_LOOK, Task
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.storage import (
     DELAY_QUEUE,
@@ -240,6 +240,7 @@ class VirtualHost:
         if queue.spec.exclusive != spec.exclusive:
             raise _locked(queue)
         check_same_queue(queue.spec, spec)
+        queue.abandoned = False
         queue.renew()
         return queue
 
@@ -270,17 +271,12 @@ class VirtualHost:
             del self.remainders[queue]
             queue.release()
 
-    def await_remainders(self, exchange: str) -> Task:
-        """End once the remainders of now are done with that exchange, or the store is full."""
-        for queue in list(self.remainders):
-            while self.dead_letters.is_using(queue, exchange) and not self.services.store.refusal:
-                yield BLOCKED
-            yield None
-
-    def remove_exclusive_queues(self, client: object, pause: Pause) -> None:
+    def remove_exclusive_queues(self, client: object) -> Task:
         while owned := self._exclusive.get(client):
-            self.remove_queue(owned.pop())
-            pause()
+            yield from owned.pop().abandon()
+            self.services.scheduler.spend(STEPS_PER_LOOK)
+            if owned:
+                yield None
         self._exclusive.pop(client, None)
 
     # Bindings

@@ -223,9 +223,8 @@ def _locked(visit: Visit, name: str) -> Iterator[None]:
             raise Refusal(Reply.RESOURCE_LOCKED, f"another program is going through '{name}'")
         gevent.sleep(_RETRY_SECONDS)
     spec = QueueSpec(vhost.name, lock, durable=False, exclusive=True)
-    held = vhost.declare_queue(spec, visit.owner)
+    vhost.declare_queue(spec, visit.owner)
     try:
         yield
     finally:
-        if not held.deleted:
-            vhost.remove_exclusive_queues(visit.owner, visit.give_way)
+        visit.complete(vhost.remove_exclusive_queues(visit.owner))

@@ -49,7 +49,7 @@ def declare_exchange(actor: Actor, spec: ExchangeSpec) -> None:
 
 def delete_exchange(actor: Actor, name: str, if_unused: bool) -> None:
     actor.permit("configure", "exchange", name)
-    _let_remainders_pass(actor, name)
+    _let_dead_letters_pass(actor, name)
     exchange = actor.vhost.delete_exchange(name, if_unused)
     actor.note("deleted exchange %r", name)
     _finish_unbinding(actor)
@@ -90,12 +90,15 @@ def delete_queue(actor: Actor, name: str, if_unused: bool, if_empty: bool) -> in
     actor.vhost.remove_queue(queue)
     actor.note("deleted queue %r", name)
     _finish_unbinding(actor)
+    if queue.dying:  # or they would reach what the client declares or purges next
+        actor.complete(actor.vhost.dead_letters.finishing([queue]))
     _sync(actor, queue.survives_restart)
     return count
 
 
 def purge_queue(actor: Actor, name: str) -> int:
     actor.permit("read", "queue", name)
+    actor.complete(actor.vhost.queue(name, actor.owner).discard_overdue())
     queue = actor.vhost.queue(name, actor.owner)
     count = queue.count
     actor.complete(queue.purge())
@@ -113,7 +116,7 @@ def bind(actor: Actor, spec: BindingSpec) -> None:
 
 def unbind(actor: Actor, spec: BindingSpec) -> None:
     _permit_binding(actor, spec)
-    _let_remainders_pass(actor, spec.source)
+    _let_dead_letters_pass(actor, spec.source)
     binding = actor.vhost.unbind(spec, actor.owner)
     actor.note("unbound %r from %r", spec.destination, spec.source)
     _finish_unbinding(actor)
@@ -127,10 +130,12 @@ def _permit_binding(actor: Actor, spec: BindingSpec) -> None:
         actor.permits.check_key("read", source.spec, spec.routing_key)
 
 
-def _let_remainders_pass(actor: Actor, exchange: str) -> None:
-    """Who deletes a queue and then its dead-letter route does not mean to drop its dead letters."""
-    if exchange and actor.vhost.remainders:
-        actor.complete(actor.vhost.await_remainders(exchange))
+def _let_dead_letters_pass(actor: Actor, exchange: str) -> None:
+    """In RabbitMQ they move as they die, so taking down their route afterwards drops none."""
+    dead_letters = actor.vhost.dead_letters
+    if exchange and dead_letters.are_waiting():
+        exchanges = actor.vhost.router.leading_to(exchange, actor.give_way)
+        actor.complete(dead_letters.finishing(dead_letters.bound_for(exchanges, actor.give_way)))
 
 
 def _finish_unbinding(actor: Actor) -> None:

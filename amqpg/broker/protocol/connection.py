@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from greenlet import getcurrent
 
@@ -260,8 +260,7 @@ class Connection:
                 channel.release()
                 client.give_way()
         if client.opened and not self._context.stopping:
-            actor = cast(Any, client)  # compiled, a typed object's method cannot be passed on
-            client.vhost.remove_exclusive_queues(client, actor.give_way)
+            client.start(client.vhost.remove_exclusive_queues(client))
 
 
 class _ClosedByClient(Exception):

@@ -149,8 +149,9 @@ class Deliveries:
 
     def cancel(self, consumer: WireConsumer) -> None:
         self.forget(consumer)
-        consumer.queue.remove_consumer(consumer)
+        removal = consumer.queue.remove_consumer(consumer)
         consumer.queue.advance()
+        self.client.complete(removal)
 
     def forget(self, consumer: WireConsumer) -> None:
         del self.consumers[consumer.tag]
@@ -189,7 +190,7 @@ class Deliveries:
         for consumer in consumers:
             if consumer.registered:
                 self.forget(consumer)
-                consumer.queue.remove_consumer(consumer)
+                yield from consumer.queue.remove_consumer(consumer)
                 self.client.services.scheduler.spend(4)
                 yield None
         yield from self._requeueing_all()

@@ -139,8 +139,8 @@ class Transaction:
         self._route(work)
         self._work = _Work()
         client.complete(client.services.atomically(self._apply(work)))
-        for queue in work.rejected_from:  # whose dead letters may be too many for one commit
-            client.complete(queue.await_burials())
+        if work.rejected_from:  # whose dead letters may be too many for one commit
+            client.complete(client.vhost.dead_letters.finishing(work.rejected_from))
         if work.outcome & UNSYNCED or (work.rejected_from and store.refusal is None):
             client.wait_for_sync()
         if work.outcome & REFUSED:

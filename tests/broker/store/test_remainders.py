@@ -93,7 +93,7 @@ def once_moved(image, room, *queues):
 
 
 @pytest.mark.parametrize("way", ["delete", "http", "auto-delete", "expires"])
-def test_no_deletion_waits_for_dead_letters_or_loses_one(broker, channel, room, crash, way):
+def test_no_deletion_waits_for_room_or_loses_a_dead_letter(broker, channel, room, crash, way):
     api = API(broker.management_url)
     channel.cancel(reject_all(channel, numbered(20), auto_delete=way == "auto-delete"))
     if way == "delete":
@@ -226,7 +226,9 @@ def test_one_that_died_on_arrival_stays_with_its_own_queue(
     assert channel.bodies("dead") == bodies[:1]
 
 
-def test_those_that_are_being_read_back_are_kept(small, channel, room, crash, monkeypatch):
+def test_those_that_are_being_read_back_are_kept(
+    small, broker, channel, connect, room, crash, monkeypatch
+):
     reads, bodies = [], numbered(3, 10_000)
     channel.declare("q", TO_DEAD, durable=True)
     burst(channel, "q", bodies)
@@ -236,7 +238,9 @@ def test_those_that_are_being_read_back_are_kept(small, channel, room, crash, mo
         patch.setattr(Cache, "when_steady", lambda _, read: reads.append(read))
         channel.nack(tags[-1], requeue=False, multiple=True)
         eventually(lambda: reads)
-        channel.delete("q")
+        channel.send(Queue.Delete(queue="q"))
+        eventually(lambda: waiting(broker))
+    flush(connect(broker).open().channel())
     assert texts(once_moved(crash(), room)) == bodies
 
 
@@ -290,23 +294,13 @@ def test_those_that_no_queue_takes_need_no_room(broker, channel, crash):
     assert (broker.stats()["mishaps"]["/"]["dropped"], held(check(crash()))) == (300, [])
 
 
-@pytest.mark.parametrize(
-    "method",
-    [Exchange.Delete(0, "dlx"), Queue.Unbind(0, "dead", "dlx", "")],
-    ids=["delete", "unbind"],
-)
-def test_their_route_is_taken_down_only_behind_them(broker, channel, connect, room, method):
+def test_deleting_their_exchange_does_not_wait_for_room(broker, channel):
     channel.declare_exchange("dlx", "fanout")
     channel.bind("dead", "dlx")
     reject_all(channel, numbered(20), {"x-dead-letter-exchange": "dlx"})
     channel.delete("q")
-    channel.send(method)
-    bystander = connect(broker).open().channel()
-    bystander.unbind("dead", "amq.fanout")
-    flush(bystander)
-    allow(room)
-    channel.reply()
-    assert channel.depth("dead") == 20
+    channel.call(Exchange.Delete(0, "dlx"))
+    eventually(lambda: not waiting(broker))
 
 
 def test_they_go_with_their_vhost(thin_slices, disk, room, start, connect, path, crash):
