@@ -76,14 +76,32 @@ class Gathering:
         return route, count
 
 
-class _Item(NamedTuple):
-    turn: Turn
-    place: int
-    row: WaitingEvent
+class _Span(NamedTuple):
+    """Some of a turn's events, in a row."""
 
-    def unpack(self) -> amqpg.Message:
-        assert self.row.message is not None
-        return amqpg.Message.unpack(self.row.message)
+    turn: Turn
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> list[WaitingEvent]:
+        return self.turn.events[self.start : self.stop]
+
+
+def _split(spans: list[_Span], count: int) -> tuple[list[_Span], list[_Span]]:
+    """The first `count` events, and the others."""
+    front, back = [], []
+    for turn, start, stop in spans:
+        middle = min(start + count, stop)
+        count -= middle - start
+        front.append(_Span(turn, start, middle))
+        back.append(_Span(turn, middle, stop))
+    return front, back
+
+
+def _unpack(row: WaitingEvent) -> amqpg.Message:
+    assert row.message is not None
+    return amqpg.Message.unpack(row.message)
 
 
 class Batches:
@@ -102,48 +120,43 @@ class Batches:
         if not leader.is_batched:
             self._turns.take(leader)
             return
-        items = [
-            _Item(turn, place, row)
-            for turn in leader.with_companions()
-            for place, row in enumerate(turn.events)
-        ]
         try:
-            self._settle(items)
+            self._settle([_Span(turn, 0, len(turn.events)) for turn in leader.with_companions()])
         except BaseException as error:
             if is_interrupt(error):
                 raise
             self._turns.pause(error)
 
-    def _settle(self, items: list[_Item]) -> None:
-        going_on = {item.turn for item in items if item.place == item.turn.done}
-        items = [item for item in items if item.turn in going_on]
-        if not items or not self._turns.may_go_on(items[0].turn):
+    def _settle(self, spans: list[_Span]) -> None:
+        spans = [span for span in spans if span.turn.done == span.start < span.stop]
+        if not spans or not self._turns.may_go_on(spans[0].turn):
             return
-        if len(items) == 1:
-            items[0].turn.done += self._turns.settle(items[0].turn, items[0].row)
-        elif self._attempt(items):
-            for item in items:
-                item.turn.done += 1
-            self._turns.record("done", len(items))
+        count = sum(span.stop - span.start for span in spans)
+        if count == 1:
+            spans[0].turn.done += self._turns.settle(spans[0].turn, spans[0].rows[0])
+        elif self._attempt(spans):
+            for span in spans:
+                span.turn.done = span.stop
+            self._turns.record("done", count)
         else:
-            self._settle(items[: len(items) // 2])
-            self._settle(items[len(items) // 2 :])
+            for half in _split(spans, count // 2):
+                self._settle(half)
 
-    def _attempt(self, items: list[_Item]) -> bool:
+    def _attempt(self, spans: list[_Span]) -> bool:
         """Return whether they are done. An outage raises."""
-        turns = self._turns
+        turns, rows = self._turns, [row for span in spans for row in span.rows]
         events: list[Event] = []
         try:  # anew for each attempt, since a handler may change its payloads
-            for item in items:
-                route, event = turns.store.decoding.event_of(item.unpack(), item.row)
+            for row in rows:
+                route, event = turns.store.decoding.event_of(_unpack(row), row)
                 events.append(event)
         except InvalidEvent:
             return False
-        claimed = list(dict.fromkeys(item.turn for item in items))
+        claimed = [span.turn for span in spans]
         for turn in claimed:
             turn.has_begun = True
-        fences = [fence_of(item.turn, item.place) for item in items]
-        with turns.channel.traced(items[0].unpack(), turns.store.queue), poison.beside_others():
+        fences = [fence_of(*span) for span in spans]
+        with turns.channel.traced(_unpack(rows[0]), turns.store.queue), poison.beside_others():
             ending, error = turns.attempts.run(turns.store.bind, route, events, fences)
         if ending in (Ending.DONE, Ending.FAILED, Ending.DUPLICATE):
             turns.note_no_outage()

@@ -34,13 +34,18 @@ _OUT_OF_TURN = "amqpg_outbox: the event is out of turn"
 
 
 class Fence(NamedTuple):
-    """What must hold for an attempt to commit. `previous` is `fingerprint` in a turn's first."""
+    """What must hold for one key's events to commit. A turn's first is its own `previous`."""
 
-    fingerprint: str
+    fingerprints: Sequence[str]
     previous: str
     lane: int
     claim: str
     mark: int
+
+    def values(self, place: int = 0) -> dict[str, Any]:
+        """For a statement about one of the events."""
+        own, previous, lane, claim, _ = self
+        return {"fingerprint": own[place], "previous": previous, "lane": lane, "claim": claim}
 
 
 class DedupRows:
@@ -60,14 +65,15 @@ class DedupRows:
         A plain INSERT, unlike the forms that ignore conflicts, hides no other error.
         """
         connection, mark = self._connection, self._fences[0].mark
+        fingerprints = [each for fence in self._fences for each in fence.fingerprints]
         first, *others = [
             {
-                "fingerprint": fence.fingerprint,
+                "fingerprint": fingerprint,
                 "subscriber": subscriber,
                 "tenant": storable_field(connection, event.tenant),
                 "event_id": storable_field(connection, event.id),
             }
-            for event, fence in zip(events, self._fences, strict=True)
+            for event, fingerprint in zip(events, fingerprints, strict=True)
         ]
         if connection.dialect.name in dialects.MYSQL and not marks.take_on_mysql(connection, mark):
             return Ending.BLOCKED
@@ -91,13 +97,13 @@ class DedupRows:
 
     def look_ahead(self) -> Ending | None:
         """Why the handler may not run, if so, when the rows are to follow it."""
-        ours = {fence.fingerprint for fence in self._fences}
         for fence in self._fences:
-            is_done, follows, is_claimed = self._look(fence)
-            if is_done:
-                return Ending.DUPLICATE
-            if not (is_claimed and (follows or fence.previous in ours)):
-                return Ending.OUT_OF_TURN
+            for place in range(len(fence.fingerprints)):
+                is_done, follows, is_claimed = self._look(fence, place)
+                if is_done:
+                    return Ending.DUPLICATE
+                if not (is_claimed and (follows or fence.previous == fence.fingerprints[0])):
+                    return Ending.OUT_OF_TURN
         return None
 
     def commit(self, session: Session, *, is_ours: bool) -> Ending:
@@ -121,11 +127,11 @@ class DedupRows:
     def _check_in_commit(self, session: Session, trips: round_trips.RoundTrips) -> Ending:
         fences, pooled = self._fences, self._connection.connection
         if len(fences) == 1:
-            insisting, values = self._statements.insisting, fences[0]._asdict()
+            insisting, values = self._statements.insisting, fences[0].values()
         else:
             insisting, needs = self._statements.insisting_on_many, _Needs.of(fences)
             values = {name: ",".join(map(str, each)) for name, each in needs._asdict().items()}
-            values["fingerprint"] = fences[0].fingerprint
+            values["fingerprint"] = fences[0].fingerprints[0]
             values["count"] = len(needs.before) + len(needs.lanes)
 
         def commit() -> None:
@@ -154,17 +160,17 @@ class DedupRows:
         before, lanes, claims = _Needs.of(fences)
         count = sa.select(sa.func.count())
         checking = sa.select(
-            sa.exists().where(processed.c.fingerprint == fences[0].fingerprint),
+            sa.exists().where(processed.c.fingerprint == fences[0].fingerprints[0]),
             count.where(processed.c.fingerprint.in_(before)).scalar_subquery(),
             count.where(is_in(keys.c.lane, [*lanes]), keys.c.claim.in_(claims)).scalar_subquery(),
         )
         is_held, *counts = self._connection.execute(checking).one()
         return is_held, counts == [len(before), len(lanes)]
 
-    def _look(self, fence: Fence) -> Any:
+    def _look(self, fence: Fence, place: int = 0) -> Any:
         """Whether the event has its dedup row, the one before has, and the claim stands."""
         looking = self._statements.looking
-        text, values = looking.text, looking.values(fence._asdict())
+        text, values = looking.text, looking.values(fence.values(place))
         return driver.execute(self._connection, "amqpg_outbox.fence", text, values).fetchall()[0]
 
 
@@ -177,8 +183,8 @@ class _Needs(NamedTuple):
 
     @classmethod
     def of(cls, fences: Sequence[Fence]) -> _Needs:
-        own, previous, lanes, claims, _ = map(set, zip(*fences, strict=True))
-        return cls(previous - own, lanes, claims)
+        before = {f.previous for f in fences if f.previous != f.fingerprints[0]}
+        return cls(before, {f.lane for f in fences}, {f.claim for f in fences})
 
 
 class _Statements:

@@ -145,7 +145,7 @@ class Turns:
         return False
 
     def _attempt(self, turn: Turn, row: WaitingEvent, route: Route, event: Event) -> Outcome:
-        fence = fence_of(turn, turn.done)
+        fence = fence_of(turn, turn.done, turn.done + 1)
         attempt = functools.partial(self.attempts.run, self.store.bind, route, [event], [fence])
         for runs in range(1, _MAX_INTERRUPTIONS + 1):
             turn.has_begun = True
@@ -325,9 +325,10 @@ class Turns:
         telemetry.record_result(self.store.name, result, count)
 
 
-def fence_of(turn: Turn, place: int) -> Fence:
-    own, previous = turn.events[place].fingerprint, turn.events[max(0, place - 1)].fingerprint
-    return Fence(own, previous, turn.lane, turn.claim, turn.mark)
+def fence_of(turn: Turn, start: int, stop: int) -> Fence:
+    """For that slice of the turn's events."""
+    own = [row.fingerprint for row in turn.events[start:stop]]
+    return Fence(own, turn.events[max(0, start - 1)].fingerprint, turn.lane, turn.claim, turn.mark)
 
 
 class _WithTicket(NamedTuple):

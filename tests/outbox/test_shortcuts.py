@@ -95,7 +95,7 @@ def test_nothing_commits_once_the_claim_has_gone(shop, bus, make_engine, batch, 
 def test_a_prepared_check_lets_only_events_in_turn_commit(shop, make_engine, count, loss):
     tables, engine = shop.inbox.tables, make_engine(connect_args={"prepare_threshold": 0})
     commits.install(engine.dialect)
-    fences = [Fence(f"own{lane}", f"before{lane}", lane, "ours", lane) for lane in range(count)]
+    fences = [Fence([f"own{lane}"], f"before{lane}", lane, "ours", lane) for lane in range(count)]
     with engine.begin() as connection:
         for fence in fences:
             lost = loss if fence is fences[-1] else None
