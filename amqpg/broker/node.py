@@ -28,6 +28,7 @@ from amqpg.broker.model.vhost import VirtualHost
 from amqpg.broker.operations import loading
 from amqpg.broker.operations.administration import Administration, Clients
 from amqpg.broker.operations.operator import Operator
+from amqpg.broker.protocol.arrivals import Arrivals
 from amqpg.broker.protocol.connection import Connection
 from amqpg.broker.protocol.context import Context
 from amqpg.broker.settings import Settings
@@ -68,11 +69,21 @@ class Node(Clients):
         self._resource_timer = LoopTimer(self._look_around)
         self._memory_limit = settings.memory_limit or default_memory_limit()
         self._looks_over_limit = 0
+        self._read_since_measuring = 0
         budget = Budget(self._memory_limit)
         self.services = Services(Store(), timers, events, settings.max_queue_length, budget)
         self.alarms = Alarms(events, self._on_alarm)
         quotas = Quotas(access.registry)
-        self.context = Context(settings, access, self.services, self.alarms, self._is_full, quotas)
+        self.context = Context(
+            settings,
+            access,
+            self.services,
+            self.alarms,
+            self._is_full,
+            quotas,
+            Arrivals(budget),
+            self._count_read,
+        )
         self.administration = Administration(self.services, access, self.context.vhosts, self)
 
     def recover(
@@ -206,13 +217,22 @@ class Node(Clients):
     def _look_around(self) -> None:
         budget = self.services.budget
         budget.share_among(self.context.opened)
-        excused = budget.held_by_transactions()
-        is_over = self.resources.memory - excused > self._memory_limit
+        is_over = self.resources.memory - budget.held_by_transactions() > self._memory_limit
         self._looks_over_limit = self._looks_over_limit + 1 if is_over else 0
-        if self._looks_over_limit > _LOOKS_AWAITING_ACKS:
-            excused = budget.held_by_clients()
-        self.resources.check(excused)
+        self._measure()
         self.services.store.look_around("memory" in self.alarms.raised)
+
+    def _count_read(self, size: int) -> None:
+        self._read_since_measuring += size
+        if self._read_since_measuring > self._memory_limit // 8:
+            self._measure()
+
+    def _measure(self) -> None:
+        budget, is_stuck = self.services.budget, self._looks_over_limit > _LOOKS_AWAITING_ACKS
+        self._read_since_measuring = 0
+        self.resources.check(
+            budget.held_by_clients() if is_stuck else budget.held_by_transactions()
+        )
 
     def _on_alarm(self) -> None:
         for connection in self.connections.values():

@@ -16,7 +16,7 @@ cdef class Transport:
     cdef public object cipher, error, on_drain
     cdef readonly long long pending, written, received
 
-    cpdef bytes read(self, long long last_frame_size=*)
+    cpdef bytes read(self, long long last_frame_size=*, long long most=*)
     @cython.locals(data=bytes)
     cdef bytes _receive(self, size)
     cpdef write(self, data)

@@ -101,10 +101,10 @@ class Transport:
 
     # Reading
 
-    def read(self, last_frame_size: int = 0) -> bytes:
+    def read(self, last_frame_size: int = 0, most: int = 1 << 30) -> bytes:
         """Wait for bytes. It always yields, so that a busy peer cannot starve the others."""
         # A batch costs by its frames, not its bytes, so large ones are read many at a time.
-        size = READ_SIZE + min(8 * last_frame_size, _LARGE_READ)
+        size = min(READ_SIZE + min(8 * last_frame_size, _LARGE_READ), most)
         if self.cipher is None:
             return self._receive(size)
         data = self.cipher.decrypt(b"")

@@ -158,6 +158,39 @@ def test_the_memory_alarm_rises_with_a_backlog_and_clears_as_it_drains(size):
             writing.get()
 
 
+def test_memory_is_measured_by_what_is_read_and_not_only_by_the_clock(start, connect, monkeypatch):
+    limit, used = 8_000_000, SimpleNamespace(rss=0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)
+    monkeypatch.setattr("amqpg.broker.node.CHECK_INTERVAL", 3600)
+    broker = start(memory_limit=limit)
+    channel = connect(broker).open().channel()
+    used.rss = limit + 1
+    channel.publish("", channel.declare("jobs"), bytes(limit // 4))
+    channel.sync()
+    assert broker.stats()["alarms"]
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_publishers_that_stop_within_a_body_do_not_hold_up_others(
+    start, connect, monkeypatch, leaves
+):
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
+    monkeypatch.setattr("amqpg.broker.protocol.arrivals._TURN_SECONDS", 3600 if leaves else 0.05)
+    broker = start(memory_limit=2_000_000)
+    *stopping, channel = (connect(broker).open().channel() for _ in range(3))
+    data = channel.encode("", channel.declare("jobs"), bytes(400_000))
+    writing = [gevent.spawn(each.peer.write, data[:-10]) for each in stopping]
+    gevent.joinall(writing, raise_error=True)
+    for each in stopping if leaves else ():
+        each.peer.drop()
+    channel.peer.write(data)
+    assert channel.depth("jobs") == 1
+    for each in () if leaves else stopping:
+        each.peer.write(data[-10:])
+        each.sync()
+    assert channel.depth("jobs") == (1 if leaves else 3)
+
+
 def test_memory_that_is_free_but_resident_raises_no_alarm(monkeypatch):
     used = SimpleNamespace(rss=150)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)

@@ -15,13 +15,15 @@ MOST_CACHE = 32 << 20
 MOST_UNWRITTEN = 16 << 20
 _MOST_UNWRITTEN_ENTRIES = 400_000
 MOST_DELIVERY_BUFFER = 1 << 20
-_LEAST_DELIVERY_BUFFER = 16 << 10
+_LEAST_BUFFER = 16 << 10
 
 
 class Budget:
     __slots__ = (
+        "arriving_limit",
         "cache_limit",
         "delivery_buffer",
+        "read_size",
         "ready",
         "spill_limit",
         "taken",
@@ -29,6 +31,7 @@ class Budget:
         "uncommitted",
         "uncommitted_bytes",
         "uncommitted_limit",
+        "unparsed_limit",
         "unsent_limit",
         "unwritten_entries_limit",
         "unwritten_limit",
@@ -59,11 +62,18 @@ class Budget:
         self.unsent_limit = memory_limit // 8
         #: Deliveries to a client stop while this many bytes wait for it to read them.
         self.delivery_buffer = MOST_DELIVERY_BUFFER
+        #: For what all connections have read and not handled. An alarm cannot free it.
+        self.unparsed_limit = memory_limit // 16
+        #: The most that one of them reads at a time.
+        self.read_size = self.unparsed_limit
+        #: Past this, publishers whose bodies have partly arrived take turns.
+        self.arriving_limit = memory_limit // 8
 
     def share_among(self, connections: int) -> None:
         """In equal parts, so that clients which read nothing cannot starve the others."""
         share = self.unsent_limit // max(connections, 1)
-        self.delivery_buffer = max(_LEAST_DELIVERY_BUFFER, min(share, MOST_DELIVERY_BUFFER))
+        self.delivery_buffer = max(_LEAST_BUFFER, min(share, MOST_DELIVERY_BUFFER))
+        self.read_size = max(_LEAST_BUFFER, self.unparsed_limit // max(connections, 1))
 
     def held_by_transactions(self) -> int:
         """Only a commit frees this, and that may be behind a publish on which an alarm blocks."""

@@ -22,3 +22,5 @@ cdef class Connection:
         client=Client, parser=FrameParser, channel=Channel, number=int, scheduler=Scheduler
     )
     cdef _read_frames(self)
+    @cython.locals(data=bytes)
+    cdef bytes _read(self)

@@ -143,8 +143,13 @@ class Connection:
             client.has_published = False
             if client.slow_callers:
                 client.wait_for_callers()
-            parser.feed(client.transport.read(parser.size))
+            parser.feed(self._read())
             client.begin_slice()
+
+    def _read(self) -> bytes:
+        data = self.client.transport.read(self._parser.size, self.client.services.budget.read_size)
+        self._context.count_read(len(data))
+        return data
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:
         """A frame for no open channel."""

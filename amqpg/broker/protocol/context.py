@@ -14,6 +14,7 @@ from amqpg.broker.bounded_log import BoundedLog
 from amqpg.broker.model.message import Message
 from amqpg.broker.model.services import Services
 from amqpg.broker.model.vhost import VirtualHost
+from amqpg.broker.protocol.arrivals import Arrivals
 from amqpg.broker.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Context:
     #: Whether a new client would find no place now.
     is_full: Callable[[], bool]
     quotas: Quotas
+    arrivals: Arrivals
+    #: Hears the size of each read, since a fast publisher fills memory between two measurements.
+    count_read: Callable[[int], None]
     log: BoundedLog = field(default_factory=BoundedLog)
     vhosts: dict[str, VirtualHost] = field(default_factory=dict)
     #: Direct reply-to consumers, by virtual host and routing key.

@@ -166,6 +166,7 @@ class Handshake:
             raise Refusal(Reply.NOT_ALLOWED, f"connection refused: {text}")
         context.quotas.add_connection(user, name)
         context.opened += 1
+        context.services.budget.share_among(context.opened)
         client.vhost = context.vhosts[name]
         client.permits = Permits(context.access, user, name)
         client.opened = True

@@ -32,11 +32,13 @@ cdef class Publisher:
     cdef Route _route
     cdef HeaderSummary _summary
     cdef Assembly _body
+    cdef long long _arrived
 
     @cython.locals(size=Py_ssize_t, end=Py_ssize_t, chars=cython.p_const_char)
     cpdef on_publish(self, bytes payload)
     cpdef on_header(self, bytes payload)
     cpdef on_body(self, FrameParser frame)
+    cdef _end_arrival(self)
     @cython.locals(route=Route, summary=HeaderSummary, message=Message, queues=list, outcome=int)
     cdef _publish(self, bytes body)
     @cython.locals(route=Route)

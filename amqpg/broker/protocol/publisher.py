@@ -53,6 +53,8 @@ class Publisher:
         self._route: Route | None = None
         self._summary = HeaderSummary(client.context.settings.max_table_depth)
         self._body = Assembly()
+        #: How much of that body `arrivals` counts.
+        self._arrived = 0
         #: The exchange that passed the checks last, and under which revision of the definitions.
         self._permitted: object = None
         self._registry = client.context.access.registry
@@ -62,6 +64,7 @@ class Publisher:
 
     def release(self) -> None:
         self._body.clear()
+        self._end_arrival()
         if self.confirms is not None:
             self.confirms.closed = True
         if self.transaction is not None:
@@ -105,7 +108,16 @@ class Publisher:
             raise Refusal(Reply.UNEXPECTED_FRAME, "a body is longer than its content header says")
         body = self._body.add(frame)
         if body is not None:
+            self._end_arrival()
             self._publish(body)
+        elif frame.size:
+            self._arrived += frame.size
+            self._client.context.arrivals.add(self._client, frame.size)
+
+    def _end_arrival(self) -> None:
+        if self._arrived:
+            self._client.context.arrivals.remove(self._client, self._arrived)
+            self._arrived = 0
 
     # Messages
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gevent
 import pytest
 
 from tests.broker.store.bursts import TO_DEAD, burst, flush, numbered, subscribe
@@ -21,11 +22,12 @@ SERVE = [sys.executable, "-m", "amqpg", "serve", "--port=0", "--json", f"--memor
 
 @contextlib.contextmanager
 def serving(path):
-    """Yield a channel. Afterwards check the peak, and kill the broker."""
+    """Yield a channel, which has the `url`. Afterwards check the peak, and kill the broker."""
     with subprocess.Popen([*SERVE, "--data-dir", path], stdout=subprocess.PIPE) as process:
         try:
-            with Peer(json.loads(process.stdout.readline())["url"]) as peer:
+            with Peer(url := json.loads(process.stdout.readline())["url"]) as peer:
                 channel = peer.open().channel()
+                channel.url = url
                 yield channel
                 flush(channel)
             status = Path(f"/proc/{process.pid}/status").read_text()
@@ -81,3 +83,19 @@ def test_a_burst_to_a_wide_fan_out(path):
         channel.peer.socket.settimeout(100)
         burst(channel, "", numbered(600), "amq.fanout")
         assert channel.depth(names[-1]) == 600
+
+
+@pytest.mark.parametrize(
+    ("publishers", "size", "each"), [(200, 100_000, 15), (60, 5_000_000, 1)], ids=["many", "large"]
+)
+def test_publishers_that_all_send_at_once(path, publishers, size, each):
+    with serving(path) as channel, contextlib.ExitStack() as stack:
+        data = channel.encode("", channel.declare("q", durable=True), bytes(size)) * each
+        peers = [stack.enter_context(Peer(channel.url)) for _ in range(publishers)]
+        channels = [peer.open().channel() for peer in peers]
+        for peer in peers:
+            peer.socket.settimeout(100)
+        gevent.joinall([gevent.spawn(peer.write, data) for peer in peers], raise_error=True)
+        for publishing in channels:
+            publishing.sync()
+        assert channel.depth("q") == publishers * each
