@@ -42,17 +42,30 @@ def execute(
         return connection.exec_driver_sql(text, values)
     pooled = connection.connection
     try:
-        if (cursor := pooled.info.get(purpose)) is None:
-            cursor = pooled.info[purpose] = new_cursor(connection)
+        key = purpose, _encoding(connection.dialect, pooled)
+        if (cursor := pooled.info.get(key)) is None:
+            cursor = pooled.info[key] = new_cursor(connection)
         connection.dialect.do_execute(cursor, text, values)
     except BaseException as error:
         fail(connection, error, text, values)
     return cursor
 
 
+def _encoding(dialect: sa.Dialect, pooled: Any) -> object:
+    """A cursor of psycopg's goes on in the encoding in which it first ran a statement."""
+    if dialect.driver != "psycopg":
+        return None
+    raw = dialect.get_driver_connection(pooled.dbapi_connection)
+    return raw.pgconn.parameter_status(b"client_encoding")
+
+
 def fail(connection: sa.Connection, error: BaseException, text: str, values: Any) -> NoReturn:
-    """Raise the driver's error as SQLAlchemy would, which also drops a broken connection."""
-    connection._handle_dbapi_exception(error, text, values, None, None)
+    """Raise the driver's error as SQLAlchemy would, which also drops a broken connection.
+
+    Any other, such as that of a caller's time limit, would be wrapped too if it had a statement.
+    """
+    is_drivers = isinstance(error, connection.dialect.loaded_dbapi.Error)
+    connection._handle_dbapi_exception(error, text if is_drivers else None, values, None, None)
 
 
 def is_known_psycopg(dialect: sa.Dialect) -> bool:

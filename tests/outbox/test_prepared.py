@@ -58,6 +58,18 @@ def test_odd_text_is_stored_as_it_is(shop, make_engine, options):
     assert stored == [(text,) * 5 for text in texts]
 
 
+@pytest.mark.parametrize("cursor", [psycopg.Cursor, psycopg.ClientCursor])
+def test_text_survives_a_change_of_the_clients_encoding(shop, make_engine, cursor):
+    encodings = ["LATIN1", "UTF8", "WIN1250"]
+    with make_engine(connect_args={"cursor_factory": cursor}).connect() as writer:
+        warm(shop, writer)
+        for encoding in encodings:
+            with writer.begin():
+                writer.exec_driver_sql(f"SET client_encoding = {encoding}")
+                shop.outbox.add(writer, "a", "é", key="k")
+    assert payloads(shop) == ["é"] * len(encodings)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 8, 9])
 def test_only_a_transaction_that_was_overtaken_moves_its_events(shop, rows):
     newest = sa.select(sa.func.max(shop.outbox.tables.events.c.id))
@@ -124,7 +136,7 @@ def test_a_connection_that_the_server_has_ended_is_replaced(shop, writer):
 def test_an_interrupted_add_leaves_its_answer_to_no_other_statement(shop, writer):
     with shop.engine.begin() as other:
         other.exec_driver_sql("LOCK outbox_events")
-        with pytest.raises(sa.exc.StatementError, match="KeyError"), gevent.Timeout(0.05, KeyError):
+        with pytest.raises(KeyError), gevent.Timeout(0.05, KeyError):
             shop.outbox.add(writer, "a", 1, key="k")
     with pytest.raises(sa.exc.OperationalError):
         writer.scalar(sa.select(1))
