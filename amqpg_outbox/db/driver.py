@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.sql.compiler import SQLCompiler
-
-# Add a series once test_shortcuts.py and test_prepared.py in tests/outbox pass on it.
-_KNOWN_PSYCOPG = ("3.2.", "3.3.")
 
 
 class Statement:
@@ -66,12 +62,6 @@ def fail(connection: sa.Connection, error: BaseException, text: str, values: Any
     """
     is_drivers = isinstance(error, connection.dialect.loaded_dbapi.Error)
     connection._handle_dbapi_exception(error, text if is_drivers else None, values, None, None)
-
-
-def is_known_psycopg(dialect: sa.Dialect) -> bool:
-    """Whether we may use psycopg's undocumented names, which any new series is free to change."""
-    is_psycopg = dialect.driver == "psycopg"
-    return is_psycopg and sys.modules["psycopg"].__version__.startswith(_KNOWN_PSYCOPG)
 
 
 def is_watched(connection: sa.Connection) -> bool:

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from gevent import monkey
 from gevent.hub import Waiter
 
-from amqpg_outbox.db import driver
+from amqpg_outbox.db import libpq
 
 _READ, _WRITE = 1, 2  # to psycopg and to gevent alike
 
@@ -32,7 +32,7 @@ def quicken(connection: sa.Connection) -> object:
     proxy: Any = connection.connection.dbapi_connection
     if type(getattr(proxy, "wait", None)) is _Waits:
         return proxy.connection
-    if not (driver.is_known_psycopg(connection.dialect) and monkey.is_module_patched("select")):
+    if not (libpq.is_known_psycopg(connection.dialect) and monkey.is_module_patched("select")):
         return None
     raw = proxy.connection  # itself, unless somebody has wrapped it
     raw.wait = _Waits(raw)

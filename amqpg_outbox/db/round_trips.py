@@ -6,18 +6,13 @@ does. Several statements fit in one message only as plain text, so libpq quotes 
 
 from __future__ import annotations
 
-import enum
-import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
-from amqpg_outbox.db import driver
-
-# libpq's numbers for the states of a transaction, and of a result.
-IDLE, _IN_ERROR, FATAL_ERROR = 0, 3, 7
+from amqpg_outbox.db import driver, libpq
 
 _Values = Mapping[str, str | int | None]
 
@@ -33,9 +28,8 @@ class RoundTrips:
 
     def begin_with(self, text: str, values: _Values) -> int:
         """Run what may be the transaction's first statement, and return its count of rows."""
-        raw = self.connection
-        if raw.pgconn.transaction_status == IDLE:
-            text = f"{begin_statement(raw.isolation_level, raw.read_only, raw.deferrable)}; {text}"
+        if begin := libpq.due_begin(self.connection):
+            text = f"{begin.decode()}; {text}"
         try:
             self._outer.dialect.do_execute(self, text, values)  # type: ignore[arg-type]
         except BaseException as error:
@@ -49,47 +43,26 @@ class RoundTrips:
             dialect.do_execute(self, f"{text}; COMMIT", values)  # type: ignore[arg-type]
         except dialect.loaded_dbapi.Error:
             # After a failed commit, SQLAlchemy takes the transaction to have ended.
-            if self.connection.pgconn.transaction_status == _IN_ERROR:
+            if libpq.is_aborted(self.connection):
                 dialect.do_rollback(self._outer.connection)
             raise
 
     def execute(self, text: str, values: _Values) -> None:
-        raw, psycopg, link = self.connection, sys.modules["psycopg"], self.connection.pgconn
+        raw = self.connection
         encoding = raw.info.encoding.replace("ascii", "utf-8")  # as psycopg takes SQL_ASCII
-        quote = psycopg.pq.Escaping(link).escape_literal
+        quote = sys.modules["psycopg"].pq.Escaping(raw.pgconn).escape_literal
         literals: dict[str, str | int] = {}
         for name, value in values.items():
             if isinstance(value, str):
                 literals[name] = quote(value.encode(encoding)).decode(encoding)
             else:
                 literals[name] = "NULL" if value is None else int(value)
-        with raw.lock:
-            link.send_query((text % literals).encode(encoding))
-            results = raw.wait(psycopg.generators.execute(link))
-        for result in results:
-            if result.status == FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result, encoding)
-        self._rowcount = results[-1].command_tuples or 0
+        self._rowcount = libpq.run_text(raw, text % literals, encoding).command_tuples or 0
 
 
 def of(connection: sa.Connection) -> RoundTrips | None:
     """None for other drivers, and where a log, a listener or a subclass is to see each step."""
-    dialect = connection.dialect
-    if not driver.is_known_psycopg(dialect) or dialect.positional or driver.is_watched(connection):
+    raw = libpq.of(connection)
+    if raw is None or connection.dialect.positional or driver.is_watched(connection):
         return None
-    raw = connection.connection.dbapi_connection
-    return RoundTrips(connection, raw) if type(raw) is sys.modules["psycopg"].Connection else None
-
-
-@functools.cache
-def begin_statement(
-    level: enum.Enum | None, read_only: bool | None, deferrable: bool | None
-) -> str:
-    words = ["BEGIN"]
-    if level is not None:
-        words += ["ISOLATION LEVEL", *level.name.split("_")]
-    if read_only is not None:
-        words.append("READ ONLY" if read_only else "READ WRITE")
-    if deferrable is not None:
-        words.append("DEFERRABLE" if deferrable else "NOT DEFERRABLE")
-    return " ".join(words)
+    return RoundTrips(connection, raw)
