@@ -85,7 +85,8 @@ def suit_pooler(connection: sa.Connection) -> None:
     A pooler shows itself by the process id that it makes up. Each connection is asked once.
     """
     if connection.dialect.driver == "psycopg" and _SUITS_POOLER not in connection.info:
-        raw: Any = connection.connection.driver_connection
+        proxy: Any = connection.connection.dbapi_connection  # a detached one has only this
+        raw = connection.dialect.get_driver_connection(proxy)
         if raw.prepare_threshold is not None and (
             connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != raw.info.backend_pid
         ):

@@ -141,3 +141,10 @@ def test_an_interrupted_add_leaves_its_answer_to_no_other_statement(shop, writer
     with pytest.raises(sa.exc.OperationalError):
         writer.scalar(sa.select(1))
     assert (payloads(shop), writer.invalidated) == ([], True)
+
+
+def test_it_works_on_a_connection_that_has_left_its_pool(shop, make_engine):
+    with make_engine().connect() as writer:
+        writer.detach()
+        warm(shop, writer)
+    assert len(shop.pending()) == 7
