@@ -15,6 +15,9 @@ from tests.benchmarks.programs import PATIENCE, report
 from tests.benchmarks.relay_work import EXCHANGE, TENANT, Events
 
 WARM_UP = 100
+# An application's `add` seldom begins its transaction, and each rollback drops what is prepared.
+UNAIDED = "with a key, after a query, nothing prepared"
+_QUERY = sa.select(1)
 
 
 def relay(database_url, broker_url):
@@ -69,25 +72,33 @@ def insert(database_url, events):
 def _time_commits(database_url, table, events, prepare):
     """Return the seconds for a transaction of one write, for each way to make it."""
     engine, seconds = sa.create_engine(database_url), {}
-    for through, connect in {
-        "Session": lambda: Session(engine),
-        "Connection": engine.connect,
-    }.items():
-        for kind, key in {"with a key": events.key, "with no key": lambda number: None}.items():
-            numbers = range(WARM_UP + events.count)
-            writes = [prepare(events.type, events.payload(n), key(n)) for n in numbers]
-            _commit_each(connect, writes[:WARM_UP])
-            started = time.perf_counter()
-            _commit_each(connect, writes[WARM_UP:])
-            seconds[f"{kind}, on a `{through}`"] = (time.perf_counter() - started) / events.count
-            with engine.begin() as database:
-                rows = database.scalar(sa.select(sa.func.count()).select_from(table))
-                verify("rows", rows, len(writes))
-                database.exec_driver_sql(f"TRUNCATE {table.name}")
+    unprepared = sa.create_engine(database_url, connect_args={"prepare_threshold": None})
+    ways = {
+        f"{kind}, on a `{through}`": (connect, key, False)
+        for through, connect in {
+            "Session": lambda: Session(engine),
+            "Connection": engine.connect,
+        }.items()
+        for kind, key in {"with a key": events.key, "with no key": lambda number: None}.items()
+    }
+    ways[UNAIDED] = lambda: Session(unprepared), events.key, True
+    for way, (connect, key, queries_first) in ways.items():
+        numbers = range(WARM_UP + events.count)
+        writes = [prepare(events.type, events.payload(n), key(n)) for n in numbers]
+        _commit_each(connect, writes[:WARM_UP], queries_first)
+        started = time.perf_counter()
+        _commit_each(connect, writes[WARM_UP:], queries_first)
+        seconds[way] = (time.perf_counter() - started) / events.count
+        with engine.begin() as database:
+            rows = database.scalar(sa.select(sa.func.count()).select_from(table))
+            verify("rows", rows, len(writes))
+            database.exec_driver_sql(f"TRUNCATE {table.name}")
     return seconds
 
 
-def _commit_each(connect, writes):
+def _commit_each(connect, writes, queries_first):
     for write in writes:
         with connect() as writer, writer.begin():
+            if queries_first:
+                writer.scalar(_QUERY)
             write(writer)

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from amqpg_outbox import Inbox, Outbox
 from tests.benchmarks import machine, programs, relays
+from tests.benchmarks.commit_work import UNAIDED
 from tests.benchmarks.driver import open_channel, verify
 from tests.benchmarks.relay_work import Events
 from tests.benchmarks.results import Comparison, Limit
@@ -33,7 +34,8 @@ def add(rig):
         )
     for way in runs[US][0]:
         samples = {name: [seconds[way] * 1e6 for seconds in runs[name]] for name in runs}
-        yield Comparison(f"Outbox: `add` and commit, {way}", samples, "µs", 1.3, cost=True)
+        target = None if way == UNAIDED else 1.3
+        yield Comparison(f"Outbox: `add` and commit, {way}", samples, "µs", target, cost=True)
 
 
 def to_handler(rig):
