@@ -146,7 +146,7 @@ class Relay(Background):
                 return
             try:
                 found = publisher.poll(stopping)
-                if self.last_error is not None:
+                if self.last_error is not None and not stopping.is_set():
                     self.last_error, outage = None, OUTAGE.pauses()
                     log.info("the relay works again")
                 if not (found or stopping.is_set()):

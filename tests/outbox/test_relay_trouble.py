@@ -62,6 +62,21 @@ def test_a_relay_whose_broker_is_down_at_the_start_obeys_a_stop(shop, eventually
 
 
 @on_sqlite
+def test_a_stop_in_an_outage_is_not_taken_for_its_end(shop, caplog):
+    class Down(amqpg.Connection):
+        def open(self, **options):
+            if relay.last_error is not None:
+                relay.request_stop()
+            raise amqpg.Timeout("no broker")
+
+    caplog.set_level(logging.INFO, "amqpg_outbox.relay")
+    with reserved_port() as port, contextlib.closing(Down(f"amqp://127.0.0.1:{port}")) as down:
+        relay = shop.relay(AmqpSink(down, "events", timeout=0.05))
+        relay.run()
+    assert relay.last_error is not None and "works again" not in caplog.text
+
+
+@on_sqlite
 @on_our_broker
 def test_a_relay_waits_for_a_broker_that_is_down_at_the_start(shop, bus, proxy, eventually):
     bus.bind()
