@@ -296,10 +296,11 @@ def test_past_the_bound_events_stay_in_the_queue_and_a_replay_still_gets_in(
 @on_sqlite
 @on_rabbitmq
 def test_a_replay_passes_more_bytes_than_a_full_inboxs_reader_will_hold(
-    shop, bus, url, dead, eventually
+    shop, bus, url, dead, monkeypatch, eventually
 ):
+    monkeypatch.setattr("amqpg_outbox.subscriber.reader._HOLD_SECONDS", 1000)
     parked(shop, bus, "a1", "a2")
-    for number in range(80):
+    for number in range(100):
         bus.send("x" * 2**20, id=str(number), headers={"event-key": "a"})
 
     def handler(session, event):
@@ -307,11 +308,15 @@ def test_a_replay_passes_more_bytes_than_a_full_inboxs_reader_will_hold(
             raise PermanentFailure("so that the rest stay where they are")
         shop.record(session, event)
 
+    def has_given_them_back():
+        return not bus.channel.declare_queue(bus.queue, passive=True).consumer_count
+
     with (
         amqpg.Connection(url, timeout=1000) as patient,
         shop.subscriber(bus, handler, connection=patient, max_waiting=3) as subscriber,
     ):
         eventually(lambda: "its inbox is full" in str(subscriber.health().reasons))
+        eventually(has_given_them_back, 60)
         dead.replay()
         eventually(lambda: shop.effects() == ["a1", "a2"], 60)
 
