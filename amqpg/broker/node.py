@@ -228,11 +228,14 @@ class Node(Clients):
             self._measure()
 
     def _measure(self) -> None:
-        budget, is_stuck = self.services.budget, self._looks_over_limit > _LOOKS_AWAITING_ACKS
         self._read_since_measuring = 0
-        self.resources.check(
-            budget.held_by_clients() if is_stuck else budget.held_by_transactions()
-        )
+        excused = self.services.budget.held_by_transactions()
+        if self._looks_over_limit > _LOOKS_AWAITING_ACKS:
+            # A blocked client may be stuck in a write, and read nothing until that ends.
+            blocked = [each.client for each in self.connections.values() if each.client.blocked]
+            unsent = sum([max(each.transport.pending, each.oversized) for each in blocked])
+            excused = self.services.budget.held_by_clients() + unsent
+        self.resources.check(excused)
 
     def _on_alarm(self) -> None:
         for connection in self.connections.values():

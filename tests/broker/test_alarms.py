@@ -119,6 +119,40 @@ def test_unacked_messages_do_not_hold_up_the_alarm_that_blocks_their_acks(
     eventually(lambda: broker.stats()["alarms"])  # acked, it excuses nothing
 
 
+def test_unsent_deliveries_do_not_hold_up_the_alarm_that_keeps_their_reader_writing(
+    start, connect, monkeypatch, eventually
+):
+    limit, used = 2**40, SimpleNamespace(rss=0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: used)
+    monkeypatch.setattr("amqpg.broker.node.CHECK_INTERVAL", 0.01)
+    broker = start(memory_limit=limit)
+    worker, other = (connect(broker).open().channel() for _ in range(2))
+    worker.consume(worker.declare("jobs"), no_ack=True)
+    other.publish("", "jobs", bytes(30_000_000))
+    other.declare("results")
+    used.rss = limit + 30_000_000
+    eventually(lambda: broker.stats()["alarms"])
+    worker.publish("", "results")
+    eventually(lambda: other.depth("results") == 1)
+
+
+def test_workers_that_are_busy_with_large_messages_are_sent_few_ahead(start, connect, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
+    broker, body = start(memory_limit=60_000_000), bytes(20_000_000)
+    publisher, busy, worker = (connect(broker).open().channel() for _ in range(3))
+    busy.consume(busy.declare("slow"))
+    worker.consume(worker.declare("jobs"))
+    for queue in "slow", "jobs", "jobs", "jobs":
+        publisher.publish("", queue, body)
+    first = worker.receive()
+    worker.sync()
+    assert publisher.depth("jobs") == 2
+    worker.ack(first.tag)
+    worker.receive()
+    busy.peer.drop()
+    worker.receive()
+
+
 def test_a_broker_stops_during_an_alarm(start, connect):
     broker = start(close_timeout=0.1)
     channel = connect(broker).open().channel()

@@ -23,6 +23,8 @@ class Budget:
         "arriving_limit",
         "cache_limit",
         "delivery_buffer",
+        "oversized",
+        "oversized_limit",
         "read_size",
         "ready",
         "spill_limit",
@@ -45,6 +47,8 @@ class Budget:
         #: What committing all transactions will take, and the part that their publishes take now.
         self.uncommitted = 0
         self.uncommitted_bytes = 0
+        #: Bytes of unsent deliveries that are each larger than `delivery_buffer`.
+        self.oversized = 0
 
         #: When `ready` or `taken` is above this, it drops bodies that the log holds.
         self.cache_limit = min(memory_limit // 8, MOST_CACHE)
@@ -62,6 +66,8 @@ class Budget:
         self.unsent_limit = memory_limit // 8
         #: Deliveries to a client stop while this many bytes wait for it to read them.
         self.delivery_buffer = MOST_DELIVERY_BUFFER
+        #: When `oversized` is above this, a consumer of such messages gets one at a time.
+        self.oversized_limit = memory_limit // 4
         #: For what all connections have read and not handled. An alarm cannot free it.
         self.unparsed_limit = memory_limit // 16
         #: The most that one of them reads at a time.

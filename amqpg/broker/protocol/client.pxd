@@ -11,7 +11,7 @@ cdef class Client:
     cdef readonly Transport transport
     cdef public object local_address
     cdef public object user, name, product, mechanism, properties, capabilities, vhost, permits
-    cdef public long long frame_max, channel_max, heartbeat, now, replies, uncommitted
+    cdef public long long frame_max, channel_max, heartbeat, now, replies, oversized, uncommitted
     cdef public bint opened, closing, alarmed, blocked, has_published, has_recorded
     cdef public bint holds_something
     cdef readonly set slow_callers, _await_drain
@@ -24,6 +24,7 @@ cdef class Client:
     cpdef bint has_unsafe_publishes(self) except -1
     cpdef reply(self, bytes frames)
     cpdef end_batch(self)
+    cpdef count_oversized(self, long long size)
     cpdef begin_slice(self)
     cpdef give_way(self)
     cpdef wake(self)

@@ -92,6 +92,8 @@ class Client:
         self.stalled: OrderedDict[Stalled, None] = OrderedDict()
         #: Bytes of answers since the write buffer was last empty.
         self.replies = 0
+        #: Its part of the budget's `oversized`. A body stays whole until the last of it is sent.
+        self.oversized = 0
         #: Bytes that this connection's transactions hold.
         self.uncommitted = 0
         #: Whether it has consumed, or declared an exclusive queue, so that its death would matter.
@@ -139,8 +141,14 @@ class Client:
         while self.owed_confirms:
             self.owed_confirms.pop().end_batch()
 
+    def count_oversized(self, size: int) -> None:
+        """Of a delivery that fills the write buffer by itself. It takes the place of the last."""
+        self.services.budget.oversized += size - self.oversized
+        self.oversized = size
+
     def _on_drain(self) -> None:
         self.replies = 0
+        self.count_oversized(0)
         if self.stalled:
             self._wake_stalled()
         for client in self._await_drain:
@@ -359,6 +367,7 @@ class Client:
         self.closing = True
         self.cancel_abort()
         self.transport.close(ConnectionAbortedError(reason))
+        self.count_oversized(0)
         self.owed_confirms.clear()
         self.slow_callers.clear()
         self.wake()

@@ -19,6 +19,7 @@ cdef class WireConsumer(Consumer):
     cdef public object arguments
     cdef readonly Queue queue
     cdef readonly bint no_ack
+    cdef bint oversized
     cdef public long long prefetch
     cdef readonly long long held
     cdef DeliveryFrames frames
@@ -53,6 +54,8 @@ cdef class Deliveries:
     cdef _apply(self, dict entries, kind, bint requeue, dict consumers)
     @cython.locals(services=Services)
     cdef bint may_hold_more(self) except -1
+    @cython.locals(services=Services)
+    cdef bint may_send_ahead(self) except -1
     @cython.locals(consumer=WireConsumer)
     cdef WireConsumer _free(self, Entry entry)
 

@@ -44,7 +44,16 @@ _RETRY_MILLISECONDS = 500
 class WireConsumer(Consumer):
     """A consumer on a channel. One that is never registered stands for a `basic.get`."""
 
-    __slots__ = ("arguments", "deliveries", "frames", "held", "no_ack", "prefetch", "queue")
+    __slots__ = (
+        "arguments",
+        "deliveries",
+        "frames",
+        "held",
+        "no_ack",
+        "oversized",
+        "prefetch",
+        "queue",
+    )
 
     def __init__(
         self, deliveries: Deliveries, queue: Queue, tag: str, no_ack: bool, exclusive: bool = False
@@ -57,6 +66,8 @@ class WireConsumer(Consumer):
         #: How many unsettled deliveries it may hold (0 for any number), and holds.
         self.prefetch = 0 if no_ack else deliveries.prefetch
         self.held = 0
+        #: Whether its last message filled the write buffer by itself.
+        self.oversized = False
         self.frames = DeliveryFrames(deliveries.number, tag, deliveries.client.frame_max)
 
     def has_room(self) -> bool:
@@ -74,6 +85,8 @@ class WireConsumer(Consumer):
         if is_full or (client.blocked and not self.no_ack):
             client.stalled[self] = None
             return False
+        if self.oversized and self.held and not deliveries.may_send_ahead():
+            return False
         if self.held >= PREFETCH_UNDER_PRESSURE and not self.prefetch:
             return deliveries.may_hold_more()
         return True
@@ -84,6 +97,9 @@ class WireConsumer(Consumer):
         assert message is not None
         header = _counted_header(message, entry.returns) if entry.returns else message.header
         deliveries.write(self.frames, message, header, entry.redelivered)
+        self.oversized = entry.size > deliveries.client.services.budget.delivery_buffer
+        if self.oversized:
+            deliveries.client.count_oversized(entry.size)
         if not self.no_ack:
             self.held += 1
             deliveries.held += 1
@@ -167,6 +183,14 @@ class Deliveries:
         """Even a delivery whose body is on disk takes some memory until it is settled."""
         services = self.client.services
         if self.shared_prefetch or services.budget.taken <= services.budget.taken_limit:
+            return True
+        self._retry.set_by(services.timers.clock() + _RETRY_MILLISECONDS)
+        return False
+
+    def may_send_ahead(self) -> bool:
+        """A worker that is busy with one large message may not read the next for long."""
+        services = self.client.services
+        if services.budget.oversized <= services.budget.oversized_limit:
             return True
         self._retry.set_by(services.timers.clock() + _RETRY_MILLISECONDS)
         return False
