@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import sqlalchemy as sa
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_session
@@ -17,7 +17,7 @@ from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, scoped_
 from amqpg_outbox.background import inherited
 from amqpg_outbox.db import commits, psycopg_waits
 from amqpg_outbox.db.deadlines import deadline
-from amqpg_outbox.db.dialects import Bind
+from amqpg_outbox.db.dialects import MYSQL, Bind
 from amqpg_outbox.errors import SetupError, TransactionEnded
 from amqpg_outbox.subscriber.keeping import Keeper
 
@@ -30,9 +30,26 @@ _WRITES = re.compile(
     r"|with\b.*\)\s*(?:insert|update|delete))\b",
     re.IGNORECASE | re.DOTALL,
 )
+_COUNTING = (
+    "SHOW SESSION STATUS WHERE Variable_name "
+    "REGEXP '^Com_(commit|rollback|(insert|replace|update|delete)(_select|_multi)?)$'"
+)
 
 _sessions_in_use: dict[Session, object] = {}
 _current: ContextVar[Sessions | None] = ContextVar("amqpg_outbox.sessions", default=None)
+
+
+class _Counts(NamedTuple):
+    """Of the statements that MySQL has run for one connection, those in functions included."""
+
+    ends: int
+    writes: int
+
+    @classmethod
+    def of(cls, connection: sa.Connection) -> _Counts:
+        counts = {name: int(count) for name, count in connection.exec_driver_sql(_COUNTING)}
+        ends = counts.pop("Com_commit", 0) + counts.pop("Com_rollback", 0)
+        return cls(ends, sum(counts.values()))
 
 
 class Sessions:
@@ -52,6 +69,7 @@ class Sessions:
         self._quickened: object = None
         self._others: dict[Session, list[sa.Connection]] = {}
         self._writers: set[sa.Connection] = set()
+        self._counted: dict[sa.Connection, _Counts] = {}  # on MySQL, as each began
         self._begun: set[SessionTransaction] = set()
         self._joined: set[SessionTransaction] = set()  # older ones, in which the handler wrote
         self._has_dropped_writes = False
@@ -157,7 +175,10 @@ class Sessions:
             return False
         if connection in self._writers:
             return True
-        # There, a SELECT of a function or a WITH may write as well.
+        # A function may have written, or the driver's own cursor. Only the server knows.
+        if before := self._counted.get(connection):
+            now = _Counts.of(connection)
+            return now.ends == before.ends and now.writes > before.writes
         asking = "SELECT txid_current_if_assigned()"
         is_postgresql = connection.dialect.name == "postgresql"
         return is_postgresql and connection.exec_driver_sql(asking).scalar() is not None
@@ -190,6 +211,8 @@ class Sessions:
                 connections.append(connection)
                 if connection is not self.connection:
                     sa.event.listen(connection, "before_cursor_execute", self._note_statement)
+                    if connection.dialect.name in MYSQL and connection not in self._counted:
+                        self._counted[connection] = _Counts.of(connection)
         elif connection is not None:
             self._lent_connections.add(connection)
 

@@ -91,6 +91,30 @@ def test_such_a_write_is_noticed_however_it_begins(shop, bus, way):
     assert "session_factory" in error
 
 
+@on_mariadb
+def test_so_is_one_that_only_the_server_sees(shop, bus):
+    own = scoped_session(sessionmaker(shop.engine))
+    inserting = "INSERT INTO effects (value) VALUES ('a')"
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql(
+            f"CREATE FUNCTION note() RETURNS INT DETERMINISTIC BEGIN {inserting}; RETURN 1; END"
+        )
+
+    def handler(session, event):
+        if event.payload == "function":
+            own.execute(sa.text("SELECT note()"))
+            with own.begin_nested():
+                own.execute(sa.text("SELECT 1"))
+        else:
+            own.connection().connection.cursor().execute(inserting)
+        if event.payload == "committed":
+            own.connection().connection.commit()
+
+    errors = drained(shop, bus, handler, "function", "cursor", "committed")
+    assert ["session_factory" in error for error in errors] == [True, True]
+    assert shop.effects() == ["a"]
+
+
 @on_servers
 def test_another_session_may_read_or_commit(shop, bus):
     own = scoped_session(sessionmaker(shop.engine))
