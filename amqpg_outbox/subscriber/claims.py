@@ -27,6 +27,7 @@ import sqlalchemy as sa
 from amqpg_outbox.db import marks
 from amqpg_outbox.db.bulk import IsEach, in_chunks
 from amqpg_outbox.db.clock import Now, to_ms
+from amqpg_outbox.db.tables import lane_of
 from amqpg_outbox.db.waiting import WaitingEvent
 from amqpg_outbox.subscriber.store import Store
 
@@ -81,6 +82,8 @@ class Claims:
         self._concurrency = concurrency
         self._others = 0  # living processes, which are taken to have the same concurrency
         self._id: str | None = None
+        # A lease's id begins with this, which stands for the types that have handlers.
+        self._release = f"{lane_of(ascii(sorted(store.decoding.router.patterns))):016x}"
         self._valid_until = self._next_renewal = self._next_scan = 0.0
         self._clock_offset_ms = 0
         # No free key is due before this. It spares each look the index entries of deleted rows,
@@ -131,6 +134,12 @@ class Claims:
             self._next_scan, self._floor_ms = began + self._lease, 0
         self.parked_keys = self._store.read(self._events.count_parked_keys)
         self._next_renewal = began + self.interval
+
+    def is_another_release_running(self, connection: sa.Connection) -> bool:
+        processes = self._store.tables.processes
+        is_living = (processes.c.scope == self._store.scope) & (processes.c.expires_ms >= Now())
+        living = connection.scalars(sa.select(processes.c.id).where(is_living)).all()
+        return not all(id.startswith(self._release) for id in living)
 
     def doubt(self) -> None:
         """After an error, the database may have claims of ours that we do not know of."""
@@ -225,7 +234,8 @@ class Claims:
         if id is None or not connection.execute(renewal).rowcount:
             if id is not None:
                 log.warning("%r was taken for dead, and has lost its keys", self._store.name)
-            id, name = secrets.token_hex(16), f"{socket.gethostname()[:200]}:{os.getpid()}"
+            id = self._release + secrets.token_hex(8)
+            name = f"{socket.gethostname()[:200]}:{os.getpid()}"
             joining = processes.insert().values(id=id, scope=scope, name=name, expires_ms=expiry)
             connection.execute(joining)
         looking = sa.select(Now().label("now"), *processes.c["id", "expires_ms"])

@@ -178,17 +178,19 @@ class Subscriber(Background):
     def _begin(self, stopping: amqpg.Signal) -> None:
         engine = dialects.prepare(self._engine, self._context, background=True)
         store, channel = self._store(engine), self._connection.channel()
-        try:
-            _check_existing_tables(store)
-            if is_declared := _is_reachable(self._connection, stopping):
-                self._topology.declare(channel)
-        except BaseException:
-            store.close()
-            raise
         # SQLite has one writer, and a handler in a transaction is that from its dedup row on.
         is_serial = store.engine.name == "sqlite" and self._decoding.router.has_transactions
         concurrency = 1 if is_serial else self._concurrency
         claims = Claims(store, self._lease, concurrency, Gathering(self._decoding))
+        try:
+            _join(store, claims)
+            if is_declared := _is_reachable(self._connection, stopping):
+                self._topology.declare(channel)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                claims.leave()
+            store.close()
+            raise
         turns = self._turns(store, claims, channel, stopping)
         dispatcher = Dispatcher(
             self.name, claims, Batches(turns), concurrency=concurrency, prefetch=self._prefetch
@@ -275,8 +277,11 @@ def _take_all_turns(claims: Claims, turns: Turns) -> int:
             return turns.results - before
 
 
-def _check_existing_tables(store: Store) -> None:
-    """Refuse old or foreign tables. A database that is down or still empty is waited for."""
+def _join(store: Store, claims: Claims) -> None:
+    """Take the lease, so that the other processes know of this one before it binds new types.
+
+    That refuses old or foreign tables. A database that is down or still empty is waited for.
+    """
     processed = store.tables.processed
 
     def exists(connection: sa.Connection) -> bool:
@@ -285,7 +290,7 @@ def _check_existing_tables(store: Store) -> None:
 
     try:
         if store.read(exists):
-            store.check_tables()
+            claims.renew(())
     except SetupError:
         raise
     except Exception:

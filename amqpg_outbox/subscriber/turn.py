@@ -53,7 +53,7 @@ _COPY_TIMEOUT = 5.0
 _SLOWEST_LINK = 16 * 2**10  # bytes a second
 # How much later than its copy an event is due by its own row.
 _COPY_MARGIN = 2.0
-# How long an event waits for a process that has its handler.
+# How long an event waits for a process of another release to take it.
 _DEPLOY_SECONDS = 900.0
 
 
@@ -177,9 +177,10 @@ class Turns:
         return Outcome(ending, error)
 
     def _leave(self, turn: Turn, row: WaitingEvent, error: NoHandler) -> bool:
-        """A new release binds its types while the old one still runs. False once that is too long.
+        """A new release binds its types while the old one still runs.
 
-        This uses no attempt. The longer the event has waited, the less often it is offered.
+        So while another release is running, the event waits for it, and uses no attempt. The longer
+        it has waited, the less often it is offered. False means that it is to be parked.
         """
         if self.stopping is None:
             return False
@@ -189,6 +190,8 @@ class Turns:
         leaving = leaving.values(state=RETRYING, due_ms=due, failed_ms=since)
 
         def leave(connection: sa.Connection) -> bool:
+            if not self.claims.is_another_release_running(connection):
+                return False
             text = storable(connection, describe(error))
             is_ours = self.claims.is_claimed(connection, turn)
             return is_ours and bool(connection.execute(leaving, {"error": text}).rowcount)
